@@ -1,0 +1,57 @@
+// The callers' tensors as kernels see them: a pointer and 64-bit strides.
+#pragma once
+
+#include "core/numbers.h"
+#include "core/portable.h"
+
+namespace foveal::core {
+
+/// Lengths, offsets, tables and index lists: int32 or int64, with up to three axes. An array may be absent.
+struct IndexArray {
+  const void* data = nullptr;
+  int64_t strides[3] = {};  ///< In elements; unused axes are last.
+  bool is_int64 = false;
+
+  FOVEAL_HD bool present() const { return data != nullptr; }
+  FOVEAL_HD int64_t offset(int i, int j = 0, int k = 0) const {
+    return i * strides[0] + j * strides[1] + k * strides[2];
+  }
+  FOVEAL_HD int64_t at_offset(int64_t offset) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[offset] : static_cast<const int32_t*>(data)[offset];
+  }
+  FOVEAL_HD int64_t operator()(int i, int j = 0, int k = 0) const { return at_offset(offset(i, j, k)); }
+};
+
+/// An fp32 value for each (request, head): one number, or a tensor whose missing axis has stride 0.
+struct HeadValues {
+  float constant = 0;
+  const float* data = nullptr;
+  int64_t request_stride = 0;
+  int64_t head_stride = 0;
+
+  FOVEAL_HD bool is_tensor() const { return data != nullptr; }
+  FOVEAL_HD float operator()(int request, int head) const {
+    return is_tensor() ? data[request * request_stride + head * head_stride] : constant;
+  }
+};
+
+/// One contiguous row for each (token, head). Tokens are numbered through the whole call:
+/// `[T, H, D]` is one batch of T tokens and `[B, S, H, D]` is B batches of S.
+struct TokenRows {
+  uint8_t* data = nullptr;
+  int64_t batch_stride = 0;  ///< In bytes, like the other strides.
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+  Divisor batch_tokens;
+  DType type = DType::kBFloat16;
+
+  FOVEAL_HD uint8_t* row(int token, int head) const {
+    return data + batch_tokens.quotient(token) * batch_stride + batch_tokens.remainder(token) * token_stride +
+           head * head_stride;
+  }
+  bool is_aligned(int bytes) const {
+    return (reinterpret_cast<int64_t>(data) | batch_stride | token_stride | head_stride) % bytes == 0;
+  }
+};
+
+}  // namespace foveal::core

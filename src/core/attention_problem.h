@@ -1,0 +1,120 @@
+// Every attention call, validated: packed query rows x a KV source x visibility x a score modifier.
+// Sparse attention is the case of one request a token, whose keys are the entries of its index lists.
+#pragma once
+
+#include "core/arrays.h"
+#include "core/batch.h"
+#include "core/dropout.h"
+#include "core/kv_cache.h"
+#include "core/score_modifier.h"
+#include "core/softmax.h"
+#include "core/visibility.h"
+
+namespace foveal::core {
+
+/// A sparse call's second list starts at a multiple of this, so that a block of keys has one format.
+inline constexpr int kListAlignment = 64;
+
+/// Each token's list of slots. Both arrays lead with the two axes of `TokenRows`: (batch, token).
+struct IndexLists {
+  IndexArray indices;
+  IndexArray lengths;
+  int count = 0;  ///< The size of the last axis; 0 if there is no list.
+
+  FOVEAL_HD int length(int batch, int token) const {
+    return lengths.present() ? clamp_to_int(lengths(batch, token), 0, count) : count;
+  }
+};
+
+/// Row r of a request's KV head is query r / group and the (r % group)-th head of that KV head.
+struct QueryRow {
+  int query;
+  int token;
+  int head;
+};
+
+struct AttentionProblem {
+  Batch batch;  ///< If sparse: requests = tokens, queries = 1 and max_keys bounds `Request::keys`.
+  int heads = 0;
+  int kv_heads = 1;
+  Divisor group;  ///< heads / kv_heads
+  int key_dim = 0;
+  int value_dim = 0;
+  bool is_sparse = false;
+  bool is_latent = false;  ///< The value is the start of the key, and `v` is a copy of `k`.
+
+  TokenRows q;  ///< On a GPU, rows are aligned to 16 bytes; those of `out` may not be.
+  KvCache k;
+  KvCache v;
+  KvCache extra;  ///< The cache of `extra_lists`.
+  IndexLists lists;
+  IndexLists extra_lists;
+
+  Visibility visibility;
+  ScoreModifier scores;
+  Dropout dropout;
+  HeadValues v_scale{1};
+  HeadValues sink{-kInfinity};
+
+  TokenRows out;
+  float* lse = nullptr;         ///< Contiguous `[tokens, heads]`.
+  float* max_logits = nullptr;  ///< The same; null unless sparse.
+
+  bool batch_invariant = false;
+
+  FOVEAL_HD bool has_plain_scores() const { return scores.is_plain() && !dropout.enabled(); }
+
+  FOVEAL_HD Request request(int index) const {
+    if (!is_sparse) return batch.request(index);
+    const int outer = q.batch_tokens.quotient(index);
+    const int inner = q.batch_tokens.remainder(index);
+    const int extra_keys = extra_lists.length(outer, inner);
+    Request request;
+    request.index = request.first_token = index;
+    request.queries = 1;
+    request.main_keys = lists.length(outer, inner);
+    request.extra_begin = extra_keys > 0 ? round_up(request.main_keys, kListAlignment) : request.main_keys;
+    request.keys = request.extra_begin + extra_keys;
+    return request;
+  }
+
+  FOVEAL_HD bool is_extra(const Request& request, int key) const {
+    return is_sparse && key >= request.extra_begin;
+  }
+
+  /// For `0 <= key < request.keys`: its place in `extra` if `is_extra`, else in `k` and `v`.
+  /// A key that has no place gets no weight.
+  FOVEAL_HD Place place(const Request& request, int key) const {
+    if (!is_sparse) return batch.place(k, request, key);
+    const int outer = q.batch_tokens.quotient(request.index);
+    const int inner = q.batch_tokens.remainder(request.index);
+    if (key < request.main_keys) return k.place_of_slot(lists.indices(outer, inner, key));
+    if (key < request.extra_begin) return {};
+    return extra.place_of_slot(extra_lists.indices(outer, inner, key - request.extra_begin));
+  }
+
+  FOVEAL_HD QueryRow query_row(const Request& request, int kv_head, int row) const {
+    const int query = group.quotient(row);
+    return {query, request.first_token + query, kv_head * group.value() + group.remainder(row)};
+  }
+
+  /// For rows that are not empty.
+  FOVEAL_HD Range queries_of(Range rows) const {
+    return {group.quotient(rows.begin), group.quotient(rows.end - 1) + 1};
+  }
+
+  /// How a row ends, with its sink, the values' scale and dropout's gain.
+  FOVEAL_HD RowResult finish(const SoftmaxState& state, int request, int kv_head, int head) const {
+    RowResult result = state.finish(sink(0, head));
+    if (result.factor != 0) result.factor *= v_scale(request, kv_head) * dropout.gain;
+    return result;
+  }
+
+  FOVEAL_HD void store_statistics(QueryRow row, const RowResult& result) const {
+    const int64_t index = int64_t{row.token} * heads + row.head;
+    lse[index] = result.lse;
+    if (max_logits != nullptr) max_logits[index] = result.max_logit;
+  }
+};
+
+}  // namespace foveal::core

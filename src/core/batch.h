@@ -1,0 +1,77 @@
+// Which queries and keys belong to which request. Lengths and offsets are clamped as they are read,
+// so that bad ones never lead outside the caller's memory.
+#pragma once
+
+#include "core/arrays.h"
+#include "core/kv_cache.h"
+#include "core/portable.h"
+
+namespace foveal::core {
+
+struct Request {
+  int index = 0;  ///< Its row in the tables.
+  int first_token = 0;
+  int queries = 0;
+  int keys = 0;
+  int first_key = 0;     ///< In a ragged cache, the row of key 0.
+  int extra_begin = 0;   ///< In sparse attention, the position of the second list's first key.
+  int main_keys = 0;     ///< In sparse attention, the length of the first list.
+  int64_t q_offset = 0;  ///< The position of query 0.
+};
+
+struct Batch {
+  int requests = 0;
+  int tokens = 0;    ///< Query tokens in the whole call.
+  int queries = 0;   ///< Of each request, unless ragged.
+  int max_keys = 0;  ///< The most keys that the shapes allow one request.
+  IndexArray cu_seqlens_q;
+  IndexArray cu_seqlens_k;
+  IndexArray seqlens_k;
+  IndexArray page_table;
+  IndexArray q_offsets;
+  bool has_q_offset = false;  ///< Whether the number below replaces the default.
+  int64_t q_offset = 0;
+
+  FOVEAL_HD bool is_ragged() const { return cu_seqlens_q.present(); }
+
+  /// Ragged tokens before the first offset and after the last form two more requests, which see no keys.
+  FOVEAL_HD int requests_with_padding() const { return is_ragged() ? requests + 2 : requests; }
+
+  FOVEAL_HD Request request(int index) const {
+    Request request;
+    const Range own = token_range(index);
+    request.first_token = own.begin;
+    request.queries = own.size();
+    if (index >= requests) return request;
+
+    request.index = index;
+    request.keys = max_keys;
+    if (cu_seqlens_k.present()) {
+      request.first_key = clamp_to_int(cu_seqlens_k(index), 0, max_keys);
+      request.keys = clamp_to_int(cu_seqlens_k(index + 1), request.first_key, max_keys) - request.first_key;
+    }
+    if (seqlens_k.present()) request.keys = clamp_to_int(seqlens_k(index), 0, request.keys);
+    request.q_offset = has_q_offset ? q_offset : request.keys - request.queries;
+    if (q_offsets.present()) request.q_offset = q_offsets(index);
+    return request;
+  }
+
+  /// For `0 <= key < request.keys`.
+  FOVEAL_HD Place place(const KvCache& cache, const Request& request, int key) const {
+    if (cu_seqlens_k.present()) return {0, request.first_key + key};
+    if (!page_table.present()) return {request.index, key};
+    const int64_t page = page_table(request.index, cache.page_size.quotient(key));
+    if (static_cast<uint64_t>(page) >= static_cast<uint64_t>(cache.pages)) return {};
+    return {static_cast<int>(page), cache.page_size.remainder(key)};
+  }
+
+ private:
+  FOVEAL_HD Range token_range(int index) const {
+    if (!is_ragged()) return {index * queries, (index + 1) * queries};
+    const int begin = index > requests ? 0 : clamp_to_int(cu_seqlens_q(index), 0, tokens);
+    if (index == requests) return {begin, tokens};
+    return {begin, clamp_to_int(cu_seqlens_q(index > requests ? 0 : index + 1), begin, tokens)};
+  }
+};
+
+}  // namespace foveal::core

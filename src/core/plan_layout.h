@@ -1,0 +1,86 @@
+// What can be said about a plan from shapes alone: its workers, its capacity and the bytes that it needs.
+#pragma once
+
+#include "core/attention_problem.h"
+#include "core/plan.h"
+#include "foveal/types.h"
+
+namespace foveal::core {
+
+inline constexpr int kMaxSplits = 1024;
+
+/// Under `batch_invariant`, longer requests are never split, and shorter ones into so many pieces at most.
+inline constexpr int kMaxInvariantQueries = 16;
+inline constexpr int kMaxInvariantPieces = 128;
+
+/// What a kernel tells the planner. Costs are in the time of one block of keys.
+struct Tiling {
+  int tile_rows = 64;
+  int key_block = 64;     ///< Pieces are whole blocks. For sparse calls, a multiple of `kListAlignment`.
+  int workers = 1;        ///< How many run at once.
+  int item_cost = 1;      ///< Of starting and finishing an item.
+  int split_cost = 2;     ///< Of writing and merging partial results.
+  int slack_percent = 0;  ///< Imbalance that costs nothing: others use an idle worker's memory bandwidth.
+  int least_piece = 1;    ///< Blocks below which one more worker isn't worth it.
+  int invariant_piece = 1024;  ///< Keys in a piece under `batch_invariant`; must not depend on the batch.
+  Schedule schedule = Schedule::kPersistent;  ///< What "auto" means.
+
+  friend bool operator==(const Tiling&, const Tiling&) = default;
+};
+
+/// The caller's choices; 0 leaves one to the planner.
+struct PlanOptions {
+  Schedule schedule = Schedule::kAuto;
+  int splits = 0;
+  int split_size = 0;
+};
+
+enum class Splitting : uint8_t {
+  kByCost,     ///< Wherever one worker's share ends.
+  kByCount,    ///< Each request into `split_value` pieces.
+  kBySize,     ///< At the multiples of `split_value`.
+  kInvariant,  ///< At multiples of a size that follows from the request alone.
+};
+
+/// Workers form teams. A team's members (lanes) get the same list, each for its own row tile or KV head,
+/// so that they read the same pages at the same time.
+struct PlanLayout {
+  Tiling tiling;
+  Schedule schedule = Schedule::kPersistent;
+  Splitting splitting = Splitting::kByCost;
+  int split_value = 0;
+  int row_lanes = 1;
+  int head_lanes = 1;
+  int teams = 1;
+  int requests = 0;
+  int unit_capacity =
+      0;  ///< A unit is what a team takes at once: a tile, or a fixed piece of one, for each lane.
+  int merge_capacity = 0;
+  int64_t partial_capacity = 0;  ///< In rows.
+  int partial_stride = 0;
+
+  FOVEAL_HD int lanes() const { return row_lanes * head_lanes; }
+  FOVEAL_HD int workers() const { return teams * lanes(); }
+  /// Each cut between two teams can add one item.
+  FOVEAL_HD int items_per_lane() const { return unit_capacity + teams; }
+
+  /// The plan's own memory, the planner's scratch included. Both kinds of memory are aligned to 16 bytes.
+  size_t plan_bytes() const;
+  PlanView view(void* plan_memory) const;
+  size_t planner_scratch_bytes() const;
+  void* planner_scratch(void* plan_memory) const;
+
+  /// The memory that each run of the plan needs.
+  size_t partial_bytes() const;
+  Partials partials(void* workspace) const;
+
+  friend bool operator==(const PlanLayout&, const PlanLayout&) = default;
+};
+
+/// Reads no length. Throws `ValueError` past the limits on splits and work items.
+PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, const PlanOptions& options);
+
+/// Writes the plan on the calling thread.
+void plan_on_host(const AttentionProblem& problem, const PlanLayout& layout, void* plan_memory);
+
+}  // namespace foveal::core

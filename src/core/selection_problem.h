@@ -1,0 +1,74 @@
+// Choosing tokens, validated: the lightning indexer's scores and an exact top-k.
+#pragma once
+
+#include "core/arrays.h"
+#include "core/batch.h"
+#include "core/kv_cache.h"
+
+namespace foveal::core {
+
+/// score[t, j] = k_scale[j] * sum over h of weights[t, h] * relu(q[t, h] . k[j])
+struct IndexProblem {
+  Batch batch;  ///< A flat `[Tk, D]` cache without offsets is one request and one page.
+  int heads = 0;
+  int dim = 0;
+  TokenRows q;        ///< e4m3 or a 16-bit type; fp32 too on the CPU. On a GPU, aligned to 16 bytes.
+  TokenRows weights;  ///< One element a row: fp32 or a 16-bit type.
+  KvCache k;          ///< Plain, or `kIndexFp8`.
+  KvCache k_scale;    ///< Plain fp32 of width 1, with the pages of `k`. `data` is null if there is none.
+  float k_scale_constant = 1;
+  IndexArray starts;   ///< (batch, token), as in `TokenRows`: the first key that a query sees.
+  IndexArray lengths;  ///< The same: replaces the causal bound.
+
+  FOVEAL_HD Range keys_of(const Request& request, int query) const {
+    const int outer = q.batch_tokens.quotient(request.first_token + query);
+    const int inner = q.batch_tokens.remainder(request.first_token + query);
+    const int64_t bound = lengths.present() ? lengths(outer, inner) : request.q_offset + query + 1;
+    const int end = clamp_to_int(bound, 0, request.keys);
+    return {starts.present() ? clamp_to_int(starts(outer, inner), 0, end) : 0, end};
+  }
+
+  FOVEAL_HD float key_scale(Place place) const {
+    float scale = k_scale_constant;
+    if (k.is_packed()) scale *= load_unaligned<float>(k.scales(place));
+    if (k_scale.data != nullptr) scale *= *reinterpret_cast<const float*>(k_scale.row(place));
+    return scale;
+  }
+};
+
+/// Rows of `batch.max_keys` fp32 scores, one a token. Column j is key j of the token's request.
+struct ScoreMatrix {
+  float* data = nullptr;
+  int64_t row_stride = 0;  ///< In elements.
+};
+
+/// `count` int32 a row, ascending and padded with -1.
+struct Selection {
+  int32_t* data = nullptr;
+  int64_t row_stride = 0;  ///< In elements.
+  int count = 0;
+  bool as_slots = false;  ///< `select_tokens` only: the chosen positions, in their order, become cache slots.
+};
+
+struct TopKProblem {
+  int rows = 0;
+  int columns = 0;
+  TokenRows scores;    ///< One head; fp32 or a 16-bit type.
+  IndexArray lengths;  ///< (batch, token), as in `TokenRows`.
+  Selection selection;
+
+  FOVEAL_HD int length(int row) const {
+    if (!lengths.present()) return columns;
+    return clamp_to_int(lengths(scores.batch_tokens.quotient(row), scores.batch_tokens.remainder(row)), 0,
+                        columns);
+  }
+};
+
+/// Unsigned keys that sort as top-k ranks scores: NaN is lowest, and the two zeros are equal.
+FOVEAL_HD uint32_t rank_key(float score) {
+  if (is_nan(score)) return 0;
+  const uint32_t bits = score == 0 ? 0 : bit_cast<uint32_t>(score);
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+}
+
+}  // namespace foveal::core

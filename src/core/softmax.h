@@ -1,0 +1,59 @@
+// A softmax in progress: how two of them merge and how a row finishes. Scores are in base 2 inside.
+#pragma once
+
+#include <cmath>
+
+#include "core/portable.h"
+
+namespace foveal::core {
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+inline constexpr float kLn2 = 0.6931471805599453F;
+
+/// 2 ** x. On a GPU it is one instruction, which flushes subnormal results.
+FOVEAL_HD float power_of_two(float x) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return std::exp2(x);
+#endif
+}
+
+/// What to subtract from scores whose maximum is `max`: a row that has seen nothing must not give inf - inf.
+FOVEAL_HD float softmax_shift(float max) { return max == -kInfinity ? 0.0F : max; }
+
+/// What a sum taken against `old_max` is multiplied by to stand against `new_max`.
+FOVEAL_HD float rescale_factor(float old_max, float new_max) {
+  return power_of_two(old_max - softmax_shift(new_max));
+}
+
+/// A kernel may keep a stale maximum until a score exceeds it by this much. Weights then stay below 2 ** 6.
+inline constexpr float kRescaleThreshold = 6.0F;
+
+struct RowResult {
+  float factor;  ///< Turns the weighted sum of values into the output.
+  float lse;
+  float max_logit;
+};
+
+struct alignas(16) SoftmaxState {
+  float max = -kInfinity;   ///< What the weights stand against: the largest score, or a stale one.
+  float sum = 0;            ///< Of 2 ** (score - max).
+  float peak = -kInfinity;  ///< The true largest score.
+
+  FOVEAL_HD void merge(const SoftmaxState& other) {
+    const float joint = fmaxf(max, other.max);
+    sum = sum * rescale_factor(max, joint) + other.sum * rescale_factor(other.max, joint);
+    max = joint;
+    peak = fmaxf(peak, other.peak);
+  }
+
+  /// `sink` is a natural-log logit with no value; -inf is none.
+  FOVEAL_HD RowResult finish(float sink) const {
+    if (sum == 0) return {0, -kInfinity, -kInfinity};
+    return {1 / (sum + power_of_two(sink * kLog2E - max)), (max + log2f(sum)) * kLn2, peak * kLn2};
+  }
+};
+
+}  // namespace foveal::core

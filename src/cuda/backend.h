@@ -1,0 +1,35 @@
+// What the CUDA back end offers to dispatch. No CUDA type appears here.
+#pragma once
+
+#include "core/kernel.h"
+#include "core/utility_problems.h"
+
+namespace foveal::cuda {
+
+namespace sm90 {
+extern const core::AttentionKernel kFewRows;
+extern const core::AttentionKernel kLatent;
+extern const core::AttentionKernel kDense;
+extern const core::IndexKernel kIndexer;
+}  // namespace sm90
+
+namespace sm80 {
+extern const core::AttentionKernel kAttention;
+extern const core::IndexKernel kIndexer;
+}  // namespace sm80
+
+void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, void* plan_memory,
+          const core::Target& target);
+void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
+                    const core::Partials& partials, const core::Target& target);
+
+size_t top_k_scratch_bytes(const core::TopKProblem& problem, const core::Target& target);
+void top_k(const core::TopKProblem& problem, void* scratch, const core::Target& target);
+
+size_t merge_scratch_bytes(const core::MergeProblem& problem);
+void merge(const core::MergeProblem& problem, void* scratch, const core::Target& target);
+void write_cache(const core::CacheProblem& problem, const core::Target& target);
+void read_cache(const core::CacheProblem& problem, const core::Target& target);
+void dropout_mask(const core::DropoutMaskProblem& problem, const core::Target& target);
+
+}  // namespace foveal::cuda
