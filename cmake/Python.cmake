@@ -1,0 +1,24 @@
+# The extension module. A development build writes it into the source tree's package.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cc)
+if(NOT binding_sources)
+  return()
+endif()
+nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN foveal
+                    ${binding_sources})
+target_compile_definitions(_core PRIVATE ${FOVEAL_BUILD_DEFINITIONS})
+target_link_libraries(_core PRIVATE foveal foveal_internal)
+# The static CUDA runtime must not meet the one that PyTorch loads.
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+
+if(SKBUILD)
+  install(TARGETS _core LIBRARY DESTINATION foveal)
+else()
+  set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY
+                                         ${PROJECT_SOURCE_DIR}/python/foveal)
+endif()
