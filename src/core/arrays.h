@@ -6,6 +6,15 @@
 
 namespace foveal::core {
 
+/// An integer as it was loaded. A GPU thread stalls where it first computes with one, so loaders fetch
+/// entries a step before they take their values.
+struct IndexEntry {
+  int32_t low = 0;
+  int32_t high = 0;
+};
+
+using AliasedInt [[gnu::may_alias]] = int32_t;
+
 /// Lengths, offsets, tables and index lists: int32 or int64, with up to three axes. An array may be absent.
 struct IndexArray {
   const void* data = nullptr;
@@ -16,10 +25,16 @@ struct IndexArray {
   FOVEAL_HD int64_t offset(int i, int j = 0, int k = 0) const {
     return i * strides[0] + j * strides[1] + k * strides[2];
   }
-  FOVEAL_HD int64_t at_offset(int64_t offset) const {
-    return is_int64 ? static_cast<const int64_t*>(data)[offset] : static_cast<const int32_t*>(data)[offset];
+  FOVEAL_HD IndexEntry fetch(int i, int j = 0, int k = 0) const {
+    const int words = is_int64 ? 2 : 1;
+    const auto* const entry = static_cast<const uint8_t*>(data) + offset(i, j, k) * 4 * words;
+    return {*reinterpret_cast<const AliasedInt*>(entry),
+            reinterpret_cast<const AliasedInt*>(entry)[words - 1]};
   }
-  FOVEAL_HD int64_t operator()(int i, int j = 0, int k = 0) const { return at_offset(offset(i, j, k)); }
+  FOVEAL_HD int64_t value(IndexEntry entry) const {
+    return is_int64 ? int64_t{entry.high} << 32 | static_cast<uint32_t>(entry.low) : entry.low;
+  }
+  FOVEAL_HD int64_t operator()(int i, int j = 0, int k = 0) const { return value(fetch(i, j, k)); }
 };
 
 /// An fp32 value for each (request, head): one number, or a tensor whose missing axis has stride 0.

@@ -82,15 +82,26 @@ struct AttentionProblem {
     return is_sparse && key >= request.extra_begin;
   }
 
-  /// For `0 <= key < request.keys`: its place in `extra` if `is_extra`, else in `k` and `v`.
-  /// A key that has no place gets no weight.
-  FOVEAL_HD Place place(const Request& request, int key) const {
-    if (!is_sparse) return batch.place(k, request, key);
+  /// The entry of the page table or index list that leads to a key. For `0 <= key < request.keys`.
+  FOVEAL_HD IndexEntry fetch_entry(const Request& request, int key) const {
+    if (!is_sparse) return batch.fetch_entry(k, request, key);
     const int outer = q.batch_tokens.quotient(request.index);
     const int inner = q.batch_tokens.remainder(request.index);
-    if (key < request.main_keys) return k.place_of_slot(lists.indices(outer, inner, key));
+    if (key < request.main_keys) return lists.indices.fetch(outer, inner, key);
     if (key < request.extra_begin) return {};
-    return extra.place_of_slot(extra_lists.indices(outer, inner, key - request.extra_begin));
+    return extra_lists.indices.fetch(outer, inner, key - request.extra_begin);
+  }
+
+  /// A key's place in `extra` if `is_extra`, else in `k` and `v`. A key that has no place gets no weight.
+  FOVEAL_HD Place place(const Request& request, int key, IndexEntry entry) const {
+    if (!is_sparse) return batch.place(k, request, key, entry);
+    if (key < request.main_keys) return k.place_of_slot(lists.indices.value(entry));
+    if (key < request.extra_begin) return {};
+    return extra.place_of_slot(extra_lists.indices.value(entry));
+  }
+
+  FOVEAL_HD Place place(const Request& request, int key) const {
+    return place(request, key, fetch_entry(request, key));
   }
 
   FOVEAL_HD QueryRow query_row(const Request& request, int kv_head, int row) const {

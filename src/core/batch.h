@@ -56,13 +56,22 @@ struct Batch {
     return request;
   }
 
-  /// For `0 <= key < request.keys`.
-  FOVEAL_HD Place place(const KvCache& cache, const Request& request, int key) const {
+  /// For `0 <= key < request.keys`, like the two below.
+  FOVEAL_HD IndexEntry fetch_entry(const KvCache& cache, const Request& request, int key) const {
+    return page_table.present() ? page_table.fetch(request.index, cache.page_size.quotient(key))
+                                : IndexEntry{};
+  }
+
+  FOVEAL_HD Place place(const KvCache& cache, const Request& request, int key, IndexEntry entry) const {
     if (cu_seqlens_k.present()) return {0, request.first_key + key};
     if (!page_table.present()) return {request.index, key};
-    const int64_t page = page_table(request.index, cache.page_size.quotient(key));
+    const int64_t page = page_table.value(entry);
     if (static_cast<uint64_t>(page) >= static_cast<uint64_t>(cache.pages)) return {};
     return {static_cast<int>(page), cache.page_size.remainder(key)};
+  }
+
+  FOVEAL_HD Place place(const KvCache& cache, const Request& request, int key) const {
+    return place(cache, request, key, fetch_entry(cache, request, key));
   }
 
  private:

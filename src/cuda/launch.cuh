@@ -1,0 +1,70 @@
+// Launching a kernel: errors become exceptions, and a kernel may start while its predecessor drains.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <string>
+
+#include "core/kernel.h"
+#include "foveal/error.h"
+
+namespace foveal::cuda {
+
+/// Throws `DeviceError`, and clears the error so that the next call works.
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw DeviceError(std::string(action) + " failed: " + cudaGetErrorString(status));
+}
+
+struct LaunchShape {
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  int cluster = 1;
+};
+
+/// Lets `kernel` use all shared memory. Returns whether its code can wait for a predecessor.
+inline bool prepare_kernel(const void* kernel, int device) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+  int limit = 0;
+  check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+        "reading a device limit");
+  limit -= static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+        "reserving shared memory");
+  return attributes.ptxVersion >= 90;
+}
+
+/// The kernel must call `ptx::wait_for_previous_kernel` before it touches global memory.
+template <auto kKernel, class... Arguments>
+void launch(const LaunchShape& shape, const core::Target& target, const Arguments&... arguments) {
+  enum State : char { kUnprepared, kSerial, kOverlapping };
+  constexpr int kRememberedDevices = 64;
+  static std::atomic<State> states[kRememberedDevices];
+
+  const int device = target.device.index;
+  State state = device < kRememberedDevices ? states[device].load() : kUnprepared;
+  if (state == kUnprepared) {
+    state = prepare_kernel(reinterpret_cast<const void*>(kKernel), device) ? kOverlapping : kSerial;
+    if (device < kRememberedDevices) states[device] = state;
+  }
+
+  cudaLaunchAttribute attributes[2];
+  cudaLaunchConfig_t config{shape.blocks,       dim3(shape.threads),
+                            shape.shared_bytes, static_cast<cudaStream_t>(target.stream),
+                            attributes,         0};
+  if (state == kOverlapping) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
+}
+
+}  // namespace foveal::cuda

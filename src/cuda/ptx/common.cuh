@@ -1,0 +1,39 @@
+// What all device code starts from.
+#pragma once
+
+#include "core/portable.h"
+#include "foveal/types.h"
+
+#define FOVEAL_DEVICE __device__ __forceinline__
+
+namespace foveal::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kWarpgroupSize = 128;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+/// A byte offset into shared memory: half the registers of a pointer.
+using SharedAddress = uint32_t;
+
+FOVEAL_DEVICE SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
+/// The block's dynamic shared memory. It is aligned to 1,024 bytes if the kernel has no static shared memory.
+template <class Layout>
+FOVEAL_DEVICE Layout& dynamic_shared() {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared_bytes[];
+  return *reinterpret_cast<Layout*>(dynamic_shared_bytes);
+}
+
+/// Tells the compiler that all lanes hold the same value, so that it may live in a uniform register.
+template <class T>
+FOVEAL_DEVICE T warp_uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+FOVEAL_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
+FOVEAL_DEVICE int warpgroup_index() { return warp_uniform(static_cast<int>(threadIdx.x / kWarpgroupSize)); }
+
+}  // namespace foveal::cuda

@@ -1,0 +1,73 @@
+// Conversions of two elements at a time. The first element is in the low bits.
+#pragma once
+
+#include "cuda/ptx/common.cuh"
+
+namespace foveal::cuda::ptx {
+
+/// Byte i of the result is byte (selector >> 4 i) & 7 of {high, low}, or its sign if bit 3 of that nibble is
+/// set.
+FOVEAL_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+/// To bf16 or fp16, rounded to nearest even.
+template <DType kType>
+FOVEAL_DEVICE uint32_t pack(float first, float second) {
+  uint32_t pair;
+  if constexpr (kType == DType::kBFloat16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
+  return pair;
+}
+
+template <DType kType>
+FOVEAL_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (kType == DType::kBFloat16) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000U)};
+  } else {
+    float2 values;
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+  }
+}
+
+/// The product of two pairs, rounded once.
+template <DType kType>
+FOVEAL_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t product;
+  if constexpr (kType == DType::kBFloat16) {
+    // Ampere has no bf16 multiplication; adding -0 changes nothing.
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+  } else {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  }
+  return product;
+}
+
+/// Pair `kPair` of four e4m3 codes, each widened to 16 bits with its sign.
+template <int kPair>
+FOVEAL_DEVICE uint32_t widen_codes(uint32_t codes) {
+  return permute_bytes(codes, 0, kPair == 0 ? 0x9180 : 0xB3A2);
+}
+
+/// Pair `kPair` of four e4m3 codes as fp16, exactly. Before Ada, the NaN code reads as 480.
+template <int kPair>
+FOVEAL_DEVICE uint32_t e4m3_to_fp16(uint32_t codes) {
+#if __CUDA_ARCH__ >= 890
+  uint32_t pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes >> 16 * kPair)));
+  return pair;
+#else
+  constexpr uint32_t kBiasGap = 0x5C005C00;  // 2 ** 8
+  return multiply_pairs<DType::kFloat16>(widen_codes<kPair>(codes) << 7 & 0xBF80BF80U, kBiasGap);
+#endif
+}
+
+}  // namespace foveal::cuda::ptx

@@ -1,0 +1,72 @@
+// Moving bytes to, from and within shared memory. `store_matrices` needs Hopper.
+#pragma once
+
+#include "cuda/ptx/common.cuh"
+
+namespace foveal::cuda::ptx {
+
+/// Copies 4, 8 or 16 aligned bytes. If `present` is false it writes zeros and reads nothing.
+template <int kBytes = 16>
+FOVEAL_DEVICE void copy_async(SharedAddress target, const void* source, bool present = true) {
+  const int size = present ? kBytes : 0;
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(size)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(kBytes),
+                 "r"(size)
+                 : "memory");
+  }
+}
+
+FOVEAL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending = 0>
+FOVEAL_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+FOVEAL_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+template <class T>
+FOVEAL_DEVICE T load_shared(SharedAddress address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+template <class T>
+FOVEAL_DEVICE void store_shared(SharedAddress address, T value) {
+  *static_cast<T*>(__cvta_shared_to_generic(address)) = value;
+}
+
+/// Four 8 x 8 matrices of 16-bit elements. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTranspose = false>
+FOVEAL_DEVICE void load_matrices(uint32_t (&fragment)[4], SharedAddress row) {
+  if constexpr (kTranspose) {
+    asm volatile("ldmatrix.sync.aligned.x4.trans.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.x4.m8n8.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+template <bool kTranspose = false>
+FOVEAL_DEVICE void store_matrices(SharedAddress row, const uint32_t (&fragment)[4]) {
+  if constexpr (kTranspose) {
+    asm volatile("stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+                 : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+                 : "memory");
+  }
+}
+
+}  // namespace foveal::cuda::ptx

@@ -1,0 +1,202 @@
+// Brings one cache row into a swizzled 16-bit matrix, by a group of neighbouring lanes.
+//
+// 16-bit rows are copied straight to their chunks. Quantised rows need no second buffer: their bytes are
+// copied to the row's last lines and, once they have landed, expanded from the left.
+//
+//   panel      0    1    2    3    4    5    6    7    8
+//   copied                    codes............... scales tail
+//   expanded   elements............................... tail
+#pragma once
+
+#include "core/kv_cache.h"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/tile/dequantize.cuh"
+#include "cuda/tile/swizzle.cuh"
+
+namespace foveal::cuda::tile {
+
+/// What a row's bytes are. The packed formats keep their numbers.
+enum class Encoding : uint8_t {
+  k16Bit = static_cast<uint8_t>(KvFormat::kPlain),
+  kV32Fp8 = static_cast<uint8_t>(KvFormat::kV32Fp8),
+  kV4Fp8 = static_cast<uint8_t>(KvFormat::kV4Fp8),
+  kV41Fp8 = static_cast<uint8_t>(KvFormat::kV41Fp8),
+  kV41Fp4 = static_cast<uint8_t>(KvFormat::kV41Fp4),
+  kE4m3 = 7,
+};
+
+FOVEAL_HD Encoding encoding_of(const core::KvCache& cache) {
+  return cache.is_e4m3() ? Encoding::kE4m3 : static_cast<Encoding>(cache.format);
+}
+
+/// Whether `RowLoader` can copy from the cache: it moves 16 bytes at a time.
+inline bool is_loadable(const core::KvCache& cache) {
+  return cache.is_aligned(kChunkBytes) &&
+         (cache.is_packed() || cache.width * core::element_bytes(cache.type) % 16 == 0);
+}
+
+/// Calls `visit.template operator()<encoding>()`, for the quantised encodings that a row of `kWidth` can
+/// have.
+template <int kWidth, class Visitor>
+FOVEAL_DEVICE void visit_quantised(Encoding encoding, const Visitor& visit) {
+  if constexpr (kWidth == 576) {
+    if (encoding == Encoding::kV32Fp8) return visit.template operator()<Encoding::kV32Fp8>();
+  } else if constexpr (kWidth == 512) {
+    if (encoding == Encoding::kV4Fp8) return visit.template operator()<Encoding::kV4Fp8>();
+    if (encoding == Encoding::kV41Fp8) return visit.template operator()<Encoding::kV41Fp8>();
+    if (encoding == Encoding::kV41Fp4) return visit.template operator()<Encoding::kV41Fp4>();
+  }
+  visit.template operator()<Encoding::kE4m3>();
+}
+
+/// For matrices of `kRows` x `kWidth`. Lanes [n kLanes, (n + 1) kLanes) of a warp share a row.
+/// A null source gives a row of zeros. `columns` is the source's width; zeros fill the rest.
+template <DType kType, int kRows, int kWidth, int kLanes = (kWidth > kPanelColumns ? 16 : 8)>
+class RowLoader {
+ public:
+  static constexpr int kLanesPerRow = kLanes;
+
+  FOVEAL_DEVICE RowLoader(Swizzled<kRows> matrix, int row)
+      : lines_(matrix.line(row, 0)), chunks_(matrix.chunk(row, lane())) {}
+
+  /// The loader of the row that many further down; a multiple of 8.
+  FOVEAL_DEVICE RowLoader below(int rows) const {
+    RowLoader loader = *this;
+    loader.lines_ += rows * kLineBytes;
+    loader.chunks_ += rows * kLineBytes;
+    return loader;
+  }
+
+  FOVEAL_DEVICE void copy(const uint8_t* source, int columns = kWidth) const {
+    const uint8_t* const own = source + lane() * kChunkBytes;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (!has_chunk(step, kChunks)) continue;
+      const bool present = source != nullptr && (columns == kWidth || 8 * (step * kLanes + lane()) < columns);
+      ptx::copy_async(chunk(step), own + step * kLanes * kChunkBytes, present);
+    }
+  }
+
+  /// `scales` is read only by formats that keep them apart from the row.
+  template <Encoding kEncoding>
+  FOVEAL_DEVICE void copy_quantised(const uint8_t* source, const uint8_t* scales,
+                                    int columns = kWidth) const {
+    constexpr core::PackedLayout kLayout = layout(kEncoding);
+    constexpr int kLeadingChunks = kLayout.tail_offset() / kChunkBytes;
+    const bool present = source != nullptr;
+    const uint8_t* const own = source + lane() * kChunkBytes;
+#pragma unroll
+    for (int step = 0; step * kLanes < kLeadingChunks; ++step) {
+      if (!has_chunk(step, kLeadingChunks)) continue;
+      const bool inside = columns == kWidth || kChunkBytes * (step * kLanes + lane()) < columns;
+      ptx::copy_async(staged<kEncoding>(step * kLanes * kChunkBytes, lane() * kChunkBytes),
+                      own + step * kLanes * kChunkBytes, present && inside);
+    }
+    if constexpr (kLayout.scales_follow_page) {
+      if (lane() == 0)
+        ptx::copy_async<kLayout.scale_bytes>(staged<kEncoding>(kLayout.code_bytes(), 0), scales, present);
+    }
+    if constexpr (kLayout.codes < kWidth) {
+      constexpr int kOffset = kLayout.tail_offset() - 2 * kLayout.codes + (kSteps - 1) * kLanes * kChunkBytes;
+      if (has_tail_chunk<kEncoding>()) ptx::copy_async(chunk(kSteps - 1), own + kOffset, present);
+    }
+  }
+
+  /// By the whole warp, after `wait_for_copies` and `__syncwarp`. It reads `kBatch` chunks' codes at a time.
+  template <Encoding kEncoding, int kBatch = 8>
+  FOVEAL_DEVICE void expand() const {
+    constexpr core::PackedLayout kLayout = layout(kEncoding);
+    constexpr int kCodeChunks = kLayout.codes / 8;
+    constexpr int kCodeSteps = core::ceil_div(kCodeChunks, kLanes);
+#pragma unroll
+    for (int first = 0; first < kCodeSteps; first += kBatch) {
+      uint2 codes[kBatch];
+      float scales[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch && first + i < kCodeSteps; ++i) {
+        codes[i] = load_codes<kEncoding>(first + i);
+        scales[i] = load_scale<kEncoding>(first + i);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < kBatch && first + i < kCodeSteps; ++i) {
+        const uint4 elements = kEncoding == Encoding::kE4m3 ? widen_e4m3<kType>(codes[i])
+                                                            : dequantize<kType>(codes[i], scales[i]);
+        if (has_chunk(first + i, kCodeChunks)) ptx::store_shared(chunk(first + i), elements);
+      }
+    }
+    if constexpr (kLayout.codes < kWidth && kType == DType::kFloat16) {
+      const SharedAddress tail = chunk(kSteps - 1);
+      if (has_tail_chunk<kEncoding>()) ptx::store_shared(tail, bf16_to_fp16(ptx::load_shared<uint4>(tail)));
+    }
+  }
+
+ private:
+  static constexpr int kPanelBytes = Swizzled<kRows>::kPanelBytes;
+  static constexpr int kChunks = kWidth / 8;
+  static constexpr int kSteps = core::ceil_div(kChunks, kLanes);
+
+  static __host__ __device__ constexpr core::PackedLayout layout(Encoding encoding) {
+    if (encoding == Encoding::kE4m3) return {kWidth, kWidth, 8, kWidth, core::ScaleType::kFloat32, 0, false};
+    return core::packed_layout(static_cast<KvFormat>(encoding));
+  }
+
+  static FOVEAL_DEVICE int lane() { return static_cast<int>(threadIdx.x % kLanes); }
+  static FOVEAL_DEVICE bool has_chunk(int step, int chunks) {
+    return (step + 1) * kLanes <= chunks || step * kLanes + lane() < chunks;
+  }
+
+  /// The tail is one panel, so it lies within the last step.
+  template <Encoding kEncoding>
+  static FOVEAL_DEVICE bool has_tail_chunk() {
+    return has_chunk(kSteps - 1, kChunks) && !has_chunk(kSteps - 1, layout(kEncoding).codes / 8);
+  }
+
+  FOVEAL_DEVICE SharedAddress chunk(int step) const {
+    return chunks_ + step * (kLanes / kLineChunks) * kPanelBytes;
+  }
+
+  /// Where byte `fixed + own` of the codes and scales waits. `own` may leave a line only if `fixed` starts
+  /// one.
+  template <Encoding kEncoding>
+  FOVEAL_DEVICE SharedAddress staged(int fixed, int own) const {
+    constexpr core::PackedLayout kLayout = layout(kEncoding);
+    constexpr int kFirstPanel = kLayout.codes / kPanelColumns -
+                                core::ceil_div(kLayout.code_bytes() + kLayout.scale_bytes, kLineBytes);
+    return lines_ + (kFirstPanel + fixed / kLineBytes + own / kLineBytes) * kPanelBytes + fixed % kLineBytes +
+           own % kLineBytes;
+  }
+
+  template <Encoding kEncoding>
+  FOVEAL_DEVICE uint2 load_codes(int step) const {
+    constexpr int kBytes = layout(kEncoding).code_bits;  // Of eight codes.
+    const SharedAddress address = staged<kEncoding>(step * kLanes * kBytes, lane() * kBytes);
+    if constexpr (kBytes == 8) {
+      return ptx::load_shared<uint2>(address);
+    } else {
+      const auto nibbles = ptx::load_shared<uint32_t>(address);
+      return {e2m1_to_e4m3(nibbles), e2m1_to_e4m3(nibbles >> 16)};
+    }
+  }
+
+  template <Encoding kEncoding>
+  FOVEAL_DEVICE float load_scale(int step) const {
+    constexpr core::PackedLayout kLayout = layout(kEncoding);
+    const int group = 8 * step * kLanes / kLayout.group + 8 * lane() / kLayout.group;
+    const SharedAddress scales = staged<kEncoding>(kLayout.code_bytes(), 0);
+    if constexpr (kEncoding == Encoding::kE4m3) {
+      return 1;
+    } else if constexpr (kLayout.scale_type == core::ScaleType::kFloat32) {
+      return ptx::load_shared<float>(scales + 4 * group);
+    } else if constexpr (kLayout.scale_type == core::ScaleType::kE8m0) {
+      return core::from_e8m0(ptx::load_shared<uint8_t>(scales + group));
+    } else {
+      return ptx::unpack<DType::kFloat16>(ptx::e4m3_to_fp16<0>(ptx::load_shared<uint8_t>(scales + group))).x;
+    }
+  }
+
+  SharedAddress lines_;   ///< The row's line in panel 0.
+  SharedAddress chunks_;  ///< This lane's first chunk.
+};
+
+}  // namespace foveal::cuda::tile

@@ -1,0 +1,89 @@
+// How matrices lie in shared memory, and how wgmma is told so.
+//
+// A matrix is cut into panels 128 bytes wide. In a panel, a row is one line of eight 16-byte chunks, and
+// chunk c of row r stands at c ^ (r % 8): eight rows' chunks then fill all banks. TMA's 128-byte swizzle is
+// the same.
+#pragma once
+
+#include "cuda/ptx/common.cuh"
+
+namespace foveal::cuda::tile {
+
+inline constexpr int kChunkBytes = 16;
+inline constexpr int kLineBytes = 128;
+inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
+inline constexpr int kPanelColumns = kLineBytes / 2;  ///< Of a 16-bit type.
+inline constexpr int kStepBytes = 32;                 ///< Of the K axis, in one matrix instruction.
+
+/// Tells wgmma where an operand lies. Only the low word changes from step to step.
+class Descriptor {
+ public:
+  FOVEAL_DEVICE Descriptor(SharedAddress start, int leading_bytes, int stride_bytes, bool swizzled)
+      : low_(start >> 4 | leading_bytes >> 4 << 16), high_(stride_bytes >> 4 | (swizzled ? 1 << 30 : 0)) {}
+
+  FOVEAL_DEVICE uint64_t at(int byte_offset) const {
+    return uint64_t{high_} << 32 | (low_ + (byte_offset >> 4));
+  }
+
+ private:
+  uint32_t low_;
+  uint32_t high_;
+};
+
+/// A matrix of `kRows` rows, at an address aligned to 1,024 bytes.
+template <int kRows>
+struct Swizzled {
+  static_assert(kRows % 8 == 0);
+  static constexpr int kPanelBytes = kRows * kLineBytes;
+
+  SharedAddress base;
+
+  FOVEAL_DEVICE SharedAddress line(int row, int panel) const {
+    return base + panel * kPanelBytes + row * kLineBytes;
+  }
+
+  /// `chunk` counts along the whole row.
+  FOVEAL_DEVICE SharedAddress chunk(int row, int chunk) const {
+    return line(row, chunk >> 3) + ((chunk ^ row) & 7) * kChunkBytes;
+  }
+
+  FOVEAL_DEVICE Swizzled from_panel(int panel) const { return {line(0, panel)}; }
+  /// For `row` a multiple of 8.
+  FOVEAL_DEVICE Swizzled from_row(int row) const { return {line(row, 0)}; }
+
+  /// What this lane gives `load_matrices` or `store_matrices` for the 16 x 16 fragment at (`first_row`, 16
+  /// `step`).
+  FOVEAL_DEVICE SharedAddress fragment(int first_row, int step) const {
+    return chunk(first_row + lane_index() % 16, 2 * step + lane_index() / 16);
+  }
+
+  /// As a K-major operand (queries, keys): the product runs along the columns.
+  FOVEAL_DEVICE uint64_t column_step(int step) const {
+    return Descriptor(base, kChunkBytes, 8 * kLineBytes, true)
+        .at(step / 4 * kPanelBytes + step % 4 * kStepBytes);
+  }
+
+  /// As an MN-major operand (values): the product runs along the rows, 16 a step.
+  FOVEAL_DEVICE uint64_t row_step(int step, int first_panel = 0) const {
+    return Descriptor(base, kPanelBytes, 8 * kLineBytes, true)
+        .at(first_panel * kPanelBytes + step * 16 * kLineBytes);
+  }
+};
+
+/// A K-major operand of 64 rows whose width need not fill a panel: chunk by chunk, each with all its rows.
+struct Chunked {
+  static constexpr int kChunkStride = 64 * kChunkBytes;
+
+  SharedAddress base;
+
+  FOVEAL_DEVICE SharedAddress fragment(int first_row, int step) const {
+    return base + (2 * step + lane_index() / 16) * kChunkStride +
+           (first_row + lane_index() % 16) * kChunkBytes;
+  }
+
+  FOVEAL_DEVICE uint64_t column_step(int step) const {
+    return Descriptor(base, kChunkStride, 8 * kChunkBytes, false).at(2 * step * kChunkStride);
+  }
+};
+
+}  // namespace foveal::cuda::tile
