@@ -1,0 +1,77 @@
+// Soft cap, ALiBi and dropout on a warp's fragment, for calls without `has_plain_scores`:
+//
+//   modify_scores, mask_row, RowSoftmax::update with scale 1, drop_weights
+//
+// `first_row` is the warp's first row, counted like `tile.rows`, and column 0 is key `first_key`. Nothing is
+// kept from block to block: registers are scarcer than the instructions that this costs.
+#pragma once
+
+#include "core/plan.h"
+#include "cuda/tile/fragment.cuh"
+
+namespace foveal::cuda::tile {
+
+/// Turns dot products into base-2 scores.
+template <int kCount>
+FOVEAL_DEVICE void modify_scores(float (&scores)[kCount], const core::AttentionProblem& problem,
+                                 const core::Tile& tile, int first_row, int first_key) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const core::QueryRow row = problem.query_row(tile.request, tile.kv_head, first_row + fragment_row(half));
+    const core::RowScores modifier = problem.scores.of_row(tile.request.index, tile.kv_head, row.head);
+    const auto distance =
+        static_cast<float>(tile.request.q_offset + row.query - first_key - fragment_column(0));
+    const auto apply = [&](core::RowScores score) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (half_of(i) == half)
+          scores[i] = score(scores[i], distance - static_cast<float>(8 * (i / 4) + i % 2));
+      }
+    };
+    // One branch a row instead of one an element.
+    if (modifier.cap != 0) {
+      apply(modifier);
+    } else {
+      apply({modifier.scale, 0, modifier.slope});
+    }
+  }
+}
+
+/// Zeroes the dropped weights, if there is dropout. By the whole warp.
+///
+/// Two neighbouring lanes hold four keys of two rows, so each draws one row's block for both.
+template <int kCount>
+FOVEAL_DEVICE void drop_weights(float (&weights)[kCount], const core::AttentionProblem& problem,
+                                const core::Tile& tile, int first_row, int first_key) {
+  if (!problem.dropout.enabled()) return;
+  constexpr int kAtOnce = 32;  // Weights whose bits fill a word.
+  const int own_half = lane_index() % 2;
+  const core::QueryRow row =
+      problem.query_row(tile.request, tile.kv_head, first_row + fragment_row(own_half));
+  const int shift = first_key & 3;
+#pragma unroll
+  for (int first = 0; first < kCount; first += kAtOnce) {
+    const int first_quad = (first_key >> 2) + first / 2 + lane_index() % 4 / 2;
+    uint32_t drawn = 0;  // Four bits for each eight columns.
+#pragma unroll 1
+    for (int octet = 0; octet < core::lesser(kAtOnce, kCount - first) / 4; ++octet) {
+      uint32_t bits = 0;
+#pragma unroll 1
+      for (int next = 0; next <= (shift != 0 ? 1 : 0); ++next) {
+        bits |=
+            problem.dropout.kept_quad(tile.request.index, row.head, row.query, first_quad + 2 * octet + next)
+            << 4 * next;
+      }
+      drawn |= (bits >> shift & 0xF) << 4 * octet;
+    }
+    const uint32_t other = __shfl_xor_sync(kAllLanes, drawn, 1);
+    const uint32_t kept = own_half == 0 ? (drawn & 0x33333333) | (other & 0x33333333) << 2
+                                        : (other & 0xCCCCCCCC) >> 2 | (drawn & 0xCCCCCCCC);
+#pragma unroll
+    for (int i = 0; i < kAtOnce && first + i < kCount; ++i) {
+      if ((kept >> i & 1) == 0) weights[first + i] = 0;
+    }
+  }
+}
+
+}  // namespace foveal::cuda::tile
