@@ -1,0 +1,63 @@
+// Describing a tensor to the copy engine, on the host.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include <array>
+#include <optional>
+
+#include "core/kv_cache.h"
+#include "cuda/launch.cuh"
+#include "cuda/tile/swizzle.cuh"
+
+namespace foveal::cuda {
+
+struct TensorAxis {
+  int64_t size;
+  int64_t stride;  ///< In bytes.
+  int box = 1;     ///< How many entries one copy takes; at most 256.
+};
+
+/// A map of rows of `width` elements of one or two bytes, under three outer axes in any order of strides. A
+/// box is one panel of a `tile::Swizzled` matrix. Empty if the copy engine cannot address the tensor.
+inline std::optional<CUtensorMap> map_rows(const void* data, int element_bytes, int width,
+                                           const std::array<TensorAxis, 3>& axes) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+          "finding the driver's tensor maps");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+
+  cuuint64_t sizes[4] = {static_cast<cuuint64_t>(width)};
+  cuuint64_t strides[3];
+  cuuint32_t box[4] = {static_cast<cuuint32_t>(tile::kLineBytes / element_bytes)};
+  const cuuint32_t steps[4] = {1, 1, 1, 1};
+  for (size_t i = 0; i < axes.size(); ++i) {
+    const int64_t stride = axes[i].size == 1 ? tile::kChunkBytes : axes[i].stride;
+    if (axes[i].size <= 0 || stride <= 0) return std::nullopt;
+    sizes[i + 1] = static_cast<cuuint64_t>(axes[i].size);
+    strides[i] = static_cast<cuuint64_t>(stride);
+    box[i + 1] = static_cast<cuuint32_t>(axes[i].box);
+  }
+  CUtensorMap map;
+  const auto type = element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  if (encode == nullptr || encode(&map, type, 4, const_cast<void*>(data), sizes, strides, box, steps,
+                                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+    return std::nullopt;
+  }
+  return map;
+}
+
+/// A cache's elements or one-byte codes, at the coordinates (column, row of the page, head, page).
+inline std::optional<CUtensorMap> map_cache(const core::KvCache& cache, int heads, int box_rows) {
+  return map_rows(cache.data, cache.is_packed() ? 1 : core::element_bytes(cache.type), cache.width,
+                  {{{cache.page_size.value(), cache.row_stride, box_rows},
+                    {heads, cache.head_stride},
+                    {cache.pages, cache.page_stride}}});
+}
+
+}  // namespace foveal::cuda
