@@ -34,7 +34,19 @@ struct CacheProblem {
   int tokens = 0;
   int heads = 1;
   HeadValues scale{1};  ///< Of a plain e4m3 cache, for each head: an element is its code times this.
+
+  FOVEAL_HD int64_t slot(int token) const {
+    return slots(rows.batch_tokens.quotient(token), rows.batch_tokens.remainder(token));
+  }
+  FOVEAL_HD Place place(int token) const { return cache.place_of_slot(slot(token)); }
+  FOVEAL_HD bool copies_bytes() const { return !cache.is_packed() && cache.type == rows.type; }
 };
+
+/// Which of `owners` writers a slot belongs to. Slots at any regular step spread evenly.
+FOVEAL_HD int slot_owner(int slot, int owners) {
+  const uint32_t hash = static_cast<uint32_t>(slot) * 0x9E3779B9U;
+  return static_cast<int>(uint64_t{hash} * static_cast<uint32_t>(owners) >> 32);
+}
 
 /// A window of the mask, written as contiguous bytes `[requests, heads, queries, keys]`; 1 is kept.
 struct DropoutMaskProblem {
