@@ -1,0 +1,103 @@
+"""What a run measured, and the JSON that keeps it."""
+
+import json
+import math
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from foveal._bench.cases import COSTS
+
+
+@dataclass
+class Row:
+    name: str
+    device: str
+    floor: float
+    goal: float | None
+    failure: str | None = None
+    """What was raised, or how the result differs from the reference."""
+    kernel: str | None = None
+    time_us: float | None = None
+    tflops: float | None = None
+    gbps: float | None = None
+    ceiling_share: float | None = None
+    error: float | None = None
+    peer: str | None = None
+    peer_us: float | None = None
+    peer_recorded: bool = False
+    """The fastest peer is not installed, and its time is one recorded earlier on the same kind of card."""
+    ratio: float | None = None
+    peers_us: dict[str, float] = field(default_factory=dict)
+    peer_failures: dict[str, str] = field(default_factory=dict)
+    schedules_us: dict[str, float] = field(default_factory=dict)
+    host_us: float | None = None
+    batch_invariant_percent: float | None = None
+
+    @property
+    def group(self) -> str:
+        return self.name.partition("/")[0]
+
+
+@dataclass(frozen=True)
+class CostRow:
+    name: str
+    unit: str
+    worst: float
+    worst_case: str
+    mean: float
+    floor: float
+    goal: float
+
+
+@dataclass
+class Results:
+    machines: dict[str, str] = field(default_factory=dict)
+    ceilings: dict[str, dict[str, float]] = field(default_factory=dict)
+    rows: list[Row] = field(default_factory=list)
+
+    def geometric_means(self) -> dict[str, float]:
+        """Of the ratios in each group."""
+        groups: dict[str, list[float]] = {}
+        for row in self.rows:
+            if row.ratio:
+                groups.setdefault(row.group, []).append(row.ratio)
+        return {group: statistics.geometric_mean(ratios) for group, ratios in groups.items()}
+
+    def costs(self) -> list[CostRow]:
+        found = []
+        for cost in COSTS:
+            values = {row.name: value for row in self.rows if (value := getattr(row, cost.field)) is not None}
+            if values:
+                case, mean = max(values, key=values.__getitem__), statistics.mean(values.values())
+                found.append(CostRow(cost.name, cost.unit, values[case], case, mean, cost.floor, cost.goal))
+        return found
+
+    def to_json(self) -> str:
+        rows = [asdict(row) for row in self.rows]
+        for row in rows:
+            if row["error"] == math.inf:
+                row["error"] = None  # JSON has no infinity, and `failure` tells the story.
+        document = {
+            "machines": self.machines,
+            "ceilings": self.ceilings,
+            "cases": rows,
+            "geometric_means": self.geometric_means(),
+            "costs": [asdict(cost) for cost in self.costs()],
+        }
+        return json.dumps(document, indent=1)
+
+    def load(self, path: Path) -> None:
+        """Adds an earlier run. Its rows replace those of the same name."""
+        try:
+            document: dict[str, Any] = json.loads(path.read_text())
+            machines, ceilings = dict(document["machines"]), dict(document["ceilings"])
+            rows = {row["name"]: Row(**row) for row in document["cases"]}
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} is not the output of `foveal bench --json`: {error!r}") from error
+        for device, name in machines.items():
+            if self.machines.setdefault(device, name) != name:
+                raise ValueError(f"{path} was measured on {name}, and the others on {self.machines[device]}")
+        self.ceilings |= ceilings
+        self.rows = list(({row.name: row for row in self.rows} | rows).values())

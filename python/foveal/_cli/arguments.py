@@ -1,0 +1,18 @@
+"""Types of command-line arguments."""
+
+from argparse import ArgumentTypeError
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def lengths(text: str) -> tuple[int, ...]:
+    """Reads "8192,3x128" as (8192, 128, 128, 128)."""
+    found: list[int] = []
+    for part in text.split(","):
+        times, _, length = part.rpartition("x")
+        found += [positive(length)] * positive(times or "1")
+    return tuple(found)

@@ -1,0 +1,81 @@
+"""List the devices, the kernels and the GPU architectures that were built."""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+import foveal
+from foveal._cli.table import Table
+
+# Whether the tests have run on a card is a fact that no table in the library knows.
+_CARDS = (
+    ("A100, RTX 3090", 80, "Compiled only"),
+    ("RTX 4090, L40S", 89, "Compiled only"),
+    ("H100, H200", 90, "Run on an H100"),
+    ("B200", 100, "Compiled only"),
+    ("RTX 5090", 120, "Compiled only"),
+)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument(
+        "--markdown", action="store_true", help="print the support tables, as in docs/support.md"
+    )
+
+
+def runs_on(kernel: foveal.KernelInfo, architecture: int) -> bool:
+    last = kernel.last_architecture or architecture
+    return kernel.device == "cuda" and kernel.first_architecture <= architecture <= last
+
+
+def _hardware(kernel: foveal.KernelInfo) -> str:
+    first, last = kernel.first_architecture, kernel.last_architecture
+    if kernel.device == "cpu":
+        return "CPU"
+    return f"sm_{first}" + (" and later" if last is None else "" if last == first else f" to sm_{last}")
+
+
+def _kernels() -> Table:
+    rows = [[kernel.name, _hardware(kernel), kernel.supports] for kernel in foveal.kernels()]
+    return Table(["Kernel", "Runs on", "Takes"], rows)
+
+
+def _cards() -> Table:
+    rows = [
+        [cards, f"sm_{number}", ", ".join(k.name for k in foveal.kernels() if runs_on(k, number)), status]
+        for cards, number, status in _CARDS
+    ]
+    return Table(["Cards", "Architecture", "Kernels", "Status"], rows)
+
+
+def _devices() -> Table:
+    rows = [
+        [
+            device.kind if device.kind == "cpu" else f"{device.kind}:{device.index}",
+            device.name,
+            device.architecture,
+            f"{device.processors} {'threads' if device.kind == 'cpu' else 'multiprocessors'}",
+            f"{device.memory_bytes / 2**30:.0f} GiB",
+        ]
+        for device in foveal.devices()
+    ]
+    return Table(["Device", "Name", "Architecture", "Processors", ">Memory"], rows)
+
+
+def run(arguments: Namespace) -> int:
+    architectures = foveal.cuda_architectures()
+    if arguments.json:
+        document = {
+            "version": foveal.__version__,
+            "cuda_architectures": architectures,
+            "devices": [device._asdict() for device in foveal.devices()],
+            "kernels": [kernel._asdict() for kernel in foveal.kernels()],
+        }
+        print(json.dumps(document, indent=1))
+    elif arguments.markdown:
+        print(_cards().markdown(), _kernels().markdown(), sep="\n\n")
+    else:
+        build = f"built for {', '.join(architectures)}" if architectures else "a CPU-only build"
+        print(f"Foveal {foveal.__version__}, {build}", _devices().text(), _kernels().text(), sep="\n\n")
+    return 0
