@@ -1,6 +1,5 @@
 # The extension module. A development build writes it into the source tree's package.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
-             OPTIONAL_COMPONENTS Development.SABIModule)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
@@ -17,7 +16,14 @@ target_link_libraries(_core PRIVATE foveal foveal_internal)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 
 if(SKBUILD)
-  install(TARGETS _core LIBRARY DESTINATION foveal)
+  install(TARGETS _core LIBRARY DESTINATION foveal COMPONENT python)
+  # The wheel brings GCC's OpenMP runtime under its usual name. PyTorch's copy has the same name, so
+  # whichever is loaded first serves both, and they share one pool of threads.
+  if(OpenMP_gomp_LIBRARY)
+    file(REAL_PATH ${OpenMP_gomp_LIBRARY} gomp)
+    install(FILES ${gomp} DESTINATION foveal/lib RENAME libgomp.so.1 COMPONENT python)
+    set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+  endif()
 else()
   set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY
                                          ${PROJECT_SOURCE_DIR}/python/foveal)
