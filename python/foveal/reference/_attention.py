@@ -1,0 +1,209 @@
+"""Sparse attention, dense attention and the merging of their results."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from foveal.reference._arrays import Array, Tensor, floats, integers, to_numpy
+from foveal.reference._batch import requests_of
+from foveal.reference._cache import Cache
+from foveal.reference._dropout import dropout_mask
+
+_LATENT_VALUE_DIM = 512
+
+
+def _softmax(scores: Array) -> tuple[Array, Array]:
+    """Probabilities and log-sum-exp along the last axis. An empty row gives zeros and -inf."""
+    peak = scores.max(axis=-1, keepdims=True, initial=-np.inf)
+    shift = np.where(peak == -np.inf, 0, peak)
+    weights = np.exp(scores - shift)
+    total = weights.sum(axis=-1, keepdims=True)
+    with np.errstate(divide="ignore"):
+        return weights / np.where(total == 0, 1, total), (shift + np.log(total))[..., 0]
+
+
+def _with_sink(out: Array, lse: Array, sink: Tensor) -> Array:
+    """A sink is one more logit, with no value."""
+    if sink is None:
+        return out
+    with np.errstate(over="ignore"):
+        factor = 1 / (1 + np.exp(floats(sink) - np.where(lse == -np.inf, 0, lse)))
+    return np.asarray(out * factor[..., None])
+
+
+def _listed_slots(cache: Cache, indices: Tensor, lengths: Tensor) -> list[Array]:
+    """For each token, the entries of its list that count."""
+    indices = integers(indices)
+    counts = cache.holds(indices)
+    if lengths is not None:
+        counts &= np.arange(indices.shape[-1]) < integers(lengths)[..., None]
+    return [indices[token][counts[token]] for token in np.ndindex(indices.shape[:-1])]
+
+
+def sparse_attention(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    *,
+    lengths: Tensor = None,
+    scale: float | None = None,
+    value_dim: int | None = None,
+    sink: Tensor = None,
+    kv_format: str | None = None,
+    extra_kv: Tensor = None,
+    extra_indices: Tensor = None,
+    extra_lengths: Tensor = None,
+    extra_kv_format: str | None = None,
+    splits: int | None = None,
+    batch_invariant: bool = False,
+    plan: Any = None,
+    out: Tensor = None,
+    workspace: Tensor = None,
+) -> tuple[Array, Array, Array]:
+    """`(out, lse, max_logits)`: each token attends to the rows that it lists, all heads to the same ones."""
+    del splits, batch_invariant, plan, out, workspace
+    q = to_numpy(q)
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    value_dim = min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
+    sources = [(Cache(kv, kv_format), indices, lengths)]
+    if extra_kv is not None:
+        sources.append((Cache(extra_kv, extra_kv_format), extra_indices, extra_lengths))
+    lists = [(source[0], _listed_slots(*source)) for source in sources]
+
+    result = np.zeros((*q.shape[:-1], value_dim))
+    lse, max_logits = np.zeros(q.shape[:-1]), np.zeros(q.shape[:-1])
+    for number, token in enumerate(np.ndindex(q.shape[:-2])):
+        rows = np.concatenate([cache.read(slots[number], q.dtype)[:, 0] for cache, slots in lists])
+        scores = scale * (floats(q[token]) @ rows.T)
+        probabilities, lse[token] = _softmax(scores)
+        result[token] = probabilities @ rows[:, :value_dim]
+        max_logits[token] = scores.max(axis=-1, initial=-np.inf)
+    return _with_sink(result, lse, sink), lse, max_logits
+
+
+def _reach(causal: bool, window: tuple[int | None, int | None] | None) -> tuple[float, float]:
+    """How far a query sees to the left and to the right of its position."""
+    left, right = (math.inf if side is None or side == -1 else side for side in window or (None, None))
+    return left, 0 if causal else right
+
+
+def _of_request(values: Tensor, request: int, default: float) -> Array:
+    """One request's share of a number, `[heads]` or `[requests, heads]`, as `[heads or 1, 1, 1]`."""
+    array = floats(default if values is None else values)
+    return np.reshape(array[request] if array.ndim == 2 else array, (-1, 1, 1))
+
+
+def _grouped_product(left: Array, right: Array) -> Array:
+    """`[heads, m, k] @ [KV heads, k, n]`, where head h takes KV head `h // (heads // KV heads)`."""
+    heads, rows, inner = left.shape
+    product = left.reshape(len(right), heads // len(right) * rows, inner) @ right
+    return np.reshape(product, (heads, rows, right.shape[-1]))
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor = None,
+    *,
+    cu_seqlens_q: Tensor = None,
+    cu_seqlens_k: Tensor = None,
+    seqlens_k: Tensor = None,
+    page_table: Tensor = None,
+    q_offset: Tensor = None,
+    scale: float | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor = None,
+    sink: Tensor = None,
+    dropout: float = 0.0,
+    seed: Tensor = 0,
+    value_dim: int | None = None,
+    kv_format: str | None = None,
+    k_scale: Tensor = None,
+    v_scale: Tensor = None,
+    splits: int | None = None,
+    split_size: int | None = None,
+    batch_invariant: bool = False,
+    plan: Any = None,
+    out: Tensor = None,
+    workspace: Tensor = None,
+) -> tuple[Array, Array]:
+    """`(out, lse)`: each query attends to the keys of its request that it sees."""
+    del splits, split_size, batch_invariant, plan, out, workspace
+    q = to_numpy(q)
+    heads, key_dim = q.shape[-2:]
+    key_cache = Cache(k, kv_format, flat=cu_seqlens_k is not None)
+    value_cache = None if v is None else Cache(v, flat=cu_seqlens_k is not None)
+    scale = key_dim**-0.5 if scale is None else scale
+    if value_dim is None:
+        value_dim = min(key_dim, _LATENT_VALUE_DIM) if value_cache is None else value_cache.tensor.shape[-1]
+    left, right = _reach(causal, window)
+    offsets = None if q_offset is None else integers(q_offset)
+
+    tokens = q.reshape(-1, heads, key_dim)
+    result, lse = np.zeros((len(tokens), heads, value_dim)), np.full((len(tokens), heads), -np.inf)
+    for request in requests_of(q, key_cache, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table):
+        number = request.number
+        offset = request.keys - request.queries
+        if offsets is not None:
+            offset = int(offsets[number] if offsets.ndim else offsets)
+        # No other key is read: it may hold anything, and so may its entry in the page table.
+        keys = range(int(max(offset - left, 0)), int(min(offset + request.queries + right, request.keys)))
+        if not keys or request.queries == 0:
+            continue
+        key_positions = np.arange(keys.start, keys.stop)
+        slots = request.slots(key_positions)
+        key_rows = key_cache.read(slots, q.dtype).transpose(1, 0, 2)
+        value_rows = key_rows if value_cache is None else value_cache.read(slots, q.dtype).transpose(1, 0, 2)
+        if k_scale is not None:
+            key_rows = key_rows * _of_request(k_scale, number, 1)
+        if v_scale is not None:
+            value_rows = value_rows * _of_request(v_scale, number, 1)
+
+        for queries in request.query_runs(heads):
+            own = slice(request.first_token + queries.start, request.first_token + queries.stop)
+            distance = offset + np.array(queries)[:, None] - key_positions
+            scores = scale * _grouped_product(floats(tokens[own]).transpose(1, 0, 2), key_rows.swapaxes(1, 2))
+            if softcap:
+                scores = softcap * np.tanh(scores / softcap)
+            if alibi_slopes is not None:
+                scores -= _of_request(alibi_slopes, number, 0) * np.abs(distance)
+            visible = (distance <= left) & (-distance <= right)
+            probabilities, row_lse = _softmax(np.where(visible, scores, -np.inf))
+            if dropout:
+                this_request = range(number, number + 1)
+                kept = dropout_mask(
+                    dropout, seed, requests=this_request, heads=heads, queries=queries, keys=keys
+                )
+                probabilities *= kept[0] / (1 - dropout)
+            result[own] = _grouped_product(probabilities, value_rows[..., :value_dim]).transpose(1, 0, 2)
+            lse[own] = row_lse.T
+    return _with_sink(result, lse, sink).reshape(*q.shape[:-1], value_dim), lse.reshape(q.shape[:-1])
+
+
+def _stacked(parts: Tensor) -> Array:
+    return np.stack([floats(part) for part in parts]) if isinstance(parts, list | tuple) else floats(parts)
+
+
+def merge(
+    outs: Tensor,
+    lses: Tensor,
+    *,
+    sums: Tensor = None,
+    sink: Tensor = None,
+    base: str = "e",
+    out: Tensor = None,
+) -> tuple[Array, Array]:
+    """`(out, lse)` of attention over the union of the parts' keys."""
+    del out
+    to_natural = math.log(2) if base == "2" else 1.0
+    part_lses = _stacked(lses) * to_natural
+    if sums is not None:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            part_lses = np.where(np.isinf(part_lses), -np.inf, part_lses + np.log(_stacked(sums)))
+    empty = np.isinf(part_lses)
+    shares, lse = _softmax(np.moveaxis(np.where(empty, -np.inf, part_lses), 0, -1))
+    result = np.einsum("...s,s...d->...d", shares, np.where(empty[..., None], 0, _stacked(outs)))
+    return _with_sink(result, lse, sink), lse / to_natural
