@@ -1,0 +1,65 @@
+"""What the tests share.
+
+Inputs are built as NumPy arrays, in which every byte that must not be read is 0xFF: a NaN in each float type
+and cache format. `run` moves them to a device with their strides, and `check` also judges the result.
+"""
+
+from support.checks import assert_close, assert_exactly, assert_same_bits, check, for_all
+from support.data import (
+    BF16,
+    E4M3,
+    FP16,
+    FP32,
+    INT_MAX,
+    INT_MIN,
+    LATENT_FORMATS,
+    STALE_PAGE,
+    filled,
+    ints,
+    normal,
+    offsets,
+    poisoned,
+    relaid,
+    types_of,
+)
+from support.devices import fetch, is_hopper, poisoned_workspace, put, run, to_torch
+from support.formats import FORMATS, cache_rows, pack, paginate, rows_of_ones
+from support.problems import dense_case, index_case, repeated, sparse_case
+
+__all__ = [
+    "BF16",
+    "E4M3",
+    "FORMATS",
+    "FP16",
+    "FP32",
+    "INT_MAX",
+    "INT_MIN",
+    "LATENT_FORMATS",
+    "STALE_PAGE",
+    "assert_close",
+    "assert_exactly",
+    "assert_same_bits",
+    "cache_rows",
+    "check",
+    "dense_case",
+    "fetch",
+    "filled",
+    "for_all",
+    "index_case",
+    "ints",
+    "is_hopper",
+    "normal",
+    "offsets",
+    "pack",
+    "paginate",
+    "poisoned",
+    "poisoned_workspace",
+    "put",
+    "relaid",
+    "repeated",
+    "rows_of_ones",
+    "run",
+    "sparse_case",
+    "to_torch",
+    "types_of",
+]
