@@ -28,6 +28,8 @@ struct IndexProblem {
     return {starts.present() ? clamp_to_int(starts(outer, inner), 0, end) : 0, end};
   }
 
+  FOVEAL_HD DType key_type() const { return k.is_packed() ? DType::kFloat8E4m3 : k.type; }
+
   FOVEAL_HD float key_scale(Place place) const {
     float scale = k_scale_constant;
     if (k.is_packed()) scale *= load_unaligned<float>(k.scales(place));
@@ -69,6 +71,12 @@ FOVEAL_HD uint32_t rank_key(float score) {
   if (is_nan(score)) return 0;
   const uint32_t bits = score == 0 ? 0 : bit_cast<uint32_t>(score);
   return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+}
+
+/// For `key > 0`, `rank_key(score) >= key` is `score >= lowest_score_reaching(key)`.
+FOVEAL_HD float lowest_score_reaching(uint32_t key) {
+  key = greater(key, rank_key(-kInfinity));
+  return bit_cast<float>(key >> 31 != 0 ? key & 0x7FFFFFFFU : ~key);
 }
 
 }  // namespace foveal::core

@@ -70,4 +70,11 @@ FOVEAL_DEVICE uint32_t e4m3_to_fp16(uint32_t codes) {
 #endif
 }
 
+/// Unlike `fmaxf`, it keeps NaN.
+FOVEAL_DEVICE float relu(float value) {
+  float result;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 }  // namespace foveal::cuda::ptx

@@ -1,0 +1,317 @@
+// The lightning indexer's scores on Hopper: 64 keys (M) times 128 heads of one to four tokens (N).
+//
+//   loader     | keys 0 | keys 1 | keys 2 | ...            cp.async into a ring, a thread a key
+//   scorer 0   | product | sum over heads  .. | product | ...
+//   scorer 1             | product | sum over heads  .. | ...
+//   scorer 2                       | product | sum over heads ...
+//
+// Each scorer keeps its own tokens' queries, so a key is loaded once for all three. When one scorer holds the
+// whole tile, as in decoding, they all take the same tokens and share out the keys instead.
+#include "cuda/backend.h"
+#include "cuda/common/index_schedule.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/memory.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/barrier.cuh"
+#include "cuda/tile/head_sum.cuh"
+#include "cuda/tile/swizzle.cuh"
+
+namespace foveal::cuda::sm90 {
+namespace {
+
+using tile::kChunkBytes;
+using tile::kLineBytes;
+
+constexpr int kScorers = 3;
+constexpr int kThreads = (kScorers + 1) * kWarpgroupSize;
+constexpr int kMaxDim = 128;
+constexpr int kProductKeys = 64;
+constexpr int kColumns = 128;
+constexpr int kQuad = 4;
+/// The columns are so ordered that those of one lane are neighbouring heads of one token.
+constexpr int kLaneHeads = kColumns / kQuad;
+
+static_assert(kKeyBlock == kWarpgroupSize && kColumns == kWarpgroupSize, "a thread loads a row");
+
+using Rows = tile::Swizzled<kWarpgroupSize>;
+
+/// How a quad of lanes is divided among a scorer's tokens.
+struct QuadShare {
+  int lane_bits;  ///< A token has 1, 2 or 4 lanes.
+
+  explicit QuadShare(int heads) : lane_bits(heads <= kLaneHeads ? 0 : heads <= 2 * kLaneHeads ? 1 : 2) {}
+
+  FOVEAL_HD int tokens() const { return kQuad >> lane_bits; }
+  FOVEAL_DEVICE int token(int quad_lane) const { return quad_lane >> lane_bits; }
+  FOVEAL_DEVICE int part(int quad_lane) const { return quad_lane - (token(quad_lane) << lane_bits); }
+};
+
+/// A score is `scale * sum + bias`. The bias is -inf for a key whose page isn't there.
+struct alignas(8) KeyTerms {
+  float scale;
+  float bias;
+};
+
+template <DType kType>
+struct SharedMemory {
+  static constexpr int kPanels = kMaxDim * core::element_bytes(kType) / kLineBytes;
+  static constexpr int kStages = kPanels == 1 ? 8 : 3;
+  using Position = tile::RingPosition<kStages>;
+
+  uint8_t queries[kScorers][kPanels * Rows::kPanelBytes];
+  uint8_t keys[kStages][kPanels * Rows::kPanelBytes];
+  KeyTerms terms[kStages][kKeyBlock];
+  float weights[kScorers][kQuad][kLaneHeads];
+  IndexSchedule schedule;
+  tile::BarrierRing<kStages> keys_ready;
+  tile::BarrierRing<kStages> keys_free;
+};
+
+FOVEAL_DEVICE int thread_in_warpgroup() { return static_cast<int>(threadIdx.x % kWarpgroupSize); }
+
+/// Each thread of a warpgroup names the source of one row, or null for zeros; its warp copies `kBytes` a
+/// lane.
+template <int kPanels, int kBytes>
+FOVEAL_DEVICE void copy_rows(Rows rows, const uint8_t* own_source, int row_bytes) {
+  constexpr int kRowLanes = kLineBytes / kBytes;
+  constexpr int kUnroll = kBytes == kChunkBytes ? kRowLanes : 1;
+  const int byte = lane_index() % kRowLanes * kBytes;
+#pragma unroll kUnroll
+  for (int first = 0; first < kWarpSize; first += kWarpSize / kRowLanes) {
+    const int owner = first + lane_index() / kRowLanes;
+    const auto* const source = reinterpret_cast<const uint8_t*>(
+        __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_source), owner));
+    const int row = thread_in_warpgroup() / kWarpSize * kWarpSize + owner;
+    const SharedAddress target = rows.chunk(row, byte / kChunkBytes) + byte % kChunkBytes;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int offset = panel * kLineBytes + byte;
+      ptx::copy_async<kBytes>(target + panel * Rows::kPanelBytes, source + offset,
+                              source != nullptr && offset < row_bytes);
+    }
+  }
+}
+
+template <DType kType>
+FOVEAL_DEVICE void load_keys(const ScoreJob& job, bool whole_chunks, SharedMemory<kType>& shared) {
+  constexpr int kPanels = SharedMemory<kType>::kPanels;
+  const core::IndexProblem& problem = job.problem;
+  const int row_bytes = problem.dim * core::element_bytes(kType);
+  typename SharedMemory<kType>::Position position;
+  shared.schedule.for_each_segment(job, [&](const Segment& segment) {
+    const core::Request request = problem.batch.request(segment.request);
+    const auto end = static_cast<unsigned>(min(segment.end_key, request.keys));
+    const auto fetch_entry = [&](unsigned key) {
+      return key < end ? problem.batch.fetch_entry(problem.k, request, static_cast<int>(key))
+                       : core::IndexEntry{};
+    };
+    unsigned key = segment.first_key + thread_in_warpgroup();
+    core::IndexEntry entry = fetch_entry(key);
+    for (int block = 0; block < segment.blocks; ++block, key += kKeyBlock, position.advance()) {
+      const core::Place place =
+          key < end ? problem.batch.place(problem.k, request, static_cast<int>(key), entry) : core::Place{};
+      entry = fetch_entry(key + kKeyBlock);
+      const uint8_t* const source = place.exists() ? problem.k.row(place) : nullptr;
+
+      shared.keys_free.wait_for_last_lap(position, "keys_free");
+      const Rows rows{shared_address(shared.keys[position.stage()])};
+      if (whole_chunks) {
+        copy_rows<kPanels, kChunkBytes>(rows, source, row_bytes);
+      } else {
+        copy_rows<kPanels, 4>(rows, source, row_bytes);
+      }
+      KeyTerms& terms = shared.terms[position.stage()][thread_in_warpgroup()];
+      if (place.exists() && (problem.k.is_packed() || problem.k_scale.data != nullptr)) {
+        ptx::copy_async<4>(shared_address(&terms.scale),
+                           problem.k.is_packed() ? problem.k.scales(place) : problem.k_scale.row(place));
+      } else {
+        terms.scale = 1;
+      }
+      terms.bias = place.exists() ? 0 : -core::kInfinity;
+      shared.keys_ready[position].arrive_after_copies();
+      shared.keys_ready[position].arrive_as_warp();
+    }
+  });
+  ptx::commit_copies();
+  ptx::wait_for_copies();
+}
+
+/// A warpgroup that multiplies keys by the queries of a few tokens.
+template <DType kType>
+class Scorer {
+ public:
+  FOVEAL_DEVICE Scorer(const ScoreJob& job, QuadShare share, SharedMemory<kType>& shared, int index)
+      : job_(job),
+        share_(share),
+        shared_(shared),
+        index_(index),
+        own_key_(thread_in_warpgroup() / kWarpSize * tile::kWarpRows +
+                 tile::fragment_row(share.part(quad_lane()) % 2)) {}
+
+  FOVEAL_DEVICE void run(const Segment& segment) {
+    // The schedule is read from shared memory, so the compiler can't know that the branches below are
+    // uniform.
+    const int tile_rows = warp_uniform(segment.rows);
+    const bool shares_keys = tile_rows <= share_.tokens();
+    const int skipped_rows = shares_keys ? 0 : index_ * share_.tokens();
+    const bool has_tokens = skipped_rows < tile_rows;
+    if (has_tokens)
+      load_queries(segment.first_row + skipped_rows, tile_rows - skipped_rows, segment.first_key);
+
+    for (int left = warp_uniform(segment.blocks); left > 0; --left, position_.advance()) {
+      shared_.keys_ready.wait(position_, "keys_ready");
+      if (shares_keys ? position_.count % kScorers == static_cast<unsigned>(index_) : has_tokens) {
+#pragma unroll
+        for (int first = 0; first < kKeyBlock; first += kProductKeys) score_keys(first);
+      }
+      shared_.keys_free[position_].arrive_as_warp();
+      out_ += kKeyBlock;
+      seen_before_ += kKeyBlock;
+    }
+  }
+
+ private:
+  static constexpr int kPanels = SharedMemory<kType>::kPanels;
+
+  static FOVEAL_DEVICE int quad_lane() { return lane_index() % kQuad; }
+
+  FOVEAL_DEVICE void load_queries(int first_row, int rows, int first_key) {
+    const core::IndexProblem& problem = job_.problem;
+    const int column = thread_in_warpgroup();
+    const int column_lane = column / 2 % kQuad;
+    const int lane_head = column / 8 * 2 + column % 2;
+    const int token = job_.tokens.begin + first_row + share_.token(column_lane);
+    const int head = share_.part(column_lane) * kLaneHeads + lane_head;
+    const bool exists = share_.token(column_lane) < rows && head < problem.heads;
+
+    sync();
+    copy_rows<kPanels, kChunkBytes>(queries(), exists ? problem.q.row(token, head) : nullptr,
+                                    problem.dim * core::element_bytes(kType));
+    ptx::commit_copies();
+    shared_.weights[index_][column_lane][lane_head] =
+        exists ? tile::load_weight(problem, token, head) * problem.k_scale_constant : 0;
+    ptx::wait_for_copies();
+    ptx::fence_async_proxy();
+    sync();
+#pragma unroll
+    for (int i = 0; i < kLaneHeads; ++i) weights_[i] = shared_.weights[index_][quad_lane()][i];
+
+    const int row = first_row + share_.token(quad_lane());
+    const bool writes = share_.token(quad_lane()) < rows && share_.part(quad_lane()) < 2;
+    const core::Range seen = writes ? shared_.schedule.keys(row) : core::Range{};
+    out_ = job_.scores.data + row * job_.scores.row_stride + first_key + own_key_;
+    seen_before_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
+    seen_keys_ = seen.size();
+  }
+
+  /// For the 64 keys from `first` on in the current block.
+  FOVEAL_DEVICE void score_keys(int first) {
+    const Rows keys = Rows{shared_address(shared_.keys[position_.stage()])}.from_row(first);
+    float sums[kColumns / 2];
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kPanels * kLineBytes / tile::kStepBytes; ++step) {
+      ptx::wgmma<kType>(sums, keys.column_step(step), queries().column_step(step), step > 0);
+    }
+    ptx::wgmma_commit();
+    const KeyTerms* const own_terms = &shared_.terms[position_.stage()][first + own_key_];
+    const KeyTerms terms = *own_terms;
+    ptx::wgmma_wait();
+    ptx::pin(sums);
+
+    float totals[2] = {};
+    tile::add_heads(totals, sums, weights_);
+    if (share_.lane_bits == 0) {
+      write(first, totals[0], terms);
+      write(first + 8, totals[1], own_terms[8]);
+      return;
+    }
+    const bool lower = lane_index() % 2 != 0;
+    float total =
+        (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
+    if (share_.lane_bits == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
+    write(first, total, terms);
+  }
+
+  FOVEAL_DEVICE void write(int offset, float total, KeyTerms terms) const {
+    if (seen_before_ + offset < seen_keys_) out_[offset] = fmaf(terms.scale, total, terms.bias);
+  }
+
+  FOVEAL_DEVICE Rows queries() const { return {shared_address(shared_.queries[index_])}; }
+  FOVEAL_DEVICE void sync() const { ptx::sync_threads(1 + index_, kWarpgroupSize); }
+
+  const ScoreJob& job_;
+  const QuadShare share_;
+  SharedMemory<kType>& shared_;
+  const int index_;
+  const int
+      own_key_;  ///< Which of a product's keys this lane writes. A token's second lane takes the lower row.
+  typename SharedMemory<kType>::Position position_;
+  float weights_[kLaneHeads] = {};
+  float* out_ = nullptr;      ///< The score of this lane's first key in the current block.
+  unsigned seen_before_ = 0;  ///< That key's place among those that the lane's token sees.
+  unsigned seen_keys_ = 0;
+};
+
+template <DType kType>
+__global__ void __launch_bounds__(kThreads, 1)
+    index_scores_kernel(const __grid_constant__ ScoreJob job, const QuadShare share,
+                        const bool whole_chunks) {
+  auto& shared = dynamic_shared<SharedMemory<kType>>();
+  constexpr int kWarps = kWarpgroupSize / kWarpSize;
+  if (threadIdx.x == kThreads - 1) {
+    shared.keys_ready.init(kWarpgroupSize + kWarps);
+    shared.keys_free.init(kScorers * kWarps);
+  }
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  shared.schedule.build(job, kScorers * share.tokens());
+
+  const int warpgroup = warpgroup_index();
+  if (warpgroup == kScorers) {
+    load_keys(job, whole_chunks, shared);
+  } else {
+    Scorer<kType> scorer(job, share, shared, warpgroup);
+    shared.schedule.for_each_segment(job, [&](const Segment& segment) { scorer.run(segment); });
+  }
+}
+
+const char* refusal(const core::IndexProblem& problem, const core::Target& target) {
+  const DType type = problem.q.type;
+  if (type == DType::kFloat32 || type != problem.key_type()) return "q and k are not both e4m3, bf16 or fp16";
+  if (problem.heads > kColumns) return "there are more than 128 heads";
+  if (problem.dim > kMaxDim || problem.dim % 16 != 0) return "the size is not a multiple of 16 up to 128";
+  if (!problem.k.is_aligned(4)) return "k is not aligned to 4 bytes";
+  if (problem.k.is_packed() && problem.k_scale.data != nullptr) return "a packed cache comes with k_scale";
+  if (target.shared_bytes < static_cast<int>(sizeof(SharedMemory<DType::kFloat16>)))
+    return "shared memory is capped";
+  return nullptr;
+}
+
+template <DType kType>
+void launch_scorer(const ScoreJob& job, const core::Target& target) {
+  launch<index_scores_kernel<kType>>({dim3(target.processors), kThreads, sizeof(SharedMemory<kType>)}, target,
+                                     job, QuadShare(job.problem.heads),
+                                     job.problem.k.is_aligned(kChunkBytes));
+}
+
+void score(const ScoreJob& job, const core::Target& target) {
+  switch (job.problem.q.type) {
+    case DType::kFloat8E4m3:
+      return launch_scorer<DType::kFloat8E4m3>(job, target);
+    case DType::kBFloat16:
+      return launch_scorer<DType::kBFloat16>(job, target);
+    default:
+      return launch_scorer<DType::kFloat16>(job, target);
+  }
+}
+
+}  // namespace
+
+const core::IndexKernel kIndexer = index_kernel<score>(
+    {"sm90/indexer",
+     "q and k of one type, e4m3 or 16-bit; up to 128 heads; sizes in multiples of 16 up to 128",
+     DeviceKind::kCuda, 90, 90},
+    refusal);
+
+}  // namespace foveal::cuda::sm90
