@@ -139,6 +139,8 @@ def attention(
     scale = key_dim**-0.5 if scale is None else scale
     if value_dim is None:
         value_dim = min(key_dim, _LATENT_VALUE_DIM) if value_cache is None else value_cache.tensor.shape[-1]
+    if v is None and v_scale is None:
+        v_scale = k_scale  # The value is a part of the key.
     left, right = _reach(causal, window)
     offsets = None if q_offset is None else integers(q_offset)
 

@@ -4,7 +4,7 @@ Inputs are built as NumPy arrays, in which every byte that must not be read is 0
 and cache format. `run` moves them to a device with their strides, and `check` also judges the result.
 """
 
-from support.checks import assert_close, assert_exactly, assert_same_bits, check, for_all
+from support.checks import assert_close, assert_exactly, assert_same_bits, check, expected_of, for_all
 from support.data import (
     BF16,
     E4M3,
@@ -24,7 +24,7 @@ from support.data import (
 )
 from support.devices import fetch, is_hopper, poisoned_workspace, put, run, to_torch
 from support.formats import FORMATS, cache_rows, pack, paginate, rows_of_ones
-from support.problems import dense_case, index_case, repeated, sparse_case
+from support.problems import ROUTES, dense_case, index_case, operation_of, repeated, route_case, sparse_case
 
 __all__ = [
     "BF16",
@@ -35,6 +35,7 @@ __all__ = [
     "INT_MAX",
     "INT_MIN",
     "LATENT_FORMATS",
+    "ROUTES",
     "STALE_PAGE",
     "assert_close",
     "assert_exactly",
@@ -42,6 +43,7 @@ __all__ = [
     "cache_rows",
     "check",
     "dense_case",
+    "expected_of",
     "fetch",
     "filled",
     "for_all",
@@ -50,6 +52,7 @@ __all__ = [
     "is_hopper",
     "normal",
     "offsets",
+    "operation_of",
     "pack",
     "paginate",
     "poisoned",
@@ -57,6 +60,7 @@ __all__ = [
     "put",
     "relaid",
     "repeated",
+    "route_case",
     "rows_of_ones",
     "run",
     "sparse_case",

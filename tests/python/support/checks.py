@@ -8,7 +8,7 @@ from foveal import reference
 from foveal.reference._accuracy import L2_LIMITS, LSE_LIMIT, errors, lse_errors
 from support.data import poisoned
 from support.devices import fetch, poisoned_workspace, put
-from support.problems import repeated
+from support.problems import operation_of, repeated
 
 __tracebackhide__ = True
 
@@ -117,14 +117,16 @@ def describe(case):
     return " ".join(f"{name}={brief(value)}" for name, value in case.items())
 
 
+def expected_of(case):
+    return getattr(reference, operation_of(case).__name__)(**case)
+
+
 def check(device, case, *, schedule=None, times=1, expected=None):
     """Runs a sparse or dense case into a poisoned `out` and workspace, and compares it with the reference.
 
     With `schedule` the call takes a plan; with `times` its requests are repeated.
     """
-    operation = foveal.sparse_attention if "indices" in case else foveal.attention
-    if expected is None:
-        expected = getattr(reference, operation.__name__)(**case)
+    operation, expected = operation_of(case), expected or expected_of(case)
     case = repeated(case, times) if times > 1 else case
     arguments = put(case, device)
     label = f"{foveal.kernel_name(operation, **arguments)} {describe(case)}"

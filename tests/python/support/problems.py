@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import foveal
 from support.data import BF16, E4M3, INT_MAX, INT_MIN, STALE_PAGE, ints, normal, offsets, poisoned
 from support.formats import FORMATS, cache_rows, paginate
 
@@ -230,3 +231,34 @@ def repeated(case, times):
     if "cu_seqlens_q" in case:
         case["cu_seqlens_q"] = offsets(np.tile(np.diff(case["cu_seqlens_q"]), times))
     return case
+
+
+def operation_of(case):
+    return foveal.sparse_attention if "indices" in case else foveal.attention
+
+
+_LATENT = {"latent": True, "dim": 576, "kv_heads": 1, "causal": True, "page_size": 64}
+
+# A small call for each kernel and each of its ways to the keys: name -> (Hopper's kernel, builder, arguments).
+ROUTES = {
+    "sparse-few": ("sm90/few_rows", sparse_case, {"heads": 16}),
+    "sparse-many": ("sm90/latent", sparse_case, {"heads": 128}),
+    "sparse-packed-few": ("sm90/few_rows", sparse_case, {"heads": 8, "kv_format": "v4_fp8"}),
+    "sparse-packed-many": ("sm90/latent", sparse_case, {"heads": 64, "kv_format": "v32_fp8"}),
+    "sparse-odd": ("sm80", sparse_case, {"heads": 5, "dim": 75, "value_dim": 41}),
+    "latent-few": ("sm90/few_rows", dense_case, _LATENT | {"heads": 16, "queries": 2}),
+    "latent-many": ("sm90/latent", dense_case, _LATENT | {"heads": 64, "queries": 2}),
+    "decode": ("sm90/few_rows", dense_case, {}),
+    "prefill": ("sm90/dense", dense_case, {"queries": 37, "causal": True}),
+    "dense-odd": ("sm80", dense_case, {"queries": 7, "heads": 6, "dim": 43, "causal": True}),
+}
+
+
+def route_case(route, keys=None, **changes):
+    """`keys` has a length for each request, or for each token of a sparse route."""
+    _, builder, arguments = ROUTES[route]
+    if keys is not None and builder is sparse_case:
+        changes = {"tokens": len(keys), "lengths": keys, "count": max(keys) + 2} | changes
+    elif keys is not None:
+        changes = {"keys": keys} | changes
+    return builder(**arguments | changes)
