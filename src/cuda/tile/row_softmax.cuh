@@ -87,4 +87,20 @@ FOVEAL_DEVICE float finish_row(const core::AttentionProblem& problem, const core
   return result.factor;
 }
 
+/// `finish_row` for the warp's 16 rows from `first_row` on. Even lanes take the upper rows, odd ones the
+/// lower.
+FOVEAL_DEVICE void finish_rows(const core::AttentionProblem& problem, const core::Partials& partials,
+                               const core::Tile& tile, int first_row, const RowSoftmax& softmax,
+                               float (&factors)[2]) {
+  const int half = lane_index() % 2;
+  core::SoftmaxState state = softmax.state(0);
+  const core::SoftmaxState lower = softmax.state(1);
+  if (half == 1) state = lower;
+  const float own =
+      finish_row(problem, partials, tile, first_row + fragment_row(half), state, lane_index() % 4 < 2);
+  const float other = __shfl_xor_sync(kAllLanes, own, 1);
+  factors[0] = half == 0 ? own : other;
+  factors[1] = half == 0 ? other : own;
+}
+
 }  // namespace foveal::cuda::tile

@@ -34,15 +34,31 @@ FOVEAL_DEVICE void store_partial_rows(const core::Partials& partials, const core
   }
 }
 
-/// Copies 16 bytes of which `elements` belong to the row, to any even address.
-FOVEAL_DEVICE void store_chunk(uint8_t* target, SharedAddress source, int elements) {
-  if (elements >= 8 && reinterpret_cast<uintptr_t>(target) % kChunkBytes == 0) {
-    *reinterpret_cast<uint4*>(target) = ptx::load_shared<uint4>(source);
+/// Sends `columns` of a staged panel to each row's `first_column`. Lane l has row l % 16's address, or null.
+FOVEAL_DEVICE void send_panel(Swizzled<kWarpRows> panel, uint8_t* own_row, int first_column, int columns,
+                              bool whole_chunks) {
+  const auto target = [&](int row) {
+    return reinterpret_cast<uint16_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), row));
+  };
+  if (whole_chunks) {
+    const int chunk = lane_index() % kLineChunks;
+#pragma unroll
+    for (int first_row = 0; first_row < kWarpRows; first_row += kWarpSize / kLineChunks) {
+      const int row = first_row + lane_index() / kLineChunks;
+      const auto elements = ptx::load_shared<uint4>(panel.chunk(row, chunk));
+      uint16_t* const start = target(row);
+      if (start != nullptr && 8 * chunk < columns)
+        __stwb(reinterpret_cast<uint4*>(start + first_column) + chunk, elements);
+    }
     return;
   }
 #pragma unroll 1
-  for (int i = 0; i < core::lesser(elements, 8); ++i) {
-    reinterpret_cast<uint16_t*>(target)[i] = ptx::load_shared<uint16_t>(source + 2 * i);
+  for (int first = 0; first < kWarpRows * kPanelColumns; first += kWarpSize) {
+    const int row = first / kPanelColumns;
+    const int column = first % kPanelColumns + lane_index();
+    const auto element = ptx::load_shared<uint16_t>(panel.chunk(row, column / 8) + column % 8 * 2);
+    uint16_t* const start = target(row);
+    if (start != nullptr && column < columns) start[first_column + column] = element;
   }
 }
 
@@ -51,11 +67,12 @@ template <DType kType, int kCount>
 FOVEAL_DEVICE void store_output_rows(const core::AttentionProblem& problem, const core::Tile& tile,
                                      int first_row, int first_column, const float (&sums)[kCount],
                                      SharedAddress staging) {
-  constexpr int kRowsAtOnce = kWarpSize / kLineChunks;
   const Swizzled<kWarpRows> panel{staging};
-  const int chunk = lane_index() % kLineChunks;
   const int own_row = first_row + lane_index() % kWarpRows;
-  const uint8_t* const own_target = own_row < tile.rows.end ? output_row(problem, tile, own_row) : nullptr;
+  uint8_t* const own_target = own_row < tile.rows.end ? output_row(problem, tile, own_row) : nullptr;
+  const int columns = core::lesser(problem.value_dim - first_column, 2 * kCount);
+  const bool whole_chunks =
+      __all_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_target) % kChunkBytes == 0 && columns % 8 == 0);
 #pragma unroll
   for (int first_step = 0; first_step < kCount / 8; first_step += 4) {
 #pragma unroll
@@ -73,16 +90,7 @@ FOVEAL_DEVICE void store_output_rows(const core::AttentionProblem& problem, cons
 #endif
     }
     __syncwarp();
-    const int column = 16 * first_step + 8 * chunk;
-    const int elements = core::lesser(problem.value_dim - first_column, 2 * kCount) - column;
-#pragma unroll
-    for (int pass = 0; pass < kWarpRows / kRowsAtOnce; ++pass) {
-      const int row = pass * kRowsAtOnce + lane_index() / kLineChunks;
-      auto* const target =
-          reinterpret_cast<uint8_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_target), row));
-      if (target != nullptr)
-        store_chunk(target + 2 * (first_column + column), panel.chunk(row, chunk), elements);
-    }
+    send_panel(panel, own_target, first_column + 16 * first_step, columns - 16 * first_step, whole_chunks);
     __syncwarp();
   }
 }

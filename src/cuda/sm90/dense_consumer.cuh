@@ -1,0 +1,228 @@
+// A consumer warpgroup of the dense kernel: 64 rows of each tile.
+//
+// A step issues this block's scores and the previous block's weighted values, and takes the softmax under the
+// latter. The previous block may belong to the previous job, so the pipeline never drains between jobs.
+#pragma once
+
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/dense_pipeline.cuh"
+#include "cuda/tile/general_scores.cuh"
+#include "cuda/tile/row_softmax.cuh"
+
+namespace foveal::cuda::sm90::dense {
+
+template <DType kType, class Shape, bool kPlain>
+class Consumer {
+ public:
+  FOVEAL_DEVICE Consumer(const Arguments& arguments, Shared<Shape>& shared, int index)
+      : arguments_(arguments), problem_(arguments.problem), shared_(shared), index_(index) {}
+
+  FOVEAL_DEVICE void run() {
+    if (index_ == Shape::kConsumers - 1) pass_turn();
+    bool pending = false;  // Whether the previous job's last weights await their values.
+    for (JobPosition position;; position.advance()) {
+      const Job& job = shared_.wait_for_job(position);
+      const int blocks = warp_uniform(job.blocks);
+      const bool active = blocks > 0 && warp_uniform(job.tile.rows.size()) > index_ * kConsumerRows;
+      const tile::RowSoftmax previous = softmax_;
+      if (active) {
+        open(job, position);
+        step(job, pending, false);
+        pack_weights();
+      } else if (pending) {
+        drain();
+      }
+      if (pending) finish(position + -1, previous);
+      if (blocks == 0) return;
+
+      if (active) {
+        continue_job(job, blocks);
+      } else {
+        sit_out(position, blocks);
+      }
+      pending = active;
+    }
+  }
+
+ private:
+  using JobPosition = typename Shared<Shape>::JobPosition;
+  using BlockPosition = typename Shared<Shape>::BlockPosition;
+  static constexpr int kKeySteps = Shape::kKeyWidth / 16;
+  static constexpr int kRegisterSteps = Shape::kRegisterPanels * tile::kPanelColumns / 16;
+  static constexpr int kValueSteps = Shape::kBlock / 16;
+  static constexpr bool kReadsSharedQueries = kRegisterSteps < kKeySteps;
+
+  /// The warpgroups take turns at the tensor cores, so that one's softmax runs under another's products.
+  FOVEAL_DEVICE void wait_for_turn() const { ptx::sync_threads(1 + index_, 2 * kWarpgroupSize); }
+  FOVEAL_DEVICE void pass_turn() const {
+    ptx::arrive_threads(index_ + 1 < Shape::kConsumers ? 2 + index_ : 1, 2 * kWarpgroupSize);
+  }
+
+  static FOVEAL_DEVICE int warp_row() { return threadIdx.x / kWarpSize % kConsumerWarps * tile::kWarpRows; }
+  FOVEAL_DEVICE int first_row(const core::Tile& tile) const {
+    return tile.rows.begin + index_ * kConsumerRows + warp_row();
+  }
+
+  FOVEAL_DEVICE tile::Swizzled<kConsumerRows> query_matrix() const {
+    return shared_.queries[index_].matrix();
+  }
+  FOVEAL_DEVICE void wait_for_queries(JobPosition position) const {
+    shared_.query_barriers[index_].ready.wait({position.count}, "queries ready");
+  }
+  FOVEAL_DEVICE void release_queries() const { shared_.query_barriers[index_].free[{}].arrive_as_warp(); }
+
+  FOVEAL_DEVICE void open(const Job& job, JobPosition position) {
+    softmax_ = {};
+    scale_ = kPlain ? job.scale : 1;
+    wait_for_queries(position);
+    if constexpr (kReadsSharedQueries) ptx::fence_async_proxy();
+#pragma unroll
+    for (int i = 0; i < kRegisterSteps; ++i)
+      ptx::load_matrices(queries_[i], query_matrix().fragment(warp_row(), i));
+  }
+
+  /// The steps after a job's first.
+  FOVEAL_DEVICE void continue_job(const Job& job, int blocks) {
+    accumulate_ = false;
+    if (!kReadsSharedQueries || blocks == 1) release_queries();
+#pragma unroll 1
+    for (int left = blocks - 1; left > 0; --left) {
+      if (step(job, true, kReadsSharedQueries && left == 1)) tile::scale_rows(sums_, rescale_);
+      pack_weights();
+      accumulate_ = true;
+    }
+  }
+
+  /// Returns whether the sums need `rescale_`. If nothing is `pending`, the sums become garbage.
+  FOVEAL_DEVICE bool step(const Job& job, bool pending, bool releases_queries) {
+    const BlockPosition previous = block_ + -1;
+    shared_.key_barriers.ready.wait(block_, "keys ready");
+    const BlockNote<Shape::kBlock>& note = shared_.notes[block_.stage()];
+    const Masking masking = note.masking;
+    wait_for_turn();
+    issue_scores();
+    issue_values(previous);
+    pass_turn();
+
+    ptx::wgmma_wait<1>();
+    ptx::pin(scores_);
+    if (releases_queries) release_queries();
+    const int first_key = kPlain ? 0 : note.first_key;
+    if constexpr (!kPlain) tile::modify_scores(scores_, problem_, job.tile, first_row(job.tile), first_key);
+    if (masking != Masking::kNone) mask(job.tile, note);
+    shared_.key_barriers.free[block_].arrive_as_warp();
+    const bool outgrown = softmax_.update(scores_, scale_, rescale_);
+    if constexpr (!kPlain) tile::drop_weights(scores_, problem_, job.tile, first_row(job.tile), first_key);
+    ptx::pin(scores_);
+
+    // For the next step. Here, its loop also keeps ptxas from moving the wait below above the softmax.
+    shared_.value_barriers.ready.wait(block_, "values ready");
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums_);
+    if (pending) shared_.value_barriers.free[previous].arrive_as_warp();
+    block_.advance();
+    return outgrown;
+  }
+
+  FOVEAL_DEVICE void issue_scores() {
+    const tile::Swizzled<Shape::kBlock> keys = shared_.keys[block_.stage()].matrix();
+    ptx::pin(sums_);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int i = 0; i < kKeySteps; ++i) {
+      if (i < kRegisterSteps) {
+        ptx::wgmma_from_registers<kType>(scores_, queries_[i], keys.column_step(i), i > 0);
+      } else {
+        ptx::wgmma<kType>(scores_, query_matrix().column_step(i), keys.column_step(i), i > 0);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  FOVEAL_DEVICE void issue_values(BlockPosition position) {
+    const tile::Swizzled<Shape::kBlock> values = shared_.values[position.stage()].matrix();
+#pragma unroll
+    for (int i = 0; i < kValueSteps; ++i) {
+      ptx::wgmma_from_registers<kType, ptx::Major::kMN>(sums_, weights_[i], values.row_step(i),
+                                                        i > 0 || accumulate_);
+    }
+    ptx::wgmma_commit();
+  }
+
+  FOVEAL_DEVICE void mask(const core::Tile& tile, const BlockNote<Shape::kBlock>& note) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row(tile) + tile::fragment_row(half);
+      tile::mask_row(scores_, half, note.first_key, tile::visible_keys(problem_, tile, row));
+    }
+    if (note.masking != Masking::kHoles) return;
+#pragma unroll
+    for (int i = 0; i < Shape::kBlock / 2; ++i) {
+      const uint32_t present = note.present[i / 16] >> tile::fragment_column(0);
+      if ((present >> (i / 4 % 4 * 8 + i % 2) & 1) == 0) scores_[i] = -core::kInfinity;
+    }
+  }
+
+  FOVEAL_DEVICE void pack_weights() {
+#pragma unroll
+    for (int i = 0; i < kValueSteps; ++i) tile::pack_fragment<kType>(weights_[i], scores_, i);
+  }
+
+  /// The last product of a job after which this warpgroup has nothing to score.
+  FOVEAL_DEVICE void drain() {
+    const BlockPosition previous = block_ + -1;
+    ptx::pin(sums_);
+    ptx::wgmma_fence();
+    issue_values(previous);
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums_);
+    shared_.value_barriers.free[previous].arrive_as_warp();
+  }
+
+  /// Rows leave through the warp's share of the first query panel, which is in registers by now.
+  FOVEAL_DEVICE void finish(JobPosition position, const tile::RowSoftmax& softmax) {
+    const core::Tile& tile = shared_.jobs[position.stage()].tile;
+    const int row = first_row(tile);
+    if (warp_uniform(row < tile.rows.end)) {
+      float factors[2];
+      tile::finish_rows(problem_, arguments_.partials, tile, row, softmax, factors);
+      tile::scale_rows(sums_, factors);
+      tile::store_rows<kType>(problem_, arguments_.partials, tile, row, 0, sums_,
+                              query_matrix().line(warp_row(), 0));
+    }
+    shared_.job_barriers.free[position].arrive_as_warp();
+  }
+
+  /// A job whose rows end before this warpgroup's: it only keeps the others moving.
+  FOVEAL_DEVICE void sit_out(JobPosition position, int blocks) {
+    wait_for_queries(position);
+    release_queries();
+    shared_.job_barriers.free[position].arrive_as_warp();
+#pragma unroll 1
+    for (int left = blocks; left > 0; --left, block_.advance()) {
+      wait_for_turn();
+      pass_turn();
+      shared_.key_barriers.ready.wait(block_, "keys ready");
+      shared_.key_barriers.free[block_].arrive_as_warp();
+      shared_.value_barriers.ready.wait(block_, "values ready");
+      shared_.value_barriers.free[block_].arrive_as_warp();
+    }
+  }
+
+  const Arguments& arguments_;
+  const core::AttentionProblem& problem_;
+  Shared<Shape>& shared_;
+  const int index_;
+
+  BlockPosition block_;  ///< The next one to score.
+  bool accumulate_ = false;
+  float scale_ = 1;
+  float rescale_[2];
+  tile::RowSoftmax softmax_;
+  uint32_t queries_[kRegisterSteps][4];
+  float scores_[Shape::kBlock / 2];
+  uint32_t weights_[kValueSteps][4] = {};
+  float sums_[Shape::kValueWidth / 2] = {};
+};
+
+}  // namespace foveal::cuda::sm90::dense

@@ -1,0 +1,124 @@
+// What the dense kernel's warps share: its shapes, its arguments and its buffers.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/plan.h"
+#include "cuda/tile/barrier.cuh"
+#include "cuda/tile/row_store.cuh"
+#include "cuda/tile/swizzle.cuh"
+
+namespace foveal::cuda::sm90::dense {
+
+inline constexpr int kConsumerRows = 64;
+inline constexpr int kConsumerWarps = kWarpgroupSize / kWarpSize;
+
+template <int kKeyColumns, int kValueColumns, int kWarpgroups, int kKeys, int kRingStages, int kPanels>
+struct TileShape {
+  static constexpr int kKeyWidth = kKeyColumns;
+  static constexpr int kValueWidth = kValueColumns;
+  static constexpr int kConsumers = kWarpgroups;
+  static constexpr int kBlock = kKeys;         ///< Keys in one step.
+  static constexpr int kStages = kRingStages;  ///< Of the keys' ring, and of the values'.
+  /// Of the queries; wgmma reads the others from shared memory.
+  static constexpr int kRegisterPanels = kPanels;
+  static constexpr int kRows = kConsumers * kConsumerRows;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
+};
+
+struct Arguments {
+  CUtensorMap key_map;
+  CUtensorMap value_map;
+  core::AttentionProblem problem;
+  core::PlanView plan;
+  core::Partials partials;
+  int box_rows;       ///< Of both maps; 0 if there are none.
+  int key_alignment;  ///< Blocks start at multiples of this power of two, so that no box leaves its page.
+};
+
+/// A work item that has rows. One without keys has one block, which is masked.
+struct Job {
+  core::Tile tile;
+  core::Range unmasked;  ///< The keys that every row sees.
+  core::Range readable;  ///< The keys that some query of the request sees: their values are numbers.
+  int first_key;
+  int blocks;  ///< 0 ends the list.
+  float scale;
+};
+
+enum class Masking : int {
+  kNone,
+  kEdges,
+  kHoles,  ///< Some page numbers are out of range, too.
+};
+
+/// What the loader of a block's keys has found out about it.
+template <int kBlock>
+struct BlockNote {
+  Masking masking;
+  int first_key;
+  uint32_t present[core::ceil_div(kBlock, kWarpSize)];  ///< A bit for each key, if there are holes.
+};
+
+template <int kRows, int kWidth>
+struct alignas(1024) Buffer {
+  static constexpr int kBytes = 2 * kRows * kWidth;
+  uint8_t bytes[kBytes];
+
+  FOVEAL_DEVICE tile::Swizzled<kRows> matrix() const { return {shared_address(bytes)}; }
+};
+
+template <int kStages>
+struct RingBarriers {
+  tile::BarrierRing<kStages> ready;
+  tile::BarrierRing<kStages> free;
+
+  FOVEAL_DEVICE void init(int readers) {
+    ready.init(1);
+    free.init(readers);
+  }
+};
+
+template <class Shape>
+struct Shared {
+  static constexpr int kJobSlots = 4;
+  static constexpr int kLoaderWarps = 3;
+  using JobPosition = tile::RingPosition<kJobSlots>;
+  using BlockPosition = tile::RingPosition<Shape::kStages>;
+
+  Buffer<kConsumerRows, Shape::kKeyWidth> queries[Shape::kConsumers];
+  Buffer<Shape::kBlock, Shape::kKeyWidth> keys[Shape::kStages];
+  Buffer<Shape::kBlock, Shape::kValueWidth> values[Shape::kStages];
+  Job jobs[kJobSlots];
+  BlockNote<Shape::kBlock> notes[Shape::kStages];
+  RingBarriers<kJobSlots> job_barriers;
+  RingBarriers<1> query_barriers[Shape::kConsumers];
+  RingBarriers<Shape::kStages> key_barriers;
+  RingBarriers<Shape::kStages> value_barriers;
+
+  FOVEAL_DEVICE void init_barriers() {
+    constexpr int kWarps = Shape::kConsumers * kConsumerWarps;
+    job_barriers.init(kWarps + kLoaderWarps);
+    for (RingBarriers<1>& barriers : query_barriers) barriers.init(kConsumerWarps);
+    key_barriers.init(kWarps);
+    value_barriers.init(kWarps);
+  }
+
+  FOVEAL_DEVICE const Job& wait_for_job(JobPosition position) {
+    job_barriers.ready.wait(position, "job ready");
+    return jobs[position.stage()];
+  }
+
+  /// Calls `visit(job, position)` for each job of the list, by a whole warp.
+  template <class Visitor>
+  FOVEAL_DEVICE void for_each_job(const Visitor& visit) {
+    for (JobPosition position;; position.advance()) {
+      const Job& job = wait_for_job(position);
+      if (warp_uniform(job.blocks) == 0) return;
+      visit(job, position);
+      job_barriers.free[position].arrive_as_warp();
+    }
+  }
+};
+
+}  // namespace foveal::cuda::sm90::dense

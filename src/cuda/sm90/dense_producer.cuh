@@ -1,0 +1,223 @@
+// The dense kernel's producer warpgroup. Each of its warps has one task and runs as far ahead as its ring
+// allows: reading the list, or loading queries, keys or values.
+#pragma once
+
+#include "cuda/ptx/tma.cuh"
+#include "cuda/sm90/dense_pipeline.cuh"
+#include "cuda/tile/row_loader.cuh"
+
+namespace foveal::cuda::sm90::dense {
+
+template <DType kType, class Shape>
+class Producer {
+ public:
+  FOVEAL_DEVICE Producer(const Arguments& arguments, Shared<Shape>& shared)
+      : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
+
+  FOVEAL_DEVICE void run() const {
+    const int warp = warp_index() % kConsumerWarps;
+    if (warp == 0) {
+      if (lane_index() == 0) post_jobs();
+    } else if (warp == 1) {
+      load_queries();
+    } else if (warp == 2) {
+      load_blocks<true>(problem_.k, arguments_.key_map, shared_.keys, shared_.key_barriers);
+    } else {
+      load_blocks<false>(problem_.v, arguments_.value_map, shared_.values, shared_.value_barriers);
+    }
+  }
+
+ private:
+  static constexpr int kBlock = Shape::kBlock;
+  static constexpr int kRowLanes = tile::kLineChunks;
+  static constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
+  using JobPosition = typename Shared<Shape>::JobPosition;
+
+  FOVEAL_DEVICE void post_jobs() const {
+    const core::Range items = arguments_.plan.lists[blockIdx.x].items;
+    JobPosition position;
+    const auto free_slot = [&]() -> Job& {
+      shared_.job_barriers.free.wait_for_last_lap(position, "job free");
+      return shared_.jobs[position.stage()];
+    };
+#pragma unroll 1
+    for (int index = items.begin; index < items.end; ++index) {
+      Job& job = free_slot();
+      job.tile = core::resolve(problem_, arguments_.plan.items[index]);
+      if (job.tile.rows.empty()) continue;
+      describe(job);
+      shared_.job_barriers.ready[position].arrive();
+      position.advance();
+    }
+    free_slot().blocks = 0;
+    shared_.job_barriers.ready[position].arrive();
+  }
+
+  FOVEAL_DEVICE void describe(Job& job) const {
+    const core::Tile& tile = job.tile;
+    const core::Visibility& visibility = problem_.visibility;
+    job.unmasked = visibility.keys_of_all(tile.request, problem_.queries_of(tile.rows)).intersect(tile.keys);
+    job.readable = visibility.keys_of_any(tile.request, {0, tile.request.queries});
+    job.first_key = tile.keys.begin & -arguments_.key_alignment;
+    job.blocks = core::greater(core::ceil_div(tile.keys.end - job.first_key, kBlock), 1);
+    job.scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
+  }
+
+  /// Calls `visit(loader, source)` for the rows from `first_row` on. Lane i has the source of the i-th.
+  template <int kWidth, int kRows, class Visitor>
+  static FOVEAL_DEVICE void for_32_rows(tile::Swizzled<kRows> matrix, int first_row, const uint8_t* source,
+                                        const Visitor& visit) {
+    const int rows = kRows % kWarpSize == 0 ? kWarpSize : core::lesser(kWarpSize, kRows - first_row);
+#pragma unroll 2
+    for (int pass = 0; pass < rows; pass += kRowsAtOnce) {
+      const int row = pass + lane_index() / kRowLanes;
+      const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(source), row);
+      visit(tile::RowLoader<kType, kRows, kWidth, kRowLanes>(matrix, first_row + row),
+            reinterpret_cast<const uint8_t*>(address));
+    }
+  }
+
+  static FOVEAL_DEVICE void arrive_after_copies(tile::Barrier& barrier) {
+    ptx::mbarrier_expect_copies(barrier.address());
+    barrier.arrive_as_warp();
+  }
+
+  FOVEAL_DEVICE void load_queries() const {
+    shared_.for_each_job([&](const Job& job, JobPosition position) {
+      const core::Tile& tile = job.tile;
+      const tile::RingPosition<1> turn{position.count};
+#pragma unroll 1
+      for (int consumer = 0; consumer < Shape::kConsumers; ++consumer) {
+        RingBarriers<1>& barriers = shared_.query_barriers[consumer];
+        barriers.free.wait_for_last_lap(turn, "queries free");
+        const int rows = warp_uniform(tile.rows.size()) - consumer * kConsumerRows;
+#pragma unroll 1
+        for (int first = 0; first < kConsumerRows && rows > 0; first += kWarpSize) {
+          const int own = first + lane_index();
+          const core::QueryRow row =
+              problem_.query_row(tile.request, tile.kv_head, tile.rows.end - rows + own);
+          for_32_rows<Shape::kKeyWidth>(
+              shared_.queries[consumer].matrix(), first,
+              own < rows ? problem_.q.row(row.token, row.head) : nullptr,
+              [&](auto loader, const uint8_t* source) { loader.copy(source, problem_.key_dim); });
+        }
+        arrive_after_copies(barriers.ready[turn]);
+      }
+    });
+  }
+
+  static FOVEAL_DEVICE bool holds_block(core::Range keys, int first_key) {
+    return keys.begin <= first_key && first_key <= keys.end - kBlock;
+  }
+
+  template <bool kKeys, int kWidth>
+  FOVEAL_DEVICE void load_blocks(const core::KvCache& cache, const CUtensorMap& map,
+                                 const Buffer<kBlock, kWidth> (&buffers)[Shape::kStages],
+                                 RingBarriers<Shape::kStages>& barriers) const {
+    typename Shared<Shape>::BlockPosition position;
+    shared_.for_each_job([&](const Job& job, JobPosition) {
+      const int blocks = warp_uniform(job.blocks);
+#pragma unroll 1
+      for (int block = 0; block < blocks; ++block, position.advance()) {
+        const int first_key = job.first_key + block * kBlock;
+        const core::Place box = find_box(cache, job, first_key);
+        const bool has_boxes = __all_sync(kAllLanes, box.exists());
+        barriers.free.wait_for_last_lap(position, kKeys ? "keys free" : "values free");
+
+        BlockNote<kBlock>* const note = kKeys ? &shared_.notes[position.stage()] : nullptr;
+        if (kKeys && lane_index() == 0) {
+          note->masking = holds_block(job.unmasked, first_key) ? Masking::kNone : Masking::kEdges;
+          note->first_key = first_key;
+        }
+        const tile::Swizzled<kBlock> matrix = buffers[position.stage()].matrix();
+        if (has_boxes) {
+          copy_boxes<kWidth>(matrix, map, box, job.tile.kv_head, barriers.ready[position]);
+        } else {
+          copy_rows<kWidth>(matrix, cache, job.tile, first_key, note, barriers.ready[position]);
+        }
+      }
+    });
+  }
+
+  /// Where this lane's box of the block starts. Nowhere if the copy engine could bring what is not a number.
+  FOVEAL_DEVICE core::Place find_box(const core::KvCache& cache, const Job& job, int first_key) const {
+    const int box_rows = arguments_.box_rows;
+    if (box_rows == 0 || !holds_block(job.readable, first_key)) return {};
+    const int key = first_key + core::lesser(lane_index() * box_rows, kBlock - box_rows);
+    return problem_.batch.place(cache, job.tile.request, key);
+  }
+
+  template <int kWidth>
+  FOVEAL_DEVICE void copy_boxes(tile::Swizzled<kBlock> matrix, const CUtensorMap& map, core::Place box,
+                                int kv_head, tile::Barrier& ready) const {
+    __syncwarp();
+    if (ptx::elect_one()) ready.arrive_expecting(Buffer<kBlock, kWidth>::kBytes);
+    const int head = warp_uniform(kv_head);
+#pragma unroll 1
+    for (int row = 0, lane = 0; row < kBlock; row += arguments_.box_rows, ++lane) {
+      const core::Place place{__shfl_sync(kAllLanes, box.page, lane), __shfl_sync(kAllLanes, box.row, lane)};
+      if (!ptx::elect_one()) continue;
+#pragma unroll
+      for (int panel = 0; panel < kWidth / tile::kPanelColumns; ++panel) {
+        ptx::copy_box(matrix.line(row, panel), map, ready.address(), panel * tile::kPanelColumns, place.row,
+                      head, place.page);
+      }
+    }
+  }
+
+  /// Any layout, with zeros outside the tile's keys.
+  template <int kWidth>
+  FOVEAL_DEVICE void copy_rows(tile::Swizzled<kBlock> matrix, const core::KvCache& cache,
+                               const core::Tile& tile, int first_key, BlockNote<kBlock>* note,
+                               tile::Barrier& ready) const {
+    constexpr auto kE4m3 = tile::Encoding::kE4m3;
+    const auto is_wanted = [&](int row) {
+      return row < kBlock && tile.keys.begin - first_key <= row && row < tile.keys.end - first_key;
+    };
+    const auto fetch = [&](int row) {
+      return is_wanted(row) ? problem_.batch.fetch_entry(cache, tile.request, first_key + row)
+                            : core::IndexEntry{};
+    };
+    core::IndexEntry entry = fetch(lane_index());
+#pragma unroll 1
+    for (int first = 0; first < kBlock; first += kWarpSize) {
+      const int row = first + lane_index();
+      const bool wanted = is_wanted(row);
+      const core::Place place =
+          wanted ? problem_.batch.place(cache, tile.request, first_key + row, entry) : core::Place{};
+      entry = fetch(row + kWarpSize);
+      if (note != nullptr) {
+        const uint32_t holes = __ballot_sync(kAllLanes, wanted && !place.exists());
+        if (lane_index() == 0) note->present[first / kWarpSize] = ~holes;
+        if (lane_index() == 0 && holes != 0) note->masking = Masking::kHoles;
+      }
+      const uint8_t* const own = place.exists() ? cache.row(place, tile.kv_head) : nullptr;
+      if (cache.is_e4m3()) {
+        for_32_rows<kWidth>(matrix, first, own, [&](auto loader, const uint8_t* source) {
+          loader.template copy_quantised<kE4m3>(source, nullptr, cache.width);
+        });
+      } else {
+        for_32_rows<kWidth>(matrix, first, own,
+                            [&](auto loader, const uint8_t* source) { loader.copy(source, cache.width); });
+      }
+    }
+    if (!cache.is_e4m3()) return arrive_after_copies(ready);
+
+    ptx::commit_copies();
+    ptx::wait_for_copies();
+    __syncwarp();
+#pragma unroll 1
+    for (int row = 0; row < kBlock; row += kRowsAtOnce) {
+      tile::RowLoader<kType, kBlock, kWidth, kRowLanes>(matrix, row + lane_index() / kRowLanes)
+          .template expand<kE4m3>();
+    }
+    ptx::fence_async_proxy();
+    ready.arrive_as_warp();
+  }
+
+  const Arguments& arguments_;
+  const core::AttentionProblem& problem_;
+  Shared<Shape>& shared_;
+};
+
+}  // namespace foveal::cuda::sm90::dense
