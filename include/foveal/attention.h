@@ -1,0 +1,133 @@
+// Sparse and dense attention, their plans and their merge. docs/operations.md defines every argument.
+//
+// `*_workspace_size` and `*_kernel` read no tensor: data pointers may be null, and results may be left out.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "foveal/context.h"
+#include "foveal/plan.h"
+#include "foveal/tensor.h"
+#include "foveal/types.h"
+
+namespace foveal {
+
+struct SparseAttentionOptions {
+  std::optional<Tensor> lengths{};
+  std::optional<double> scale{};
+  std::optional<std::int64_t> value_dim{};
+  std::optional<Tensor> sink{};
+  KvFormat kv_format = KvFormat::kPlain;
+  std::optional<Tensor> extra_kv{};
+  std::optional<Tensor> extra_indices{};
+  std::optional<Tensor> extra_lengths{};
+  KvFormat extra_kv_format = KvFormat::kPlain;
+  std::optional<std::int64_t> splits{};
+  bool batch_invariant = false;
+  const Plan* plan = nullptr;
+};
+
+struct SparseAttentionResults {
+  Tensor out;
+  Tensor lse;         ///< Contiguous fp32.
+  Tensor max_logits;  ///< The same.
+};
+
+void sparse_attention(const Tensor& q, const Tensor& kv, const Tensor& indices,
+                      const SparseAttentionResults& results, const SparseAttentionOptions& options = {},
+                      const Context& context = {});
+std::size_t sparse_attention_workspace_size(const Tensor& q, const Tensor& kv, const Tensor& indices,
+                                            const std::optional<SparseAttentionResults>& results = {},
+                                            const SparseAttentionOptions& options = {});
+const char* sparse_attention_kernel(const Tensor& q, const Tensor& kv, const Tensor& indices,
+                                    const std::optional<SparseAttentionResults>& results = {},
+                                    const SparseAttentionOptions& options = {});
+
+/// The query at position p sees the keys from p - left to p + right. A side of -1 is unbounded.
+struct Window {
+  std::int64_t left = -1;
+  std::int64_t right = -1;
+};
+
+struct AttentionOptions {
+  std::optional<Tensor> cu_seqlens_q{};
+  std::optional<Tensor> cu_seqlens_k{};
+  std::optional<Tensor> seqlens_k{};
+  std::optional<Tensor> page_table{};
+  NumberOrTensor<std::int64_t> q_offset{};
+  std::optional<double> scale{};
+  bool causal = false;
+  Window window{};
+  double softcap = 0;  ///< 0 is none.
+  std::optional<Tensor> alibi_slopes{};
+  std::optional<Tensor> sink{};
+  double dropout = 0;
+  NumberOrTensor<std::int64_t> seed{};
+  std::optional<std::int64_t> value_dim{};
+  KvFormat kv_format = KvFormat::kPlain;
+  NumberOrTensor<double> k_scale{};
+  NumberOrTensor<double> v_scale{};
+  std::optional<std::int64_t> splits{};
+  std::optional<std::int64_t> split_size{};
+  bool batch_invariant = false;
+  const Plan* plan = nullptr;
+};
+
+struct AttentionResults {
+  Tensor out;
+  Tensor lse;  ///< Contiguous fp32.
+};
+
+/// Without `v`, the value is the start of the key (latent attention).
+void attention(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
+               const AttentionResults& results, const AttentionOptions& options = {},
+               const Context& context = {});
+std::size_t attention_workspace_size(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
+                                     const std::optional<AttentionResults>& results = {},
+                                     const AttentionOptions& options = {});
+const char* attention_kernel(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
+                             const std::optional<AttentionResults>& results = {},
+                             const AttentionOptions& options = {});
+
+/// A plan lives in the context's workspace, which must outlast it; without a workspace it owns its memory.
+/// Planning into the same workspace again updates the plan in place.
+Plan plan(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v, const AttentionOptions& options,
+          Schedule schedule = Schedule::kAuto, const Context& context = {});
+Plan plan(const Tensor& q, const Tensor& kv, const Tensor& indices, const SparseAttentionOptions& options,
+          Schedule schedule = Schedule::kAuto, const Context& context = {});
+std::size_t plan_workspace_size(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
+                                const AttentionOptions& options, Schedule schedule = Schedule::kAuto);
+std::size_t plan_workspace_size(const Tensor& q, const Tensor& kv, const Tensor& indices,
+                                const SparseAttentionOptions& options, Schedule schedule = Schedule::kAuto);
+
+enum class LogBase : std::uint8_t { kE, kTwo };
+
+struct MergeOptions {
+  std::span<const Tensor> sums{};  ///< With these, `lses` holds the rows' maxima.
+  std::optional<Tensor> sink{};
+  LogBase base = LogBase::kE;
+};
+
+/// Joins attention over disjoint sets of keys. `results.out` may have another type than the parts.
+void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const AttentionResults& results,
+           const MergeOptions& options = {}, const Context& context = {});
+std::size_t merge_workspace_size(std::span<const Tensor> outs, std::span<const Tensor> lses,
+                                 const MergeOptions& options = {});
+
+/// The mask's shape gives the size of a window of the whole mask, and these its corner.
+struct DropoutMaskOptions {
+  double dropout = 0;
+  NumberOrTensor<std::int64_t> seed{};
+  std::int64_t first_request = 0;
+  std::int64_t first_head = 0;
+  std::int64_t first_query = 0;
+  std::int64_t first_key = 0;
+};
+
+/// Fills a contiguous bool `[requests, heads, queries, keys]`: true where `attention` keeps a probability.
+void dropout_mask(const Tensor& mask, const DropoutMaskOptions& options, const Context& context = {});
+
+}  // namespace foveal

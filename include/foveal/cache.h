@@ -1,0 +1,23 @@
+// Writing and reading caches. Neither needs a workspace.
+#pragma once
+
+#include "foveal/context.h"
+#include "foveal/tensor.h"
+#include "foveal/types.h"
+
+namespace foveal {
+
+struct CacheOptions {
+  KvFormat kv_format = KvFormat::kPlain;
+  NumberOrTensor<double> scale{};  ///< Of a plain e4m3 cache: a number or `[heads]`.
+};
+
+/// Quantises `rows` and scatters them. A slot outside the cache is skipped.
+void write_cache(const Tensor& cache, const Tensor& rows, const Tensor& slots,
+                 const CacheOptions& options = {}, const Context& context = {});
+
+/// Gathers into `rows` and dequantises. A slot outside the cache gives zeros.
+void read_cache(const Tensor& cache, const Tensor& slots, const Tensor& rows,
+                const CacheOptions& options = {}, const Context& context = {});
+
+}  // namespace foveal

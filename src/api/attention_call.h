@@ -1,0 +1,73 @@
+// Attention: choose a kernel, plan, run it, and merge what the plan split.
+#pragma once
+
+#include <optional>
+
+#include "api/call.h"
+#include "api/plan_state.h"
+#include "foveal/attention.h"
+
+namespace foveal::api {
+
+/// What attention and planning share: the problem, its kernel and the layout of its plan.
+class PlannedCall : public Call {
+ public:
+  PlannedCall(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v, const AttentionOptions& options);
+  PlannedCall(const Tensor& q, const Tensor& kv, const Tensor& indices, const SparseAttentionOptions& options);
+
+ protected:
+  void check_contents(HostCopies& copies) const override { api::check_contents(problem_, copies); }
+
+  bool has_work() const;
+  Dims out_shape() const;
+  void choose_kernel_and_layout();
+
+  const Tensor& q_;
+  core::AttentionProblem problem_;
+  core::PlanOptions options_;
+  const PlanState* given_plan_ = nullptr;
+  const core::AttentionKernel* kernel_ = nullptr;
+  core::PlanLayout layout_;
+
+ private:
+  void read_plan_options(std::optional<int64_t> splits, std::optional<int64_t> split_size, const Plan* plan);
+};
+
+/// Its results are out, lse and, if it is sparse, max_logits.
+class AttentionCall final : public PlannedCall {
+ public:
+  template <class Third, class Options>
+  AttentionCall(const Tensor& q, const Tensor& k, const Third& third, const Options& options)
+      : PlannedCall(q, k, third, options) {
+    add_results();
+  }
+
+ private:
+  void add_results();
+  void prepare() override;
+  void launch(uint8_t* workspace) override;
+
+  std::optional<size_t> plan_offset_;  ///< None if the given plan serves.
+  size_t partials_offset_ = 0;
+  size_t scratch_offset_ = 0;
+};
+
+/// The plan is written into the workspace. With a plan among the options, it must come out laid out alike.
+class PlanCall final : public PlannedCall {
+ public:
+  template <class Third, class Options>
+  PlanCall(const Tensor& q, const Tensor& k, const Third& third, const Options& options, Schedule schedule)
+      : PlannedCall(q, k, third, options) {
+    if (schedule != Schedule::kAuto) options_.schedule = schedule;
+  }
+
+  Plan make_plan(Context context);
+
+ private:
+  void prepare() override;
+  void launch(uint8_t* workspace) override;
+
+  void* memory_ = nullptr;
+};
+
+}  // namespace foveal::api

@@ -1,0 +1,199 @@
+#include "api/attention_problems.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "api/checks.h"
+#include "api/messages.h"
+#include "api/requests.h"
+
+namespace foveal::api {
+namespace {
+
+constexpr int kDefaultValueDim = 512;
+
+/// What the two calls share before their caches are known.
+core::AttentionProblem start_problem(Call& call, const Tensor& q, std::optional<double> scale,
+                                     const std::optional<Tensor>& sink) {
+  core::AttentionProblem problem;
+  problem.batch.tokens = count_query_tokens(q);
+  require_query_type("q", q);
+  problem.heads = static_cast<int>(q.shape[-2]);
+  problem.key_dim = static_cast<int>(q.shape[-1]);
+  problem.scores.scale = require_finite("scale", scale.value_or(1 / std::sqrt(problem.key_dim)));
+  if (sink) problem.sink = head_values(call, "sink", *sink, problem.heads);
+  return problem;
+}
+
+core::KvCache key_cache(const char* name, const Tensor& cache, CacheAxes axes, KvFormat format, const Tensor& q) {
+  const core::KvCache view = cache_view(name, cache, axes, format);
+  if (!view.is_packed()) require_type(name, cache.dtype, {q.dtype, DType::kFloat8E4m3});
+  if (view.width != q.shape[-1]) {
+    fail(name, ": got rows of ", view.width, " elements", view.is_packed() ? text(" in kv_format ", format) : "",
+         "; expected ", q.shape[-1], ", the head size of q");
+  }
+  return view;
+}
+
+void read_values_from_keys(core::AttentionProblem& problem, std::optional<int64_t> value_dim) {
+  problem.is_latent = true;
+  problem.v = problem.k;
+  problem.value_dim = require_between(
+      "value_dim", value_dim.value_or(std::min(problem.key_dim, kDefaultValueDim)), 1, problem.key_dim);
+}
+
+void read_values(core::AttentionProblem& problem, const Tensor& k, const Tensor& v, CacheAxes axes,
+                 const AttentionOptions& options) {
+  if (problem.k.is_packed()) {
+    fail("v: got a tensor together with kv_format ", options.kv_format,
+         "; expected none, since a packed row is both key and value");
+  }
+  if (v.rank() != k.rank() || leading(v.shape, v.rank() - 1) != leading(k.shape, k.rank() - 1)) {
+    fail("v: got shape ", v.shape, "; expected that of k, ", k.shape, ", but for the last axis");
+  }
+  require_type("v", v.dtype, {k.dtype});
+  problem.v = cache_view("v", v, axes, KvFormat::kPlain);
+  problem.value_dim = problem.v.width;
+  if (options.value_dim && *options.value_dim != problem.value_dim) {
+    fail("value_dim: got ", *options.value_dim, "; expected none, or the ", problem.value_dim, " of v");
+  }
+}
+
+CacheAxes dense_axes(const Tensor& k, const AttentionOptions& options) {
+  if (options.page_table) {
+    require_rank("k", k, 3, 4, "[pages, page, Hkv, D], since page_table is given");
+    if (!options.seqlens_k) fail("seqlens_k: got none; expected [B], since page_table is given");
+  } else if (options.cu_seqlens_k) {
+    require_rank("k", k, 3, 3, "[Tk, Hkv, D], since cu_seqlens_k is given");
+    return {.has_pages = false, .has_heads = true};
+  } else {
+    require_rank("k", k, options.kv_format == KvFormat::kPlain ? 4 : 3, 4,
+                 "[B, Sk, Hkv, D], or [Tk, Hkv, D] with cu_seqlens_k");
+  }
+  return {.has_pages = true, .has_heads = k.rank() == 4};
+}
+
+void read_q_offset(Call& call, const NumberOrTensor<int64_t>& q_offset, core::Batch& batch) {
+  if (const auto* number = std::get_if<int64_t>(&q_offset)) {
+    batch.has_q_offset = true;
+    batch.q_offset = std::clamp(*number, -kFarthestPosition, kFarthestPosition);
+  } else if (const auto* tensor = std::get_if<Tensor>(&q_offset)) {
+    require_shape("q_offset", call.input("q_offset", *tensor), {batch.requests});
+    batch.q_offsets = request_indices("q_offset", *tensor);
+  }
+}
+
+core::Visibility make_visibility(const AttentionOptions& options) {
+  const Window window = options.window;
+  if (window.left < -1 || window.right < -1) {
+    fail("window: got (", window.left, ", ", window.right, "); expected sides of 0 or more, or -1 for no bound");
+  }
+  const auto side = [](int64_t keys) {
+    return keys < 0 ? core::Visibility::kUnbounded : std::min(keys, core::Visibility::kUnbounded);
+  };
+  return {side(window.left), options.causal ? 0 : side(window.right)};
+}
+
+struct ListNames {
+  const char* indices;
+  const char* lengths;
+};
+
+core::KvCache sparse_cache(Call& call, const char* name, const Tensor& cache, KvFormat format, const Tensor& q) {
+  const CacheAxes axes = slotted_axes(name, call.input(name, cache));
+  if (axes.heads(cache) != 1) {
+    fail(name, ": got shape ", cache.shape, "; expected one KV head, [pages, page, 1, D]");
+  }
+  return key_cache(name, cache, axes, format, q);
+}
+
+core::IndexLists index_lists(Call& call, const ListNames& names, const Tensor& indices,
+                             const std::optional<Tensor>& lengths, const Tensor& q) {
+  const int token_axes = q.rank() - 2;
+  const Dims tokens = leading(q.shape, token_axes);
+  if (call.input(names.indices, indices).rank() != token_axes + 1 || leading(indices.shape, token_axes) != tokens) {
+    fail(names.indices, ": got shape ", indices.shape, "; expected ", tokens, " like q, and then K");
+  }
+  core::IndexLists lists;
+  lists.indices = token_indices(names.indices, indices, token_axes);
+  lists.count = require_between(names.indices, indices.shape[-1], 0, core::kMaxInt, " indices a token");
+  if (lengths) {
+    require_shape(names.lengths, call.input(names.lengths, *lengths), tokens);
+    lists.lengths = token_indices(names.lengths, *lengths, token_axes);
+  }
+  return lists;
+}
+
+void read_extra_cache(Call& call, const Tensor& q, const SparseAttentionOptions& options,
+                      core::AttentionProblem& problem) {
+  if (!options.extra_indices) fail("extra_indices: got none; expected a tensor, since extra_kv is given");
+  problem.extra = sparse_cache(call, "extra_kv", *options.extra_kv, options.extra_kv_format, q);
+  problem.extra_lists =
+      index_lists(call, {"extra_indices", "extra_lengths"}, *options.extra_indices, options.extra_lengths, q);
+  if (problem.extra_lists.count == 0) return;
+  const int64_t keys = core::round_up<int64_t>(problem.lists.count, core::kListAlignment) + problem.extra_lists.count;
+  problem.batch.max_keys = require_between("extra_indices", keys, 0, core::kMaxInt, " indices in both lists");
+}
+
+}  // namespace
+
+core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
+                                     const AttentionOptions& options) {
+  core::AttentionProblem problem = start_problem(call, q, options.scale, options.sink);
+  if (!options.cu_seqlens_q) require_rank("q", q, 4, 4, "[B, Sq, H, D], or [T, H, D] with cu_seqlens_q");
+  const CacheAxes axes = dense_axes(call.input("k", k), options);
+  problem.k = key_cache("k", k, axes, options.kv_format, q);
+  if (v) {
+    read_values(problem, k, call.input("v", *v), axes, options);
+  } else {
+    read_values_from_keys(problem, options.value_dim);
+  }
+
+  problem.kv_heads = static_cast<int>(axes.heads(k));
+  if (problem.heads % problem.kv_heads != 0) {
+    fail("q: got ", problem.heads, " heads; expected a multiple of the ", problem.kv_heads, " heads of k");
+  }
+  problem.group = core::Divisor(problem.heads / problem.kv_heads);
+  require_count("q", {q.shape[-3], problem.group.value()}, 2, "queries and heads for one KV head");
+
+  core::Batch& batch = problem.batch;
+  batch = make_batch(call, q, k, axes,
+                     {options.cu_seqlens_q, options.cu_seqlens_k, options.seqlens_k, options.page_table});
+  read_q_offset(call, options.q_offset, batch);
+  problem.visibility = make_visibility(options);
+
+  if (options.softcap != 0) problem.scores.softcap = require_positive("softcap", options.softcap);
+  if (options.alibi_slopes) {
+    problem.scores.alibi_slopes =
+        head_values(call, "alibi_slopes", *options.alibi_slopes, problem.heads, batch.requests);
+  }
+  problem.scores.k_scale = cache_scale(call, "k_scale", options.k_scale, problem.k, problem.kv_heads, batch.requests);
+  problem.v_scale = problem.is_latent && std::holds_alternative<std::monostate>(options.v_scale)
+                        ? problem.scores.k_scale
+                        : cache_scale(call, "v_scale", options.v_scale, problem.v, problem.kv_heads, batch.requests);
+  problem.dropout = make_dropout(call, options.dropout, options.seed);
+  problem.batch_invariant = options.batch_invariant;
+  return problem;
+}
+
+core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor& kv, const Tensor& indices,
+                                      const SparseAttentionOptions& options) {
+  core::AttentionProblem problem = start_problem(call, q, options.scale, options.sink);
+  problem.is_sparse = true;
+  problem.group = core::Divisor(problem.heads);
+  problem.k = sparse_cache(call, "kv", kv, options.kv_format, q);
+  read_values_from_keys(problem, options.value_dim);
+  problem.lists = index_lists(call, {"indices", "lengths"}, indices, options.lengths, q);
+  problem.batch.requests = problem.batch.tokens;
+  problem.batch.queries = 1;
+  problem.batch.max_keys = problem.lists.count;
+  if (options.extra_kv) {
+    read_extra_cache(call, q, options, problem);
+  } else if (options.extra_indices || options.extra_lengths || options.extra_kv_format != KvFormat::kPlain) {
+    fail("extra_kv: got none; expected a cache, since extra_indices, extra_lengths or extra_kv_format is given");
+  }
+  problem.batch_invariant = options.batch_invariant;
+  return problem;
+}
+
+}  // namespace foveal::api

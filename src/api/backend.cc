@@ -1,0 +1,122 @@
+#include "api/backend.h"
+
+#include <array>
+
+#include "api/device.h"
+#include "api/messages.h"
+#include "api/settings.h"
+#include "cpu/backend.h"
+#include "cpu/parallel_for.h"
+#include "cuda/backend.h"
+#include "cuda/device.h"
+
+namespace foveal::api {
+namespace {
+
+constexpr std::array kAttentionKernels = {
+#if FOVEAL_WITH_SM90
+    &cuda::sm90::kFewRows,
+    &cuda::sm90::kLatent,
+    &cuda::sm90::kDense,
+#endif
+#if FOVEAL_WITH_CUDA
+    &cuda::sm80::kAttention,
+#endif
+    &cpu::kAttention,
+};
+
+constexpr std::array kIndexKernels = {
+#if FOVEAL_WITH_SM90
+    &cuda::sm90::kIndexer,
+#endif
+#if FOVEAL_WITH_CUDA
+    &cuda::sm80::kIndexer,
+#endif
+    &cpu::kIndexer,
+};
+
+void copy_rows_on_cpu(const core::RowCopy& copy, const core::Target& target) {
+  constexpr int kElementsEach = 1 << 16;
+  cpu::parallel_for(target.processors, copy.rows(), core::ceil_div(kElementsEach, copy.width),
+                    [&](int64_t row, int) { copy.write(row, 0, 1); });
+}
+
+constexpr Backend kCpuBackend = {
+    .copy_rows = copy_rows_on_cpu,
+    .plan = [](const core::AttentionProblem& problem, const core::PlanLayout& layout, void* memory,
+               const core::Target&) { core::plan_on_host(problem, layout, memory); },
+    .merge_partials = cpu::merge_partials,
+    .top_k_scratch_bytes = cpu::top_k_scratch_bytes,
+    .top_k = cpu::top_k,
+    .merge_scratch_bytes = [](const core::MergeProblem&) { return size_t{0}; },
+    .merge = [](const core::MergeProblem& problem, void*,
+                const core::Target& target) { cpu::merge(problem, target); },
+    .write_cache = cpu::write_cache,
+    .read_cache = cpu::read_cache,
+    .dropout_mask = cpu::dropout_mask,
+};
+
+#if FOVEAL_WITH_CUDA
+constexpr Backend kCudaBackend = {
+    .copy_rows = cuda::copy_rows,
+    .plan = cuda::plan,
+    .merge_partials = cuda::merge_partials,
+    .top_k_scratch_bytes = cuda::top_k_scratch_bytes,
+    .top_k = cuda::top_k,
+    .merge_scratch_bytes = cuda::merge_scratch_bytes,
+    .merge = cuda::merge,
+    .write_cache = cuda::write_cache,
+    .read_cache = cuda::read_cache,
+    .dropout_mask = cuda::dropout_mask,
+};
+#endif
+
+template <class Kernel, class Problem>
+const char* refusal_of(const Kernel& kernel, const Problem& problem, const core::Target& target) {
+  const core::KernelInfo& info = kernel.info;
+  if (info.device == DeviceKind::kCuda &&
+      (target.architecture < info.first_architecture || target.architecture > info.last_architecture)) {
+    return "it is for another architecture";
+  }
+  return kernel.refusal(problem, target);
+}
+
+template <class Kernel, class Problem>
+const Kernel& choose(std::span<const Kernel* const> table, const Problem& problem, const core::Target& target) {
+  const bool only_portable = target.device.kind == DeviceKind::kCuda && only_portable_kernels();
+  const auto is_candidate = [&](const Kernel* kernel) {
+    return kernel->info.device == target.device.kind &&
+           (!only_portable || kernel->info.last_architecture == core::kMaxInt);
+  };
+  for (const Kernel* kernel : table) {
+    if (is_candidate(kernel) && refusal_of(*kernel, problem, target) == nullptr) return *kernel;
+  }
+  std::string reasons;
+  for (const Kernel* kernel : table) {
+    if (is_candidate(kernel)) reasons += text("\n  ", kernel->info.name, ": ", refusal_of(*kernel, problem, target));
+  }
+  fail("no kernel takes this call on ", target.device,
+       target.architecture > 0 ? text(" (sm_", target.architecture, ")") : "", reasons);
+}
+
+}  // namespace
+
+std::span<const core::AttentionKernel* const> attention_kernels() { return kAttentionKernels; }
+std::span<const core::IndexKernel* const> index_kernels() { return kIndexKernels; }
+
+const core::AttentionKernel& choose_kernel(const core::AttentionProblem& problem, const core::Target& target) {
+  return choose(attention_kernels(), problem, target);
+}
+
+const core::IndexKernel& choose_kernel(const core::IndexProblem& problem, const core::Target& target) {
+  return choose(index_kernels(), problem, target);
+}
+
+const Backend& backend_of([[maybe_unused]] Device device) {
+#if FOVEAL_WITH_CUDA
+  if (device.kind == DeviceKind::kCuda) return kCudaBackend;
+#endif
+  return kCpuBackend;
+}
+
+}  // namespace foveal::api

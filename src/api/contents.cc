@@ -1,0 +1,143 @@
+#include "api/contents.h"
+
+#include <algorithm>
+
+#include "api/device.h"
+#include "api/messages.h"
+#include "api/overlap.h"
+#include "api/requests.h"
+
+namespace foveal::api {
+namespace {
+
+void check_offsets(const char* name, const core::IndexArray& offsets, int requests, int tokens) {
+  for (int request = 0; request < requests && offsets.present(); ++request) {
+    const int64_t begin = offsets(request);
+    const int64_t end = offsets(request + 1);
+    if (begin < 0 || end < begin || end > tokens) {
+      fail(name, ": got offsets ", begin, " to ", end, " for request ", request,
+           "; expected offsets that don't decrease, from 0 to ", tokens);
+    }
+  }
+}
+
+/// Leaves `batch` readable on the host.
+void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& copies) {
+  copies.fetch(batch.cu_seqlens_q, int64_t{batch.requests} + 1);
+  copies.fetch(batch.cu_seqlens_k, int64_t{batch.requests} + 1);
+  copies.fetch(batch.seqlens_k, batch.requests);
+  copies.fetch(batch.q_offsets, batch.requests);
+  copies.fetch(batch.page_table, batch.requests, batch.max_keys / cache.page_size.value());
+
+  check_offsets("cu_seqlens_q", batch.cu_seqlens_q, batch.requests, batch.tokens);
+  check_offsets("cu_seqlens_k", batch.cu_seqlens_k, batch.requests, batch.max_keys);
+  for (int request = 0; request < batch.requests && batch.seqlens_k.present(); ++request) {
+    const core::IndexArray& offsets = batch.cu_seqlens_k;
+    const int64_t room = offsets.present() ? offsets(request + 1) - offsets(request) : batch.max_keys;
+    if (batch.seqlens_k(request) > room) {
+      fail("seqlens_k: got length ", batch.seqlens_k(request), " for request ", request, "; expected at most ",
+           room, ", which its ", batch.page_table.present() ? "page table" : "cache", " holds");
+    }
+  }
+  for (int request = 0; request < batch.requests && batch.q_offsets.present(); ++request) {
+    const int64_t offset = batch.q_offsets(request);
+    if (offset < -kFarthestPosition || offset > kFarthestPosition) {
+      fail("q_offset: got ", offset, " for request ", request, "; expected -2^59 to 2^59");
+    }
+  }
+}
+
+void check_pages(const core::Batch& batch, const core::KvCache& cache, int request, core::Range keys) {
+  if (keys.empty()) return;
+  for (int entry = cache.page_size.quotient(keys.begin); entry <= cache.page_size.quotient(keys.end - 1); ++entry) {
+    const int64_t page = batch.page_table(request, entry);
+    if (page < 0 || page >= cache.pages) {
+      fail("page_table: got page ", page, " at entry ", entry, " of request ", request,
+           "; expected one of the cache's ", cache.pages, " pages");
+    }
+  }
+}
+
+void fetch_by_token(core::IndexArray& array, const core::TokenRows& rows, int tokens, HostCopies& copies) {
+  copies.fetch(array, rows.batch_tokens.quotient(tokens), rows.batch_tokens.value());
+}
+
+/// `request_of(token)` is asked only for the message.
+template <class RequestOf>
+void check_lengths(const char* name, core::IndexArray& lengths, const core::TokenRows& rows, int tokens,
+                   int limit, HostCopies& copies, const RequestOf& request_of) {
+  fetch_by_token(lengths, rows, tokens, copies);
+  for (int token = 0; token < tokens && lengths.present(); ++token) {
+    const int64_t length = lengths(rows.batch_tokens.quotient(token), rows.batch_tokens.remainder(token));
+    if (length > limit) {
+      fail(name, ": got length ", length, " for request ", request_of(token), " (token ", token,
+           "); expected at most ", limit);
+    }
+  }
+}
+
+/// Where rows are independent, a request is an entry of the first axis.
+void check_row_lengths(const char* name, core::IndexArray& lengths, const core::TokenRows& rows, int tokens,
+                       int limit, HostCopies& copies) {
+  check_lengths(name, lengths, rows, tokens, limit, copies, [&](int token) {
+    return rows.batch_tokens.value() == tokens ? token : rows.batch_tokens.quotient(token);
+  });
+}
+
+}  // namespace
+
+void HostCopies::fetch(core::IndexArray& array, int64_t rows, int64_t columns) {
+  if (target_.device.kind == DeviceKind::kCpu || !array.present() || rows == 0 || columns == 0) return;
+  const Extent extent = extent_of(Tensor(array.data, array.is_int64 ? DType::kInt64 : DType::kInt32,
+                                         {rows, columns}, {array.strides[0], array.strides[1]}));
+  const auto bytes = static_cast<size_t>(extent.end - extent.begin);
+  const std::intptr_t before = reinterpret_cast<std::intptr_t>(array.data) - extent.begin;
+  void* const copy = copies_.emplace_back(core::ceil_div(bytes, sizeof(int64_t))).data();
+  copy_and_wait(target_.device, copy, static_cast<const char*>(array.data) - before, bytes, target_.stream);
+  array.data = static_cast<const char*>(copy) + before;
+}
+
+void check_contents(core::AttentionProblem problem, HostCopies& copies) {
+  core::Batch& batch = problem.batch;
+  if (problem.is_sparse) {
+    check_row_lengths("lengths", problem.lists.lengths, problem.q, batch.tokens, problem.lists.count, copies);
+    check_row_lengths("extra_lengths", problem.extra_lists.lengths, problem.q, batch.tokens,
+                      problem.extra_lists.count, copies);
+    return;
+  }
+  check_batch(batch, problem.k, copies);
+  for (int index = 0; index < batch.requests && batch.page_table.present(); ++index) {
+    const core::Request request = batch.request(index);
+    if (request.queries == 0) continue;
+    check_pages(batch, problem.k, index, problem.visibility.keys_of_any(request, {0, request.queries}));
+  }
+}
+
+void check_contents(core::IndexProblem problem, HostCopies& copies) {
+  core::Batch& batch = problem.batch;
+  check_batch(batch, problem.k, copies);
+  check_lengths("lengths", problem.lengths, problem.q, batch.tokens, batch.max_keys, copies, [&](int token) {
+    int index = 0;
+    while (index + 1 < batch.requests && batch.request(index + 1).first_token <= token) ++index;
+    return index;
+  });
+  fetch_by_token(problem.starts, problem.q, batch.tokens, copies);
+  for (int index = 0; index < batch.requests && batch.page_table.present(); ++index) {
+    const core::Request request = batch.request(index);
+    core::Range checked;
+    for (int query = 0; query < request.queries; ++query) {
+      const core::Range keys = problem.keys_of(request, query);
+      if (keys.empty()) continue;
+      if (keys.end < checked.begin || keys.begin > checked.end) checked = {keys.begin, keys.begin};
+      check_pages(batch, problem.k, index, {keys.begin, checked.begin});
+      check_pages(batch, problem.k, index, {checked.end, keys.end});
+      checked = {std::min(checked.begin, keys.begin), std::max(checked.end, keys.end)};
+    }
+  }
+}
+
+void check_contents(core::TopKProblem problem, HostCopies& copies) {
+  check_row_lengths("lengths", problem.lengths, problem.scores, problem.rows, problem.columns, copies);
+}
+
+}  // namespace foveal::api

@@ -1,0 +1,42 @@
+// What a `Plan` holds.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "api/device.h"
+#include "core/plan_layout.h"
+#include "foveal/plan.h"
+
+namespace foveal::api {
+
+/// All that a plan's items depend on, but for the values in tensors.
+class PlanShape {
+ public:
+  PlanShape() = default;
+  explicit PlanShape(const core::AttentionProblem& problem);
+
+  /// Throws a `ValueError` that names the first difference.
+  void require_same(const PlanShape& call) const;
+
+ private:
+  struct Property {
+    const char* name;
+    int64_t value;
+  };
+
+  std::array<Property, 13> properties_{};
+};
+
+struct PlanState {
+  Device device;
+  PlanShape shape;
+  core::PlanOptions options;
+  core::PlanLayout layout;
+  const char* kernel = nullptr;
+  int requests = 0;
+  void* memory = nullptr;  ///< Null if the call has no work.
+  std::unique_ptr<Buffer> own_memory;
+};
+
+}  // namespace foveal::api

@@ -1,0 +1,41 @@
+// Copying or filling rows at any strides: for queries that no kernel takes as they lie, and calls without keys.
+#pragma once
+
+#include "core/arrays.h"
+
+namespace foveal::core {
+
+struct RowCopy {
+  TokenRows to;
+  TokenRows from;             ///< `data` is null to write `fill` instead.
+  int64_t column_stride = 0;  ///< Of `from`, in bytes.
+  uint32_t fill = 0;          ///< An element's bits.
+  int tokens = 0;
+  int heads = 0;
+  int width = 0;
+
+  FOVEAL_HD int64_t rows() const { return int64_t{tokens} * heads; }
+
+  /// Writes columns `first`, `first + step`, ... of one of the `rows()`.
+  FOVEAL_HD void write(int64_t row, int first, int step) const {
+    const auto token = static_cast<int>(row / heads);
+    const auto head = static_cast<int>(row % heads);
+    const int bytes = element_bytes(to.type);
+    if (bytes == 4) write_as<uint32_t>(token, head, first, step);
+    if (bytes == 2) write_as<uint16_t>(token, head, first, step);
+    if (bytes == 1) write_as<uint8_t>(token, head, first, step);
+  }
+
+ private:
+  template <class Bits>
+  FOVEAL_HD void write_as(int token, int head, int first, int step) const {
+    auto* const target = reinterpret_cast<Bits*>(to.row(token, head));
+    const uint8_t* const source = from.data != nullptr ? from.row(token, head) : nullptr;
+    for (int64_t column = first; column < width; column += step) {
+      target[column] = source != nullptr ? *reinterpret_cast<const Bits*>(source + column * column_stride)
+                                         : static_cast<Bits>(fill);
+    }
+  }
+};
+
+}  // namespace foveal::core
