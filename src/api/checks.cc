@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 #include "api/messages.h"
 #include "core/portable.h"
@@ -52,12 +53,9 @@ void require_shape(const char* name, const Tensor& tensor, const Dims& shape) {
 
 void require_type(const char* name, DType dtype, std::initializer_list<DType> allowed) {
   if (std::find(allowed.begin(), allowed.end(), dtype) != allowed.end()) return;
-  std::string names;
-  for (const DType* type = allowed.begin(); type != allowed.end(); ++type) {
-    if (type != allowed.begin()) names += type + 1 == allowed.end() ? " or " : ", ";
-    append(names, *type);
-  }
-  fail<TypeError>(name, ": got ", dtype, "; expected ", names);
+  std::vector<std::string_view> names;
+  for (const DType type : allowed) names.push_back(kDTypeNames[static_cast<size_t>(type)]);
+  fail<TypeError>(name, ": got ", dtype, "; expected ", list_of(names));
 }
 
 void require_index_type(const char* name, DType dtype) {

@@ -13,6 +13,15 @@ std::string_view name_of(Enum value, const std::array<std::string_view, kCount>&
 
 }  // namespace
 
+std::string list_of(std::span<const std::string_view> names) {
+  std::string list;
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (index > 0) list += index + 1 == names.size() ? " or " : ", ";
+    list += names[index];
+  }
+  return list;
+}
+
 void append(std::string& message, std::string_view words) { message += words; }
 
 void append(std::string& message, double number) {

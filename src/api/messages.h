@@ -3,6 +3,8 @@
 
 #include <array>
 #include <concepts>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -18,6 +20,18 @@ inline constexpr std::array<std::string_view, 8> kDTypeNames = {
 inline constexpr std::array<std::string_view, 6> kFormatNames = {"plain",   "v32_fp8", "v4_fp8",
                                                                  "v41_fp8", "v41_fp4", "index_fp8"};
 inline constexpr std::array<std::string_view, 4> kScheduleNames = {"auto", "grid", "persistent", "per_head"};
+
+/// The enumerator of that name.
+template <class Enum>
+std::optional<Enum> named(std::string_view name, std::span<const std::string_view> names) {
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (names[index] == name) return static_cast<Enum>(index);
+  }
+  return {};
+}
+
+/// "a, b or c".
+std::string list_of(std::span<const std::string_view> names);
 
 void append(std::string& message, std::string_view words);
 void append(std::string& message, double number);

@@ -6,6 +6,7 @@
 
 #include "cuda/device.h"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/sync.cuh"
 
 namespace foveal::cuda {
 namespace {
@@ -82,8 +83,10 @@ class Event {
 
 /// One warp a row.
 __global__ void copy_rows_kernel(const __grid_constant__ core::RowCopy copy) {
-  for (int64_t row = blockIdx.x * blockDim.y + threadIdx.y; row < copy.rows(); row += gridDim.x * blockDim.y) {
-    copy.write(row, static_cast<int>(threadIdx.x), static_cast<int>(blockDim.x));
+  ptx::wait_for_previous_kernel();
+  const int64_t first = blockIdx.x * kCopyWarps + threadIdx.x / ptx::kWarpSize;
+  for (int64_t row = first; row < copy.rows(); row += gridDim.x * kCopyWarps) {
+    copy.write(row, static_cast<int>(threadIdx.x % ptx::kWarpSize), ptx::kWarpSize);
   }
 }
 
@@ -129,8 +132,7 @@ void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
 void copy_rows(const core::RowCopy& copy, const core::Target& target) {
   const auto blocks = static_cast<unsigned>(core::lesser<int64_t>(
       core::ceil_div<int64_t>(copy.rows(), kCopyWarps), target.processors * kCopyBlocksPerProcessor));
-  copy_rows_kernel<<<blocks, dim3(32, kCopyWarps), 0, as_stream(target.stream)>>>(copy);
-  check(cudaGetLastError(), "copy_rows");
+  launch<copy_rows_kernel>({blocks, kCopyWarps * ptx::kWarpSize}, target, copy);
 }
 
 void synchronize() { check(cudaDeviceSynchronize(), "cudaDeviceSynchronize"); }

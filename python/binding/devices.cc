@@ -1,0 +1,49 @@
+// What `foveal._device` builds its arrays and its timer from.
+#include "api/device.h"
+#include "api/messages.h"
+#include "bindings.h"
+#include "cuda/device.h"
+#include "dlpack.h"
+#include "tensors.h"
+
+namespace foveal::binding {
+namespace {
+
+void* to_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }  // NOLINT(*-int-to-ptr)
+
+double time_on_device(const nb::callable& function, int index) {
+  const api::DeviceGuard guard({DeviceKind::kCuda, index});
+  if constexpr (api::kWithCuda) return cuda::time_default_stream([&] { function(); });
+  return 0;  // The guard has thrown.
+}
+
+void wait_for_default_stream(int index, [[maybe_unused]] uintptr_t stream) {
+  const api::DeviceGuard guard({DeviceKind::kCuda, index});
+  if constexpr (api::kWithCuda) cuda::wait_for_default_stream(to_pointer(stream));
+}
+
+}  // namespace
+
+void bind_devices(nb::module_& module) {
+  nb::class_<api::Buffer>(module, "Buffer")
+      .def("__init__",
+           [](api::Buffer* self, int device, size_t bytes) {
+             new (self) api::Buffer(device_from_index(device), bytes, std::optional<void*>(nullptr));
+           })
+      .def_prop_ro("address", [](const api::Buffer& self) { return reinterpret_cast<uintptr_t>(self.data()); })
+      .def("upload",
+           [](const api::Buffer& self, uintptr_t from) {
+             api::copy_and_wait(self.device(), self.data(), to_pointer(from), self.bytes());
+           })
+      .def("download", [](const api::Buffer& self, uintptr_t to) {
+        api::copy_and_wait(self.device(), to_pointer(to), self.data(), self.bytes());
+      });
+  module.def("synchronize", [](int index) { api::synchronize({DeviceKind::kCuda, index}); });
+  module.def("time_on_device", time_on_device);
+  module.def("wait_for_default_stream", wait_for_default_stream);
+  module.def("make_capsule", [](nb::handle description, nb::object owner) {
+    return dlpack::make_capsule(read_description("array", description), std::move(owner));
+  });
+}
+
+}  // namespace foveal::binding

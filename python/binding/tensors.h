@@ -1,0 +1,57 @@
+// Python's tensors as views, and new ones of the same kind. What each kind needs is written in
+// foveal/_kinds.py; PyTorch's tensors take a short cut here, since a GPU call has only microseconds.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+#include <vector>
+
+#include "dlpack.h"
+#include "foveal/context.h"
+#include "foveal/tensor.h"
+
+namespace foveal::binding {
+
+namespace nb = nanobind;
+
+struct Kind;
+
+bool is_tensor(nb::handle object);
+std::string type_name(nb::handle object);
+
+/// Python names a device by its index, the CPU being -1.
+Device device_from_index(int index);
+/// Reads a `foveal._kinds.View`.
+Tensor read_description(const char* name, nb::handle description);
+
+/// The tensors of one call. Results are of the kind of the first that was viewed.
+class Tensors {
+ public:
+  enum class Access : uint8_t { kRead, kWrite };
+
+  /// The view is valid while both the object and these tensors live.
+  Tensor view(const char* name, nb::handle object, Access access = Access::kRead);
+  void keep_alive(nb::object object) { kept_.push_back(std::move(object)); }
+
+  /// Gives memory to a contiguous view, and returns the object that holds it.
+  nb::object allocate(Tensor& tensor);
+  /// What the caller gets for an allocated tensor, once its kernels are queued.
+  nb::object hand_over(nb::object allocated) const;
+
+  /// From the framework's allocator, which knows of its streams and graphs. Lives as long as these tensors.
+  Workspace scratch(size_t bytes, Device device);
+  void* stream(Device device) const;
+
+ private:
+  struct Release {
+    void operator()(dlpack::Versioned* tensor) const { tensor->release(tensor); }
+  };
+
+  nb::handle first_;
+  const Kind* kind_ = nullptr;
+  std::vector<nb::object> kept_;
+  std::unique_ptr<dlpack::Versioned, Release> scratch_;
+};
+
+}  // namespace foveal::binding

@@ -1,0 +1,48 @@
+"""Writing and reading caches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from foveal import _core
+from foveal._tracing import traceable
+from foveal._types import T, Tensor
+
+
+@traceable
+def write_cache(
+    cache: Tensor,
+    rows: Tensor,
+    slots: Tensor,
+    *,
+    kv_format: str | None = None,
+    scale: float | Tensor | None = None,
+) -> None:
+    """Quantises `rows` and scatters them into `cache`.
+
+    Args:
+        cache: `[N, D]`, `[pages, page, D]` or `[pages, page, H, D]`; a packed one has bytes in place of `D`.
+        rows: `slots.shape + (D,)`, or `slots.shape + (H, D)`, in fp32 or a 16-bit type.
+        slots: Page number times page size, plus offset. A slot outside the cache is skipped.
+        kv_format: The name of a packed format.
+        scale: Of a plain e4m3 cache: a number or `[H]`. An element is its code times this.
+    """
+    _core.write_cache(cache, rows, slots, kv_format, scale)
+
+
+@traceable
+def read_cache(
+    cache: T,
+    slots: Tensor,
+    *,
+    kv_format: str | None = None,
+    scale: float | Tensor | None = None,
+    dtype: Any = None,
+    out: T | None = None,
+) -> T:
+    """Gathers rows and dequantises them. A slot outside the cache gives zeros.
+
+    The arguments are those of `write_cache`. The rows have a head axis if the cache has one. Their type is
+    `dtype` or that of `out`; by default a 16-bit or fp32 cache's own, and else bf16.
+    """
+    return _core.read_cache(cache, slots, kv_format, scale, dtype, out)
