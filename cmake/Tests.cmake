@@ -4,7 +4,7 @@ find_package(GTest REQUIRED)
 
 function(foveal_add_test name)
   add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE foveal foveal_internal OpenMP::OpenMP_CXX GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,foveal> foveal_internal OpenMP::OpenMP_CXX GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name})
 endfunction()
 

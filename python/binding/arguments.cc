@@ -14,7 +14,7 @@ nb::object to_index(const char* name, nb::handle value) {
   PyObject* const index = PyNumber_Index(value.ptr());
   if (index != nullptr) return nb::steal(index);
   PyErr_Clear();
-  fail<TypeError>(name, ": got ", type_name(value), "; expected an integer");
+  fail<TypeError>(name, ": got ", class_name(value), "; expected an integer");
 }
 
 int64_t to_integer(const char* name, nb::handle value) {
@@ -27,7 +27,7 @@ double to_real(const char* name, nb::handle value) {
   const double number = PyFloat_AsDouble(value.ptr());
   if (number != -1 || PyErr_Occurred() == nullptr) return number;
   PyErr_Clear();
-  fail<TypeError>(name, ": got ", type_name(value), "; expected a number");
+  fail<TypeError>(name, ": got ", class_name(value), "; expected a number");
 }
 
 bool is_list(nb::handle value) { return PyList_Check(value.ptr()) != 0 || PyTuple_Check(value.ptr()) != 0; }
@@ -40,7 +40,9 @@ nb::handle Arguments::next() {
   return value;
 }
 
-Tensor Arguments::tensor(const char* name, Tensors::Access access) { return tensors_.view(name, next(), access); }
+Tensor Arguments::tensor(const char* name, Tensors::Access access) {
+  return tensors_.view(name, next(), access);
+}
 
 std::optional<Tensor> Arguments::optional_tensor(const char* name) {
   const nb::handle value = next();
@@ -89,7 +91,7 @@ std::optional<double> Arguments::optional_real(const char* name) {
 bool Arguments::flag(const char* name) {
   const nb::handle value = next();
   if (PyBool_Check(value.ptr()) == 0 && (is_tensor(value) || PyNumber_Check(value.ptr()) == 0)) {
-    fail<TypeError>(name, ": got ", type_name(value), "; expected True or False");
+    fail<TypeError>(name, ": got ", class_name(value), "; expected True or False");
   }
   return to_real(name, value) != 0;
 }
@@ -117,7 +119,7 @@ NumberOrTensor<int64_t> Arguments::seed() {
 Window Arguments::window() {
   const nb::handle value = next();
   if (value.is_none()) return {};
-  if (!is_list(value)) fail<TypeError>("window: got ", type_name(value), "; expected (left, right)");
+  if (!is_list(value)) fail<TypeError>("window: got ", class_name(value), "; expected (left, right)");
   if (nb::len(value) != 2) fail("window: got ", nb::len(value), " values; expected (left, right)");
   const auto side = [](const nb::object& keys) { return keys.is_none() ? -1 : to_integer("window", keys); };
   return {side(value[0]), side(value[1])};
@@ -138,14 +140,16 @@ const Plan* Arguments::plan() {
   const nb::handle value = next();
   if (value.is_none()) return nullptr;
   const nb::object native = nb::getattr(value, attribute, nb::none());
-  if (!nb::isinstance<Plan>(native)) fail<TypeError>("plan: got ", type_name(value), "; expected a foveal.Plan");
+  if (!nb::isinstance<Plan>(native))
+    fail<TypeError>("plan: got ", class_name(value), "; expected a foveal.Plan");
   tensors_.keep_alive(native);
   return nb::inst_ptr<Plan>(native);
 }
 
-size_t Arguments::position_among(const char* name, nb::handle value, std::span<const std::string_view> names) {
+size_t Arguments::position_among(const char* name, nb::handle value,
+                                 std::span<const std::string_view> names) {
   if (PyUnicode_Check(value.ptr()) == 0) {
-    fail<TypeError>(name, ": got ", type_name(value), "; expected a name: ", api::list_of(names));
+    fail<TypeError>(name, ": got ", class_name(value), "; expected a name: ", api::list_of(names));
   }
   const char* const given = nb::borrow<nb::str>(value).c_str();
   const std::optional<size_t> position = api::named<size_t>(given, names);

@@ -52,7 +52,9 @@ class Arguments {
     if (value.is_none()) return {};
     return static_cast<Enum>(position_among(name, value, names));
   }
-  KvFormat format(const char* name) { return choice<KvFormat>(name, api::kFormatNames).value_or(KvFormat::kPlain); }
+  KvFormat format(const char* name) {
+    return choice<KvFormat>(name, api::kFormatNames).value_or(KvFormat::kPlain);
+  }
 
  private:
   nb::handle next();

@@ -30,7 +30,8 @@ void bind_devices(nb::module_& module) {
            [](api::Buffer* self, int device, size_t bytes) {
              new (self) api::Buffer(device_from_index(device), bytes, std::optional<void*>(nullptr));
            })
-      .def_prop_ro("address", [](const api::Buffer& self) { return reinterpret_cast<uintptr_t>(self.data()); })
+      .def_prop_ro("address",
+                   [](const api::Buffer& self) { return reinterpret_cast<uintptr_t>(self.data()); })
       .def("upload",
            [](const api::Buffer& self, uintptr_t from) {
              api::copy_and_wait(self.device(), self.data(), to_pointer(from), self.bytes());

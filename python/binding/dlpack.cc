@@ -57,12 +57,15 @@ void release_unless_consumed(PyObject* capsule) {
 
 const ExchangeApi* exchange_api(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return nullptr;
-  const auto* table = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  const auto* table =
+      static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
   while (table != nullptr && table->major != 1) table = table->previous;
   return table != nullptr && table->view_of_object != nullptr ? table : nullptr;
 }
 
-bool is_supported(const View& view) { return dtype_of(view) && device_of(view) && view.rank <= Dims::kMaxRank; }
+bool is_supported(const View& view) {
+  return dtype_of(view) && device_of(view) && view.rank <= Dims::kMaxRank;
+}
 
 Tensor to_tensor(const char* name, const View& view) {
   const std::optional<DType> dtype = dtype_of(view);
@@ -71,13 +74,15 @@ Tensor to_tensor(const char* name, const View& view) {
     fail<TypeError>(name, ": got a type of ", view.dtype.bits, " bits with DLPack code ", view.dtype.code,
                     "; expected ", api::list_of(api::kDTypeNames));
   }
-  if (!device) fail(name, ": got a tensor on DLPack device type ", view.device_type, "; expected cpu or cuda");
+  if (!device)
+    fail(name, ": got a tensor on DLPack device type ", view.device_type, "; expected cpu or cuda");
   if (view.rank > Dims::kMaxRank) fail(name, ": got ", view.rank, " axes; expected at most ", Dims::kMaxRank);
   Dims shape;
   for (int axis = 0; axis < view.rank; ++axis) shape.push_back(view.shape[axis]);
-  Tensor tensor(view.data != nullptr ? static_cast<char*>(view.data) + view.byte_offset : nullptr, *dtype, shape,
-                *device);
-  for (int axis = 0; axis < view.rank && view.strides != nullptr; ++axis) tensor.strides[axis] = view.strides[axis];
+  Tensor tensor(view.data != nullptr ? static_cast<char*>(view.data) + view.byte_offset : nullptr, *dtype,
+                shape, *device);
+  for (int axis = 0; axis < view.rank && view.strides != nullptr; ++axis)
+    tensor.strides[axis] = view.strides[axis];
   return tensor;
 }
 

@@ -53,8 +53,8 @@ void bind_system(nb::module_& module) {
   module.def("kernels", [] {
     return to_list(kernels(), [](const KernelInfo& info) {
       const nb::object last = info.last_architecture ? nb::cast(*info.last_architecture) : nb::none();
-      return nb::make_tuple(info.name.c_str(), info.operation.c_str(), info.supports.c_str(), name_of(info.device),
-                            info.first_architecture, last);
+      return nb::make_tuple(info.name.c_str(), info.operation.c_str(), info.supports.c_str(),
+                            name_of(info.device), info.first_architecture, last);
     });
   });
   module.def("cuda_architectures", [] {

@@ -28,7 +28,8 @@ auto run_in_context(api::Call& call, Tensors& tensors, std::optional<Workspace> 
 
 Workspace to_workspace(const Tensor& tensor, Device device) {
   if (tensor.dtype != DType::kUInt8) fail<TypeError>("workspace: got ", tensor.dtype, "; expected uint8");
-  if (tensor.device != device) fail("workspace: got a tensor on device ", tensor.device, "; expected ", device);
+  if (tensor.device != device)
+    fail("workspace: got a tensor on device ", tensor.device, "; expected ", device);
   api::require_contiguous("workspace", tensor);
   size_t bytes = 1;
   for (const int64_t size : tensor.shape) bytes *= static_cast<size_t>(size);
@@ -65,8 +66,8 @@ nb::object finish(api::Call& call, Purpose purpose, Tensors& tensors, const std:
 
 /// To plan, the schedule follows the call's own arguments, and `workspace` is an earlier plan's memory.
 template <class Third, class Options>
-nb::object finish_attention(Arguments& in, Purpose purpose, const Tensor& q, const Tensor& k, const Third& third,
-                            const Options& options) {
+nb::object finish_attention(Arguments& in, Purpose purpose, const Tensor& q, const Tensor& k,
+                            const Third& third, const Options& options) {
   const std::optional<Given> out = in.optional_output("out");
   std::optional<Given> workspace = in.optional_output("workspace");
   if (purpose != Purpose::kPlan) {
@@ -75,8 +76,9 @@ nb::object finish_attention(Arguments& in, Purpose purpose, const Tensor& q, con
   }
   const std::optional<Schedule> schedule = in.choice<Schedule>("schedule", api::kScheduleNames);
   api::PlanCall call(q, k, third, options, schedule.value_or(Schedule::kAuto));
-  Tensor memory = workspace ? workspace->view
-                            : Tensor(nullptr, DType::kUInt8, {static_cast<int64_t>(call.workspace_bytes())}, q.device);
+  Tensor memory =
+      workspace ? workspace->view
+                : Tensor(nullptr, DType::kUInt8, {static_cast<int64_t>(call.workspace_bytes())}, q.device);
   const nb::object owner = workspace ? nb::borrow(workspace->object) : in.tensors().allocate(memory);
   const Plan plan = run_in_context(call, in.tensors(), to_workspace(memory, q.device),
                                    [&](const Context& context) { return call.make_plan(context); });
@@ -212,7 +214,8 @@ nb::object dropout_mask(const nb::args& values) {
   const Device device = in.tensor("like").device;
   DropoutMaskOptions options{.dropout = in.optional_real("dropout").value_or(0), .seed = in.seed()};
   Dims shape;
-  for (int64_t* first : {&options.first_request, &options.first_head, &options.first_query, &options.first_key}) {
+  for (int64_t* first :
+       {&options.first_request, &options.first_head, &options.first_query, &options.first_key}) {
     *first = in.integer("first");
     shape.push_back(in.integer("size"));
   }

@@ -77,7 +77,8 @@ std::optional<Tensor> view_quickly(const Kind& kind, const char* name, nb::handl
 }
 
 Dims to_dims(const char* name, nb::handle sizes) {
-  if (nb::len(sizes) > Dims::kMaxRank) fail(name, ": got ", nb::len(sizes), " axes; expected at most ", Dims::kMaxRank);
+  if (nb::len(sizes) > Dims::kMaxRank)
+    fail(name, ": got ", nb::len(sizes), " axes; expected at most ", Dims::kMaxRank);
   Dims dims;
   for (const nb::handle size : sizes) dims.push_back(nb::cast<int64_t>(size));
   return dims;
@@ -95,7 +96,8 @@ nb::object new_torch_tensor(const Kind& kind, nb::handle like, const Tensor& ten
   static const nb::handle method = interned("new_empty");
   static const nb::handle keywords = nb::make_tuple(interned("dtype")).release();
   const nb::object shape = to_tuple(tensor.shape);
-  const std::array arguments = {like.ptr(), shape.ptr(), kind.dtypes[static_cast<size_t>(tensor.dtype)].ptr()};
+  const std::array arguments = {like.ptr(), shape.ptr(),
+                                kind.dtypes[static_cast<size_t>(tensor.dtype)].ptr()};
   return checked(PyObject_VectorcallMethod(method.ptr(), arguments.data(), 2, keywords.ptr()));
 }
 
@@ -103,7 +105,7 @@ nb::object new_torch_tensor(const Kind& kind, nb::handle like, const Tensor& ten
 
 bool is_tensor(nb::handle object) { return kind_of(object) != nullptr; }
 
-std::string type_name(nb::handle object) { return nb::str(object.type().attr("__name__")).c_str(); }
+std::string class_name(nb::handle object) { return nb::str(object.type().attr("__name__")).c_str(); }
 
 Device device_from_index(int index) { return index < 0 ? Device{} : Device{DeviceKind::kCuda, index}; }
 
@@ -120,7 +122,8 @@ Tensor read_description(const char* name, nb::handle description) {
 Tensor Tensors::view(const char* name, nb::handle object, Access access) {
   const Kind* const kind = kind_of(object);
   if (kind == nullptr) {
-    fail<TypeError>(name, ": got ", type_name(object), "; expected a PyTorch tensor, a NumPy array or a DLPack tensor");
+    fail<TypeError>(name, ": got ", class_name(object),
+                    "; expected a PyTorch tensor, a NumPy array or a DLPack tensor");
   }
   if (kind_ == nullptr) {
     kind_ = kind;
@@ -140,7 +143,8 @@ Tensor Tensors::view(const char* name, nb::handle object, Access access) {
     is_writable = imported.is_writable;
     keep_alive(description);
   }
-  if (access == Access::kWrite && !is_writable) fail(name, ": got a read-only tensor; expected a writable one");
+  if (access == Access::kWrite && !is_writable)
+    fail(name, ": got a read-only tensor; expected a writable one");
   return tensor;
 }
 
@@ -160,7 +164,8 @@ nb::object Tensors::allocate(Tensor& tensor) {
 }
 
 nb::object Tensors::hand_over(nb::object allocated) const {
-  return kind_->exchange != nullptr ? std::move(allocated) : kind_->python.attr("hand_over")(allocated, first_);
+  return kind_->exchange != nullptr ? std::move(allocated)
+                                    : kind_->python.attr("hand_over")(allocated, first_);
 }
 
 Workspace Tensors::scratch(size_t bytes, Device device) {
@@ -170,7 +175,8 @@ Workspace Tensors::scratch(size_t bytes, Device device) {
     // No Python object is made. If it fails, the second try raises the framework's own error.
     dlpack::View prototype = dlpack::to_view(tensor);
     dlpack::Versioned* allocated = nullptr;
-    if (kind_->exchange->allocate(&prototype, &allocated, nullptr, [](void*, const char*, const char*) {}) == 0) {
+    if (kind_->exchange->allocate(&prototype, &allocated, nullptr, [](void*, const char*, const char*) {}) ==
+        0) {
       scratch_.reset(allocated);
       return {static_cast<char*>(allocated->view.data) + allocated->view.byte_offset, bytes};
     }

@@ -18,7 +18,7 @@ namespace nb = nanobind;
 struct Kind;
 
 bool is_tensor(nb::handle object);
-std::string type_name(nb::handle object);
+std::string class_name(nb::handle object);
 
 /// Python names a device by its index, the CPU being -1.
 Device device_from_index(int index);

@@ -11,8 +11,8 @@ namespace {
 /// A call that leaves the splits open takes its plan's.
 void require_planned(const char* name, int planned, int asked) {
   if (asked != 0 && asked != planned) {
-    fail("plan: got one made with ", name, " = ", planned > 0 ? text(planned) : "none", "; expected ", name, " = ",
-         asked);
+    fail("plan: got one made with ", name, " = ", planned > 0 ? text(planned) : "none", "; expected ", name,
+         " = ", asked);
   }
 }
 
@@ -80,7 +80,8 @@ void AttentionCall::prepare() {
     plan_offset_ = reserve(layout_.plan_bytes());
   }
   partials_offset_ = reserve(layout_.partial_bytes());
-  if (kernel_->scratch_bytes != nullptr) scratch_offset_ = reserve(kernel_->scratch_bytes(problem_, target()));
+  if (kernel_->scratch_bytes != nullptr)
+    scratch_offset_ = reserve(kernel_->scratch_bytes(problem_, target()));
 }
 
 void AttentionCall::launch(uint8_t* workspace) {

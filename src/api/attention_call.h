@@ -12,8 +12,10 @@ namespace foveal::api {
 /// What attention and planning share: the problem, its kernel and the layout of its plan.
 class PlannedCall : public Call {
  public:
-  PlannedCall(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v, const AttentionOptions& options);
-  PlannedCall(const Tensor& q, const Tensor& kv, const Tensor& indices, const SparseAttentionOptions& options);
+  PlannedCall(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
+              const AttentionOptions& options);
+  PlannedCall(const Tensor& q, const Tensor& kv, const Tensor& indices,
+              const SparseAttentionOptions& options);
 
  protected:
   void check_contents(HostCopies& copies) const override { api::check_contents(problem_, copies); }

@@ -25,12 +25,14 @@ core::AttentionProblem start_problem(Call& call, const Tensor& q, std::optional<
   return problem;
 }
 
-core::KvCache key_cache(const char* name, const Tensor& cache, CacheAxes axes, KvFormat format, const Tensor& q) {
+core::KvCache key_cache(const char* name, const Tensor& cache, CacheAxes axes, KvFormat format,
+                        const Tensor& q) {
   const core::KvCache view = cache_view(name, cache, axes, format);
   if (!view.is_packed()) require_type(name, cache.dtype, {q.dtype, DType::kFloat8E4m3});
   if (view.width != q.shape[-1]) {
-    fail(name, ": got rows of ", view.width, " elements", view.is_packed() ? text(" in kv_format ", format) : "",
-         "; expected ", q.shape[-1], ", the head size of q");
+    fail(name, ": got rows of ", view.width, " elements",
+         view.is_packed() ? text(" in kv_format ", format) : "", "; expected ", q.shape[-1],
+         ", the head size of q");
   }
   return view;
 }
@@ -86,7 +88,8 @@ void read_q_offset(Call& call, const NumberOrTensor<int64_t>& q_offset, core::Ba
 core::Visibility make_visibility(const AttentionOptions& options) {
   const Window window = options.window;
   if (window.left < -1 || window.right < -1) {
-    fail("window: got (", window.left, ", ", window.right, "); expected sides of 0 or more, or -1 for no bound");
+    fail("window: got (", window.left, ", ", window.right,
+         "); expected sides of 0 or more, or -1 for no bound");
   }
   const auto side = [](int64_t keys) {
     return keys < 0 ? core::Visibility::kUnbounded : std::min(keys, core::Visibility::kUnbounded);
@@ -99,7 +102,8 @@ struct ListNames {
   const char* lengths;
 };
 
-core::KvCache sparse_cache(Call& call, const char* name, const Tensor& cache, KvFormat format, const Tensor& q) {
+core::KvCache sparse_cache(Call& call, const char* name, const Tensor& cache, KvFormat format,
+                           const Tensor& q) {
   const CacheAxes axes = slotted_axes(name, call.input(name, cache));
   if (axes.heads(cache) != 1) {
     fail(name, ": got shape ", cache.shape, "; expected one KV head, [pages, page, 1, D]");
@@ -111,7 +115,8 @@ core::IndexLists index_lists(Call& call, const ListNames& names, const Tensor& i
                              const std::optional<Tensor>& lengths, const Tensor& q) {
   const int token_axes = q.rank() - 2;
   const Dims tokens = leading(q.shape, token_axes);
-  if (call.input(names.indices, indices).rank() != token_axes + 1 || leading(indices.shape, token_axes) != tokens) {
+  if (call.input(names.indices, indices).rank() != token_axes + 1 ||
+      leading(indices.shape, token_axes) != tokens) {
     fail(names.indices, ": got shape ", indices.shape, "; expected ", tokens, " like q, and then K");
   }
   core::IndexLists lists;
@@ -131,14 +136,15 @@ void read_extra_cache(Call& call, const Tensor& q, const SparseAttentionOptions&
   problem.extra_lists =
       index_lists(call, {"extra_indices", "extra_lengths"}, *options.extra_indices, options.extra_lengths, q);
   if (problem.extra_lists.count == 0) return;
-  const int64_t keys = core::round_up<int64_t>(problem.lists.count, core::kListAlignment) + problem.extra_lists.count;
+  const int64_t keys =
+      core::round_up<int64_t>(problem.lists.count, core::kListAlignment) + problem.extra_lists.count;
   problem.batch.max_keys = require_between("extra_indices", keys, 0, core::kMaxInt, " indices in both lists");
 }
 
 }  // namespace
 
-core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
-                                     const AttentionOptions& options) {
+core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& k,
+                                     const std::optional<Tensor>& v, const AttentionOptions& options) {
   core::AttentionProblem problem = start_problem(call, q, options.scale, options.sink);
   if (!options.cu_seqlens_q) require_rank("q", q, 4, 4, "[B, Sq, H, D], or [T, H, D] with cu_seqlens_q");
   const CacheAxes axes = dense_axes(call.input("k", k), options);
@@ -167,10 +173,12 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
     problem.scores.alibi_slopes =
         head_values(call, "alibi_slopes", *options.alibi_slopes, problem.heads, batch.requests);
   }
-  problem.scores.k_scale = cache_scale(call, "k_scale", options.k_scale, problem.k, problem.kv_heads, batch.requests);
-  problem.v_scale = problem.is_latent && std::holds_alternative<std::monostate>(options.v_scale)
-                        ? problem.scores.k_scale
-                        : cache_scale(call, "v_scale", options.v_scale, problem.v, problem.kv_heads, batch.requests);
+  problem.scores.k_scale =
+      cache_scale(call, "k_scale", options.k_scale, problem.k, problem.kv_heads, batch.requests);
+  problem.v_scale =
+      problem.is_latent && std::holds_alternative<std::monostate>(options.v_scale)
+          ? problem.scores.k_scale
+          : cache_scale(call, "v_scale", options.v_scale, problem.v, problem.kv_heads, batch.requests);
   problem.dropout = make_dropout(call, options.dropout, options.seed);
   problem.batch_invariant = options.batch_invariant;
   return problem;
@@ -190,7 +198,9 @@ core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor&
   if (options.extra_kv) {
     read_extra_cache(call, q, options, problem);
   } else if (options.extra_indices || options.extra_lengths || options.extra_kv_format != KvFormat::kPlain) {
-    fail("extra_kv: got none; expected a cache, since extra_indices, extra_lengths or extra_kv_format is given");
+    fail(
+        "extra_kv: got none; expected a cache, since extra_indices, extra_lengths or extra_kv_format is "
+        "given");
   }
   problem.batch_invariant = options.batch_invariant;
   return problem;

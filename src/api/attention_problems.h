@@ -8,8 +8,8 @@
 namespace foveal::api {
 
 /// Both leave `q` and the results unset.
-core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
-                                     const AttentionOptions& options);
+core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& k,
+                                     const std::optional<Tensor>& v, const AttentionOptions& options);
 core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor& kv, const Tensor& indices,
                                       const SparseAttentionOptions& options);
 

@@ -4,6 +4,7 @@
 
 #include "api/device.h"
 #include "api/messages.h"
+#include "api/pending.h"
 #include "api/settings.h"
 #include "cpu/backend.h"
 #include "cpu/parallel_for.h"
@@ -15,9 +16,7 @@ namespace {
 
 constexpr std::array kAttentionKernels = {
 #if FOVEAL_WITH_SM90
-    &cuda::sm90::kFewRows,
-    &cuda::sm90::kLatent,
-    &cuda::sm90::kDense,
+    &cuda::sm90::kFewRows,   &cuda::sm90::kLatent, &cuda::sm90::kDense,
 #endif
 #if FOVEAL_WITH_CUDA
     &cuda::sm80::kAttention,
@@ -82,10 +81,11 @@ const char* refusal_of(const Kernel& kernel, const Problem& problem, const core:
 }
 
 template <class Kernel, class Problem>
-const Kernel& choose(std::span<const Kernel* const> table, const Problem& problem, const core::Target& target) {
+const Kernel& choose(std::span<const Kernel* const> table, const Problem& problem,
+                     const core::Target& target) {
   const bool only_portable = target.device.kind == DeviceKind::kCuda && only_portable_kernels();
   const auto is_candidate = [&](const Kernel* kernel) {
-    return kernel->info.device == target.device.kind &&
+    return kernel != nullptr && kernel->info.device == target.device.kind &&
            (!only_portable || kernel->info.last_architecture == core::kMaxInt);
   };
   for (const Kernel* kernel : table) {
@@ -93,7 +93,8 @@ const Kernel& choose(std::span<const Kernel* const> table, const Problem& proble
   }
   std::string reasons;
   for (const Kernel* kernel : table) {
-    if (is_candidate(kernel)) reasons += text("\n  ", kernel->info.name, ": ", refusal_of(*kernel, problem, target));
+    if (is_candidate(kernel))
+      reasons += text("\n  ", kernel->info.name, ": ", refusal_of(*kernel, problem, target));
   }
   fail("no kernel takes this call on ", target.device,
        target.architecture > 0 ? text(" (sm_", target.architecture, ")") : "", reasons);
@@ -104,7 +105,8 @@ const Kernel& choose(std::span<const Kernel* const> table, const Problem& proble
 std::span<const core::AttentionKernel* const> attention_kernels() { return kAttentionKernels; }
 std::span<const core::IndexKernel* const> index_kernels() { return kIndexKernels; }
 
-const core::AttentionKernel& choose_kernel(const core::AttentionProblem& problem, const core::Target& target) {
+const core::AttentionKernel& choose_kernel(const core::AttentionProblem& problem,
+                                           const core::Target& target) {
   return choose(attention_kernels(), problem, target);
 }
 

@@ -43,7 +43,8 @@ Call::Call(const char* name, const Tensor& first) : device_(first.device) {
 
 void Call::require_sound(const char* name, const Tensor& tensor) const {
   if (tensor.device != device_) {
-    fail(name, ": got a tensor on device ", tensor.device, "; expected ", device_, ", like ", inputs_[0].name);
+    fail(name, ": got a tensor on device ", tensor.device, "; expected ", device_, ", like ",
+         inputs_[0].name);
   }
   if (std::any_of(tensor.shape.begin(), tensor.shape.end(), [](int64_t size) { return size < 0; })) {
     fail(name, ": got shape ", tensor.shape, "; expected no negative size");
@@ -150,7 +151,8 @@ const char* Call::kernel_name() {
 
 void Call::require_workspace(const Workspace& workspace) {
   const size_t needed = workspace_bytes();
-  if (workspace.bytes < needed) fail("workspace: got ", workspace.bytes, " bytes; expected at least ", needed);
+  if (workspace.bytes < needed)
+    fail("workspace: got ", workspace.bytes, " bytes; expected at least ", needed);
   const Tensor used(workspace.data, DType::kUInt8, {static_cast<int64_t>(needed)}, device_);
   require_memory("workspace", used);
   require_apart("workspace", used);
@@ -177,7 +179,8 @@ void Call::run(const Context& context) {
 
   std::optional<Buffer> own;
   void* memory = context.workspace ? context.workspace->data : nullptr;
-  if (!context.workspace && reserved_bytes_ > 0) memory = own.emplace(device_, reserved_bytes_, context.stream).data();
+  if (!context.workspace && reserved_bytes_ > 0)
+    memory = own.emplace(device_, reserved_bytes_, context.stream).data();
   uint8_t* const start = address_of(memory);
   launch(start + (-reinterpret_cast<uintptr_t>(start) & (kScratchAlignment - 1)));
 }

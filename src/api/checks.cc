@@ -44,7 +44,8 @@ float require_positive(const char* name, double value) {
 }
 
 void require_rank(const char* name, const Tensor& tensor, int low, int high, const char* forms) {
-  if (tensor.rank() < low || tensor.rank() > high) fail(name, ": got shape ", tensor.shape, "; expected ", forms);
+  if (tensor.rank() < low || tensor.rank() > high)
+    fail(name, ": got shape ", tensor.shape, "; expected ", forms);
 }
 
 void require_shape(const char* name, const Tensor& tensor, const Dims& shape) {

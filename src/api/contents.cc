@@ -35,8 +35,9 @@ void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& cop
     const core::IndexArray& offsets = batch.cu_seqlens_k;
     const int64_t room = offsets.present() ? offsets(request + 1) - offsets(request) : batch.max_keys;
     if (batch.seqlens_k(request) > room) {
-      fail("seqlens_k: got length ", batch.seqlens_k(request), " for request ", request, "; expected at most ",
-           room, ", which its ", batch.page_table.present() ? "page table" : "cache", " holds");
+      fail("seqlens_k: got length ", batch.seqlens_k(request), " for request ", request,
+           "; expected at most ", room, ", which its ", batch.page_table.present() ? "page table" : "cache",
+           " holds");
     }
   }
   for (int request = 0; request < batch.requests && batch.q_offsets.present(); ++request) {
@@ -49,7 +50,8 @@ void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& cop
 
 void check_pages(const core::Batch& batch, const core::KvCache& cache, int request, core::Range keys) {
   if (keys.empty()) return;
-  for (int entry = cache.page_size.quotient(keys.begin); entry <= cache.page_size.quotient(keys.end - 1); ++entry) {
+  for (int entry = cache.page_size.quotient(keys.begin); entry <= cache.page_size.quotient(keys.end - 1);
+       ++entry) {
     const int64_t page = batch.page_table(request, entry);
     if (page < 0 || page >= cache.pages) {
       fail("page_table: got page ", page, " at entry ", entry, " of request ", request,

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "api/messages.h"
+#include "api/pending.h"
 #include "api/settings.h"
 #include "cpu/backend.h"
 #include "cuda/device.h"
@@ -20,7 +21,8 @@ DeviceGuard::DeviceGuard(Device device) {
       fail<DeviceError>("device: got ", device, "; CUDA finds ", count, " devices",
                         count == 0 ? " (the NVIDIA driver may be missing or too old)" : "");
     }
-    if (const int previous = cuda::exchange_device(device.index); previous != device.index) previous_ = previous;
+    if (const int previous = cuda::exchange_device(device.index); previous != device.index)
+      previous_ = previous;
   } else {
     fail<DeviceError>("device: got ", device, "; expected cpu, since Foveal was built without CUDA");
   }
@@ -48,7 +50,7 @@ Buffer::Buffer(Device device, size_t bytes, std::optional<void*> stream)
   const DeviceGuard guard(device);
   if (bytes == 0) return;
   if (device.kind == DeviceKind::kCpu) {
-    data_ = operator new(bytes, std::align_val_t{kScratchAlignment});
+    data_ = operator new (bytes, std::align_val_t{kScratchAlignment});
   } else if constexpr (kWithCuda) {
     data_ = stream ? cuda::allocate_in_order(bytes, *stream) : cuda::allocate(bytes);
   }
@@ -57,7 +59,7 @@ Buffer::Buffer(Device device, size_t bytes, std::optional<void*> stream)
 Buffer::~Buffer() {
   if (data_ == nullptr) return;
   if (device_.kind == DeviceKind::kCpu) {
-    operator delete(data_, std::align_val_t{kScratchAlignment});
+    operator delete (data_, std::align_val_t{kScratchAlignment});
   } else if constexpr (kWithCuda) {
     try {
       const DeviceGuard guard(device_);

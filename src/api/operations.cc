@@ -33,8 +33,9 @@ Call& with(Call&& call, const std::optional<SparseAttentionResults>& results) {
 
 }  // namespace
 
-void sparse_attention(const Tensor& q, const Tensor& kv, const Tensor& indices, const SparseAttentionResults& results,
-                      const SparseAttentionOptions& options, const Context& context) {
+void sparse_attention(const Tensor& q, const Tensor& kv, const Tensor& indices,
+                      const SparseAttentionResults& results, const SparseAttentionOptions& options,
+                      const Context& context) {
   with(api::AttentionCall(q, kv, indices, options), results).run(context);
 }
 
@@ -50,18 +51,20 @@ const char* sparse_attention_kernel(const Tensor& q, const Tensor& kv, const Ten
   return with(api::AttentionCall(q, kv, indices, options), results).kernel_name();
 }
 
-void attention(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v, const AttentionResults& results,
-               const AttentionOptions& options, const Context& context) {
+void attention(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
+               const AttentionResults& results, const AttentionOptions& options, const Context& context) {
   with(api::AttentionCall(q, k, v, options), results).run(context);
 }
 
 size_t attention_workspace_size(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
-                                const std::optional<AttentionResults>& results, const AttentionOptions& options) {
+                                const std::optional<AttentionResults>& results,
+                                const AttentionOptions& options) {
   return with(api::AttentionCall(q, k, v, options), results).workspace_bytes();
 }
 
 const char* attention_kernel(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
-                             const std::optional<AttentionResults>& results, const AttentionOptions& options) {
+                             const std::optional<AttentionResults>& results,
+                             const AttentionOptions& options) {
   return with(api::AttentionCall(q, k, v, options), results).kernel_name();
 }
 
@@ -90,7 +93,8 @@ void merge(std::span<const Tensor> outs, std::span<const Tensor> lses, const Att
   with(api::MergeCall(outs, lses, options, results.out.dtype), results).run(context);
 }
 
-size_t merge_workspace_size(std::span<const Tensor> outs, std::span<const Tensor> lses, const MergeOptions& options) {
+size_t merge_workspace_size(std::span<const Tensor> outs, std::span<const Tensor> lses,
+                            const MergeOptions& options) {
   return api::MergeCall(outs, lses, options, {}).workspace_bytes();
 }
 
@@ -118,7 +122,8 @@ size_t index_scores_workspace_size(const Tensor& q, const Tensor& k, const Tenso
   return api::IndexCall(q, k, weights, options).workspace_bytes();
 }
 
-const char* index_scores_kernel(const Tensor& q, const Tensor& k, const Tensor& weights, const IndexOptions& options) {
+const char* index_scores_kernel(const Tensor& q, const Tensor& k, const Tensor& weights,
+                                const IndexOptions& options) {
   return api::IndexCall(q, k, weights, options).kernel_name();
 }
 
@@ -131,13 +136,13 @@ size_t top_k_workspace_size(const Tensor& scores, std::int64_t count, const TopK
   return api::TopKCall(scores, count, options).workspace_bytes();
 }
 
-void select_tokens(const Tensor& q, const Tensor& k, const Tensor& weights, std::int64_t count, const Tensor& indices,
-                   const SelectOptions& options, const Context& context) {
+void select_tokens(const Tensor& q, const Tensor& k, const Tensor& weights, std::int64_t count,
+                   const Tensor& indices, const SelectOptions& options, const Context& context) {
   with(api::IndexCall(q, k, weights, count, options), indices).run(context);
 }
 
-size_t select_tokens_workspace_size(const Tensor& q, const Tensor& k, const Tensor& weights, std::int64_t count,
-                                    const SelectOptions& options) {
+size_t select_tokens_workspace_size(const Tensor& q, const Tensor& k, const Tensor& weights,
+                                    std::int64_t count, const SelectOptions& options) {
   return api::IndexCall(q, k, weights, count, options).workspace_bytes();
 }
 

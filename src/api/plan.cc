@@ -41,8 +41,8 @@ void PlanShape::require_same(const PlanShape& call) const {
   for (size_t index = 0; index < properties_.size(); ++index) {
     const auto [name, value] = properties_[index];
     if (const int64_t expected = call.properties_[index].value; value != expected) {
-      fail("plan: got one made for other shapes or options, with ", name, " = ", value, "; expected ", name, " = ",
-           expected);
+      fail("plan: got one made for other shapes or options, with ", name, " = ", value, "; expected ", name,
+           " = ", expected);
     }
   }
 }
@@ -60,8 +60,8 @@ std::vector<PlanItem> Plan::items() const {
       const core::WorkItem& item = items[index];
       // Ragged padding is no request of the caller's.
       if (item.rows.empty() || item.request >= state_->requests) continue;
-      found.push_back(
-          {worker, item.request, item.kv_head, item.rows.begin, item.rows.end, item.keys.begin, item.keys.end});
+      found.push_back({worker, item.request, item.kv_head, item.rows.begin, item.rows.end, item.keys.begin,
+                       item.keys.end});
     }
   });
   return found;
@@ -69,8 +69,8 @@ std::vector<PlanItem> Plan::items() const {
 
 std::vector<std::int64_t> Plan::loads() const {
   std::vector<std::int64_t> found;
-  api::for_each_worker(*state_,
-                       [&](int, const core::WorkList& list, const core::WorkItem*) { found.push_back(list.load); });
+  api::for_each_worker(
+      *state_, [&](int, const core::WorkList& list, const core::WorkItem*) { found.push_back(list.load); });
   return found;
 }
 

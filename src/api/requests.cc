@@ -42,7 +42,8 @@ int count_query_tokens(const Tensor& q) {
   return require_count("q", q.shape, q.rank() - 2, "tokens");
 }
 
-core::Batch make_batch(Call& call, const Tensor& q, const Tensor& k, CacheAxes axes, const BatchTensors& tensors) {
+core::Batch make_batch(Call& call, const Tensor& q, const Tensor& k, CacheAxes axes,
+                       const BatchTensors& tensors) {
   core::Batch batch;
   read_queries(call, q, tensors.cu_seqlens_q, batch);
   batch.max_keys = static_cast<int>(axes.page_size(k));

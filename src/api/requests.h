@@ -25,7 +25,8 @@ struct BatchTensors {
 };
 
 /// A `q` of three axes without offsets is one request, and so is a `k` without pages or offsets.
-core::Batch make_batch(Call& call, const Tensor& q, const Tensor& k, CacheAxes axes, const BatchTensors& tensors);
+core::Batch make_batch(Call& call, const Tensor& q, const Tensor& k, CacheAxes axes,
+                       const BatchTensors& tensors);
 
 /// An fp32 tensor of shape `[heads]`, or, if `requests` is given, `[requests, heads]`.
 core::HeadValues head_values(Call& call, const char* name, const Tensor& tensor, int heads,

@@ -10,7 +10,8 @@ namespace {
 
 constexpr uint32_t kNoIndex = ~uint32_t{0};
 
-core::IndexArray by_token(Call& call, const char* name, const std::optional<Tensor>& tensor, const Dims& tokens) {
+core::IndexArray by_token(Call& call, const char* name, const std::optional<Tensor>& tensor,
+                          const Dims& tokens) {
   if (!tensor) return {};
   require_shape(name, call.input(name, *tensor), tokens);
   return token_indices(name, *tensor, tokens.rank());
@@ -19,7 +20,8 @@ core::IndexArray by_token(Call& call, const char* name, const std::optional<Tens
 CacheAxes index_axes(const Tensor& k, const IndexOptions& options) {
   if (options.page_table) {
     require_rank("k", k, 3, 4, "[pages, page, D], since page_table is given");
-    if (!options.seqlens_k && !options.lengths) fail("seqlens_k: got none; expected [B], since page_table is given");
+    if (!options.seqlens_k && !options.lengths)
+      fail("seqlens_k: got none; expected [B], since page_table is given");
   } else if (options.cu_seqlens_k) {
     require_rank("k", k, 2, 2, "[Tk, D], since cu_seqlens_k is given");
   } else {
@@ -60,14 +62,15 @@ core::IndexProblem index_problem(Call& call, const Tensor& q, const Tensor& k, c
   const CacheAxes axes = index_axes(call.input("k", k), options);
   problem.k = cache_view("k", k, axes, options.kv_format);
   if (!problem.k.is_packed() && k.dtype != DType::kFloat8E4m3) {
-    q.dtype == DType::kFloat8E4m3 ? require_query_type("k", k) : require_type("k", k.dtype, {q.dtype, DType::kFloat8E4m3});
+    q.dtype == DType::kFloat8E4m3 ? require_query_type("k", k)
+                                  : require_type("k", k.dtype, {q.dtype, DType::kFloat8E4m3});
   }
   if (problem.k.width != problem.dim) {
     fail("k: got rows of ", problem.k.width, " elements; expected ", problem.dim, ", the head size of q");
   }
   read_key_scale(call, options.k_scale, k, axes, problem);
-  problem.batch = make_batch(call, q, k, axes,
-                             {options.cu_seqlens_q, options.cu_seqlens_k, options.seqlens_k, options.page_table});
+  problem.batch = make_batch(
+      call, q, k, axes, {options.cu_seqlens_q, options.cu_seqlens_k, options.seqlens_k, options.page_table});
 
   const Dims tokens = leading(q.shape, q.rank() - 2);
   require_shape("weights", call.input("weights", weights), leading(q.shape, q.rank() - 1));

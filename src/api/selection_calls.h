@@ -12,7 +12,8 @@ namespace foveal::api {
 class IndexCall final : public Call {
  public:
   IndexCall(const Tensor& q, const Tensor& k, const Tensor& weights, const IndexOptions& options);
-  IndexCall(const Tensor& q, const Tensor& k, const Tensor& weights, int64_t count, const SelectOptions& options);
+  IndexCall(const Tensor& q, const Tensor& k, const Tensor& weights, int64_t count,
+            const SelectOptions& options);
 
  private:
   void prepare() override;

@@ -17,7 +17,8 @@ std::string_view setting(const char* name) {
 
 bool is_on(const char* name, std::string_view off, std::string_view on) {
   const std::string_view value = setting(name);
-  if (!value.empty() && value != off && value != on) fail(name, ": got '", value, "'; expected ", on, " or ", off);
+  if (!value.empty() && value != off && value != on)
+    fail(name, ": got '", value, "'; expected ", on, " or ", off);
   return value == on;
 }
 

@@ -6,6 +6,7 @@
 
 #include "api/backend.h"
 #include "api/device.h"
+#include "api/pending.h"
 #include "cpu/backend.h"
 #include "cuda/device.h"
 
@@ -41,8 +42,10 @@ std::vector<DeviceInfo> devices() {
 
 std::vector<KernelInfo> kernels() {
   std::vector<KernelInfo> found;
-  for (const auto* kernel : api::attention_kernels()) found.push_back(describe(kernel->info, "attention"));
-  for (const auto* kernel : api::index_kernels()) found.push_back(describe(kernel->info, "indexer"));
+  for (const auto* kernel : api::attention_kernels())
+    if (kernel != nullptr) found.push_back(describe(kernel->info, "attention"));
+  for (const auto* kernel : api::index_kernels())
+    if (kernel != nullptr) found.push_back(describe(kernel->info, "indexer"));
   return found;
 }
 

@@ -23,7 +23,8 @@ Tensor Tensor::operator[](std::int64_t index) const {
     api::fail("index: got ", index, "; expected an entry of the first axis of ", shape);
   }
   Tensor entry(data, dtype, {}, {}, device);
-  if (data != nullptr) entry.data = static_cast<char*>(data) + index * strides[0] * core::element_bytes(dtype);
+  if (data != nullptr)
+    entry.data = static_cast<char*>(data) + index * strides[0] * core::element_bytes(dtype);
   for (int axis = 1; axis < rank(); ++axis) {
     entry.shape.push_back(shape[axis]);
     entry.strides.push_back(strides[axis]);

@@ -25,7 +25,8 @@ core::TokenRows merge_rows(Call& call, const char* name, const Tensor& part, DTy
 }
 
 /// Leaves `rows` unset.
-core::CacheProblem cache_problem(Call& call, const Tensor& cache, const Tensor& slots, const CacheOptions& options) {
+core::CacheProblem cache_problem(Call& call, const Tensor& cache, const Tensor& slots,
+                                 const CacheOptions& options) {
   const CacheAxes axes = slotted_axes("cache", cache);
   require_rank("slots", call.input("slots", slots), 0, Dims::kMaxRank - 2, "at most 4 axes");
   core::CacheProblem problem;

@@ -28,14 +28,15 @@ Dims byte_strides(const Tensor& tensor) {
 }
 
 void require_packed_shape(const char* name, const Tensor& tensor, CacheAxes axes, KvFormat format) {
-  if (static_cast<size_t>(format) >= kFormatNames.size()) fail("kv_format: got ", format, "; expected a format");
+  if (static_cast<size_t>(format) >= kFormatNames.size())
+    fail("kv_format: got ", format, "; expected a format");
   const core::PackedLayout layout = core::packed_layout(format);
   if (tensor.dtype != DType::kUInt8 && tensor.dtype != DType::kFloat8E4m3) {
     fail<TypeError>(name, ": got ", tensor.dtype, "; expected uint8 or float8_e4m3fn for kv_format ", format);
   }
   if (tensor.shape[-1] != layout.token_bytes()) {
-    fail(name, ": got rows of ", tensor.shape[-1], " bytes; expected ", layout.token_bytes(), " for kv_format ",
-         format);
+    fail(name, ": got rows of ", tensor.shape[-1], " bytes; expected ", layout.token_bytes(),
+         " for kv_format ", format);
   }
   if (!layout.scales_follow_page) return;
   if (!axes.has_pages) {
@@ -62,7 +63,8 @@ int64_t joint_stride(const char* name, const Tensor& tensor, int axes) {
     if (tensor.shape[axis] == 1) continue;
     if (count == 1) stride = tensor.strides[axis];
     if (tensor.strides[axis] != stride * count) {
-      fail(name, ": got strides ", tensor.strides, "; expected its first ", axes, " axes to be evenly spaced");
+      fail(name, ": got strides ", tensor.strides, "; expected its first ", axes,
+           " axes to be evenly spaced");
     }
     count *= tensor.shape[axis];
   }
@@ -116,7 +118,8 @@ bool needs_copy(const Tensor& q) {
 core::TokenRows query_layout(const Tensor& q) {
   if (!needs_copy(q)) return token_rows("q", q, q.rank() - 2, true);
   const auto width = core::round_up<int64_t>(q.shape[-1], kVectorBytes / core::element_bytes(q.dtype));
-  return token_rows("q", Tensor(nullptr, q.dtype, leading(q.shape, q.rank() - 1, {width})), q.rank() - 2, true);
+  return token_rows("q", Tensor(nullptr, q.dtype, leading(q.shape, q.rank() - 1, {width})), q.rank() - 2,
+                    true);
 }
 
 CacheAxes slotted_axes(const char* name, const Tensor& cache) {
@@ -132,7 +135,8 @@ core::KvCache cache_view(const char* name, const Tensor& tensor, CacheAxes axes,
   } else if (tensor.dtype == DType::kUInt8) {
     fail<TypeError>(name, ": got uint8; expected a floating-point type, or a kv_format for these bytes");
   } else {
-    require_type(name, tensor.dtype, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4m3});
+    require_type(name, tensor.dtype,
+                 {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat8E4m3});
     require_between(name, tensor.shape[-1], 1, kMaxHeadSize, " elements a row (the head size)");
   }
   require_contiguous_rows(name, tensor);

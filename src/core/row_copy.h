@@ -1,4 +1,5 @@
-// Copying or filling rows at any strides: for queries that no kernel takes as they lie, and calls without keys.
+// Copying or filling rows at any strides: for queries that no kernel takes as they lie, and calls without
+// keys.
 #pragma once
 
 #include "core/arrays.h"

@@ -84,9 +84,9 @@ class Event {
 /// One warp a row.
 __global__ void copy_rows_kernel(const __grid_constant__ core::RowCopy copy) {
   ptx::wait_for_previous_kernel();
-  const int64_t first = blockIdx.x * kCopyWarps + threadIdx.x / ptx::kWarpSize;
+  const int64_t first = blockIdx.x * kCopyWarps + threadIdx.x / kWarpSize;
   for (int64_t row = first; row < copy.rows(); row += gridDim.x * kCopyWarps) {
-    copy.write(row, static_cast<int>(threadIdx.x % ptx::kWarpSize), ptx::kWarpSize);
+    copy.write(row, lane_index(), kWarpSize);
   }
 }
 
@@ -132,7 +132,7 @@ void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
 void copy_rows(const core::RowCopy& copy, const core::Target& target) {
   const auto blocks = static_cast<unsigned>(core::lesser<int64_t>(
       core::ceil_div<int64_t>(copy.rows(), kCopyWarps), target.processors * kCopyBlocksPerProcessor));
-  launch<copy_rows_kernel>({blocks, kCopyWarps * ptx::kWarpSize}, target, copy);
+  launch<copy_rows_kernel>({blocks, kCopyWarps * kWarpSize}, target, copy);
 }
 
 void synchronize() { check(cudaDeviceSynchronize(), "cudaDeviceSynchronize"); }
