@@ -170,7 +170,11 @@ class Planner {
     unit.piece = within / bands % unit.pieces;
     unit.first_head = within / bands / unit.pieces * layout_.head_lanes;
     const Range band{unit.first_row, unit.first_row + lesser(band_rows(), rows - unit.first_row)};
-    unit.keys = pieces.keys(unit.piece).intersect(keys_seen(unit.request, band));
+    // Clamped, not intersected: the pieces must still adjoin when the outer two stretch to new lengths.
+    const Range piece = pieces.keys(unit.piece);
+    const Range seen = keys_seen(unit.request, band);
+    unit.keys = {clamp_to_int(piece.begin, seen.begin, seen.end),
+                 clamp_to_int(piece.end, seen.begin, seen.end)};
     return unit;
   }
 
