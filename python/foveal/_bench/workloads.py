@@ -69,7 +69,8 @@ class AttentionWorkload(Workload):
     arrays: Arrays
 
     def plan(self, schedule: str = "auto", **options: Any) -> foveal.Plan:
-        return foveal.plan(*self.args, **self.options, **options, schedule=schedule)
+        q, k, third = self.args
+        return foveal.plan(q, k, third, schedule=schedule, **self.options, **options)
 
     def call(self, schedule: str = "auto", **options: Any) -> Call:
         """The plan is made here, since an engine makes one for all its layers."""
@@ -182,7 +183,8 @@ class DenseWorkload(AttentionWorkload):
             at = np.s_[None, first + begin : first + end, heads]
 
         keys: Any = np.s_[this_request, :, one_head]
-        options = {"causal": shape.causal, "q_offset": shape.keys[request] - shape.queries[request] + begin}
+        position = shape.keys[request] - shape.queries[request] + begin
+        options: dict[str, Any] = {"causal": shape.causal, "q_offset": position}
         if shape.page:
             keys = np.s_[:, :, one_head]
             options |= {name: self.options[name][this_request] for name in ("page_table", "seqlens_k")}

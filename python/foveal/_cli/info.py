@@ -56,7 +56,7 @@ def _devices() -> Table:
             device.name,
             device.architecture,
             f"{device.processors} {'threads' if device.kind == 'cpu' else 'multiprocessors'}",
-            f"{device.memory_bytes / 2**30:.0f} GiB",
+            f"{device.memory_bytes / 2**30:.0f} GiB" if device.memory_bytes else "",
         ]
         for device in foveal.devices()
     ]

@@ -61,7 +61,8 @@ def _shape(arguments: Namespace) -> Dense:
     queries *= len(keys) // len(queries)
     if arguments.latent:
         return Dense(queries, keys, arguments.heads, 1, 576, LATENT_VALUE_DIM, page=64, latent=True)
-    return Dense(queries, keys, arguments.heads, arguments.kv_heads, *[arguments.head_size] * 2, page=16)
+    size = arguments.head_size
+    return Dense(queries, keys, arguments.heads, arguments.kv_heads, size, size, page=16)
 
 
 def _draw(plan: foveal.Plan, title: list[str]) -> Picture:
