@@ -1,0 +1,7 @@
+#include "cuda/sm80/attention_kernel.cuh"
+
+namespace foveal::cuda::sm80 {
+
+template decltype(launch_attention<DType::kBFloat16>) launch_attention<DType::kBFloat16>;
+
+}  // namespace foveal::cuda::sm80

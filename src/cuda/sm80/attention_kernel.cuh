@@ -1,0 +1,84 @@
+// Attention on any card from Ampere on. All warps load and all compute, with one barrier a buffer:
+//
+//   buffer n      wait, expand | barrier | scores, softmax | wait, expand | barrier | values
+//   buffer n - 1                         | refill ...
+//
+// docs/kernels/portable.md describes the schedule and the shapes.
+#pragma once
+
+#include <iterator>
+#include <utility>
+
+#include "cuda/launch.cuh"
+#include "cuda/sm80/attention_layout.cuh"
+#include "cuda/sm80/key_stream.cuh"
+#include "cuda/sm80/warp_rows.cuh"
+
+namespace foveal::cuda::sm80 {
+
+/// What is the same for all threads stays out of their registers.
+struct Control {
+  TileFacts facts;
+  StreamControl stream;
+  core::Range items;  ///< That are left.
+  bool is_done;
+};
+static_assert(sizeof(Control) <= kControlBytes);
+
+FOVEAL_DEVICE TileFacts study(const core::AttentionProblem& problem, const core::WorkItem& item) {
+  const core::Tile tile = core::resolve(problem, item);
+  if (tile.rows.empty() || tile.keys.empty()) return {tile};
+  return {tile, problem.visibility.keys_of_all(tile.request, problem.queries_of(tile.rows)),
+          problem.has_plain_scores() ? problem.scores.plain_scale(tile.request.index, tile.kv_head) : 1};
+}
+
+template <DType kType, int kShapeIndex>
+__global__ __launch_bounds__(kMostWarps* kWarpSize,
+                             1) void attention_kernel(const __grid_constant__ core::AttentionProblem problem,
+                                                      const __grid_constant__ core::PlanView plan,
+                                                      const __grid_constant__ core::Partials partials,
+                                                      const __grid_constant__ AttentionLayout layout) {
+  Control& control = dynamic_shared<Control>();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (threadIdx.x == 0) control.items = plan.lists[blockIdx.x].items;
+  while (true) {
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      control.is_done = control.items.empty();
+      if (!control.is_done) control.facts = study(problem, plan.items[control.items.begin++]);
+    }
+    __syncthreads();
+    if (control.is_done) return;
+    if (control.facts.tile.rows.empty()) continue;
+
+    KeyStream<kType, kShapeIndex> stream(problem, layout, control.facts.tile, control.stream);
+    WarpRows<kType, kShapeIndex> rows(problem, layout, control.facts);
+    while (true) {
+      stream.advance();
+      const BufferNote& note = stream.note();
+      if (note.is_end) break;
+      if (!rows.has_rows()) continue;
+      if (note.has_keys) rows.weigh(stream.buffer(), note);
+      if (note.has_values) rows.accumulate(stream.buffer());
+    }
+    if (rows.has_rows()) rows.finish(partials, stream.memory());
+  }
+}
+
+template <DType kType>
+void launch_attention(const core::AttentionProblem& problem, const core::PlanView& plan,
+                      const core::Partials& partials, const AttentionLayout& layout,
+                      const core::Target& target) {
+  const LaunchShape grid{static_cast<unsigned>(plan.workers), layout.warps * kWarpSize,
+                         static_cast<size_t>(layout.shared_bytes)};
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    ((kIndex == layout.shape
+          ? launch<attention_kernel<kType, kIndex>>(grid, target, problem, plan, partials, layout)
+          : void()),
+     ...);
+  }
+  (std::make_integer_sequence<int, std::size(kShapes)>());
+}
+
+}  // namespace foveal::cuda::sm80

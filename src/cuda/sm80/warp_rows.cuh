@@ -1,0 +1,258 @@
+// One warp's share of a tile: its query rows, their running softmax, and its columns of their output.
+#pragma once
+
+#include "cuda/ptx/mma.cuh"
+#include "cuda/ptx/sync.cuh"
+#include "cuda/sm80/key_stream.cuh"
+#include "cuda/tile/general_scores.cuh"
+#include "cuda/tile/row_softmax.cuh"
+#include "cuda/tile/row_store.cuh"
+
+namespace foveal::cuda::sm80 {
+
+/// A tile, and what follows from it for all its blocks of keys.
+struct TileFacts {
+  core::Tile tile;
+  core::Range unmasked;  ///< The keys that all rows see.
+  float scale;           ///< What the softmax multiplies scores by.
+};
+
+template <DType kType, int kShapeIndex>
+class WarpRows {
+  static constexpr Shape kShape = kShapes[kShapeIndex];
+  static constexpr int kKeys = kShape.key_block;
+  static constexpr int kFragments = kShape.row_fragments;
+  static constexpr int kColumnWarps = kShape.column_warps;
+  static constexpr int kQuerySteps = kShape.query_steps();
+  static constexpr int kRegisterSteps = kShape.register_steps;
+  static constexpr int kColumns = kShape.value_width / kColumnWarps;
+  static constexpr int kQueryBytes = kShape.query_bytes();
+  static constexpr int kExchangeBytes = kShape.exchange_bytes();
+  static constexpr int kWidth = kShape.width;
+
+  static constexpr int kKeySteps = kKeys / 16;
+  static constexpr int kPanelSteps = tile::kPanelColumns / 16;
+  /// Of a 16-byte vector in each lane.
+  static constexpr int kVectorBytes = kWarpSize * tile::kChunkBytes;
+
+  using Buffer = tile::Swizzled<kKeys>;
+  using Scores = float[kFragments][kKeys / 2];
+
+ public:
+  FOVEAL_DEVICE WarpRows(const core::AttentionProblem& problem, const AttentionLayout& layout,
+                         const TileFacts& facts)
+      : problem_(problem), layout_(layout), facts_(facts), tile_(facts.tile) {
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      load_queries(f);
+      tile::fill(sums_[f], 0);
+    }
+  }
+
+  /// A warp without rows only helps to load.
+  FOVEAL_DEVICE bool has_rows() const {
+    return row_warp() * kFragments * tile::kWarpRows < tile_.rows.size();
+  }
+
+  /// Turns a block of keys into weights.
+  FOVEAL_DEVICE void weigh(Buffer keys, const BufferNote& note) {
+    Scores scores;
+    multiply_keys(keys, scores);
+    if constexpr (kColumnWarps > 1) add_other_columns(scores[0]);
+    const bool is_plain = problem_.has_plain_scores();
+    if (!is_plain) [[unlikely]] {
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f)
+        tile::modify_scores(scores[f], problem_, tile_, first_row(f), note.first_key);
+    }
+    mask(scores, note);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      float rescale[2];
+      if (softmax_[f].update(scores[f], facts_.scale, rescale)) tile::scale_rows(sums_[f], rescale);
+      if (!is_plain) [[unlikely]]
+        tile::drop_weights(scores[f], problem_, tile_, first_row(f), note.first_key);
+#pragma unroll
+      for (int step = 0; step < kKeySteps; ++step)
+        tile::pack_fragment<kType>(weights_[f][step], scores[f], step);
+    }
+  }
+
+  /// Adds the values under the last weights. Columns past `value_dim` may gather anything; they are never
+  /// stored.
+  FOVEAL_DEVICE void accumulate(Buffer values) {
+    constexpr int kSureColumns = 128;
+    const SharedAddress own = values.from_panel(first_column() / tile::kPanelColumns).fragment(0, 0);
+#pragma unroll
+    for (int step = 0; step < kColumns / 16; ++step) {
+      if (16 * step == kSureColumns && kColumnWarps == 1 && problem_.value_dim <= kSureColumns) break;
+#pragma unroll
+      for (int key_step = 0; key_step < kKeySteps; ++key_step) {
+        uint32_t right[4];
+        ptx::load_matrices<true>(right, moved(own, key_step, step));
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) multiply(sums_[f] + 8 * step, weights_[f][key_step], right);
+      }
+    }
+  }
+
+  /// `staging` has `kStoreStagingBytes` for each warp.
+  FOVEAL_DEVICE void finish(const core::Partials& partials, SharedAddress staging) {
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      // Column warps store the same statistics.
+      float factors[2];
+      tile::finish_rows(problem_, partials, tile_, first_row(f), softmax_[f], factors);
+      tile::scale_rows(sums_[f], factors);
+      tile::store_rows<kType>(problem_, partials, tile_, first_row(f), first_column(), sums_[f],
+                              staging + warp() * tile::kStoreStagingBytes);
+    }
+  }
+
+ private:
+  static FOVEAL_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
+  static FOVEAL_DEVICE int row_warp() { return static_cast<int>(threadIdx.x / kWarpSize / kColumnWarps); }
+  static FOVEAL_DEVICE int column_warp() { return static_cast<int>(threadIdx.x / kWarpSize % kColumnWarps); }
+  static FOVEAL_DEVICE int first_column() { return column_warp() * kColumns; }
+
+  FOVEAL_DEVICE int first_row(int fragment) const {
+    return tile_.rows.begin + (row_warp() * kFragments + fragment) * tile::kWarpRows;
+  }
+
+  /// This lane's vector in an area that gives each warp `bytes`.
+  static FOVEAL_DEVICE SharedAddress own_vector(int offset, int warp, int bytes) {
+    return shared_address(&dynamic_shared<uint8_t>()) + offset + warp * bytes +
+           lane_index() * tile::kChunkBytes;
+  }
+
+  FOVEAL_DEVICE SharedAddress waiting_query(int fragment, int step) const {
+    return own_vector(layout_.queries_offset, warp(), kQueryBytes) +
+           ((step - kRegisterSteps) * kFragments + fragment) * kVectorBytes;
+  }
+
+  /// An address in a buffer, moved by steps of 16 keys and of 16 columns. The swizzle makes the latter an
+  /// XOR.
+  static FOVEAL_DEVICE SharedAddress moved(SharedAddress address, int key_step, int column_step) {
+    return (address ^ column_step % kPanelSteps * tile::kStepBytes) +
+           column_step / kPanelSteps * Buffer::kPanelBytes + key_step * 16 * tile::kLineBytes;
+  }
+
+  /// 16 x 16 times 16 x 16.
+  static FOVEAL_DEVICE void multiply(float* sums, const uint32_t (&left)[4], const uint32_t (&right)[4]) {
+    ptx::mma<kType>(sums, left, right[0], right[1]);
+    ptx::mma<kType>(sums + 4, left, right[2], right[3]);
+  }
+
+  /// Straight from global memory into the left operand's layout. Column warps take the steps in turn.
+  FOVEAL_DEVICE void load_queries(int fragment) {
+    const int first = 16 * column_warp() + tile::fragment_column(0);
+    const uint16_t* rows[2] = {};
+    int columns[2] = {};
+    uint32_t last[2] = {};  // A row of odd width ends in half a pair.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row(fragment) + tile::fragment_row(half);
+      if (!tile_.rows.contains(row)) continue;
+      const core::QueryRow query = problem_.query_row(tile_.request, tile_.kv_head, row);
+      rows[half] = reinterpret_cast<const uint16_t*>(problem_.q.row(query.token, query.head)) + first;
+      columns[half] = problem_.key_dim - first;
+      if (problem_.key_dim % 2 != 0) last[half] = rows[half][columns[half] - 1];
+    }
+#pragma unroll
+    for (int step = 0; step < kQuerySteps; ++step) {
+      uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int column = 16 * kColumnWarps * step + 8 * (i / 2);
+        pairs[i] = column + 1 == columns[i % 2] ? last[i % 2] : 0;
+        if (column + 1 < columns[i % 2]) pairs[i] = *reinterpret_cast<const uint32_t*>(rows[i % 2] + column);
+      }
+      if (step < kRegisterSteps) {
+        memcpy(queries_[fragment][step], pairs, sizeof(pairs));
+      } else {
+        ptx::store_shared(waiting_query(fragment, step), uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+      }
+    }
+  }
+
+  FOVEAL_DEVICE void multiply_keys(Buffer keys, Scores& scores) const {
+    // Sizes 192 and 512 end a panel early.
+    constexpr int kSureColumns = kWidth > 128 ? kWidth - tile::kPanelColumns : kWidth;
+    const int lane = lane_index();
+    const SharedAddress own = keys.chunk(lane % 8 + lane / 16 * 8, 2 * column_warp() + lane / 8 % 2);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) tile::fill(scores[f], 0);
+#pragma unroll
+    for (int step = 0; step < kQuerySteps; ++step) {
+      if (16 * kColumnWarps * step == kSureColumns && problem_.key_dim <= kSureColumns) break;
+      uint32_t left[kFragments][4];
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        if (step < kRegisterSteps) {
+          memcpy(left[f], queries_[f][step], sizeof(left[f]));
+        } else {
+          const auto pairs = ptx::load_shared<uint4>(waiting_query(f, step));
+          memcpy(left[f], &pairs, sizeof(left[f]));
+        }
+      }
+#pragma unroll
+      for (int key_step = 0; key_step < kKeySteps; ++key_step) {
+        uint32_t right[4];
+        ptx::load_matrices(right, moved(own, key_step, kColumnWarps * step));
+#pragma unroll
+        for (int f = 0; f < kFragments; ++f) multiply(scores[f] + 8 * key_step, left[f], right);
+      }
+    }
+  }
+
+  /// The sums form the same tree in every column warp, so all get the same bits and the same softmax.
+  FOVEAL_DEVICE void add_other_columns(float (&scores)[kKeys / 2]) const {
+    static_assert(kFragments == 1 && kColumnWarps <= 4);
+    const auto vector = [&](int partner, int i) {
+      return own_vector(layout_.exchange_offset, warp() ^ partner, kExchangeBytes) + i / 4 * kVectorBytes;
+    };
+    const auto add = [](float4 a, float4 b) { return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; };
+    const auto own = [&](int i) { return float4{scores[i], scores[i + 1], scores[i + 2], scores[i + 3]}; };
+    const auto other = [&](int partner, int i) { return ptx::load_shared<float4>(vector(partner, i)); };
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; i += 4) ptx::store_shared(vector(0, i), own(i));
+    ptx::sync_threads(1 + row_warp(), kColumnWarps * kWarpSize);
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; i += 4) {
+      float4 sum = add(own(i), other(1, i));
+      if constexpr (kColumnWarps == 4) sum = add(sum, add(other(2, i), other(3, i)));
+      memcpy(scores + i, &sum, sizeof(sum));
+    }
+  }
+
+  FOVEAL_DEVICE void mask(Scores& scores, const BufferNote& note) const {
+    if (note.first_key < facts_.unmasked.begin || note.first_key > facts_.unmasked.end - kKeys) [[unlikely]] {
+#pragma unroll
+      for (int row = 0; row < 2 * kFragments; ++row) {
+        tile::mask_row(scores[row / 2], row % 2, note.first_key,
+                       tile::visible_keys(problem_, tile_, first_row(row / 2) + tile::fragment_row(row % 2)));
+      }
+    }
+    if (note.present == KeyStream<kType, kShapeIndex>::kAllPresent) [[likely]]
+      return;
+    const uint64_t present = note.present >> tile::fragment_column(0);
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        if ((present >> (8 * (i / 4) + i % 2) & 1) == 0) scores[f][i] = -core::kInfinity;
+      }
+    }
+  }
+
+  const core::AttentionProblem& problem_;
+  const AttentionLayout& layout_;
+  const TileFacts& facts_;
+  const core::Tile& tile_;
+  uint32_t queries_[kFragments][core::greater(kRegisterSteps, 1)][4];
+  uint32_t weights_[kFragments][kKeySteps][4] = {};
+  float sums_[kFragments][kColumns / 2];
+  tile::RowSoftmax softmax_[kFragments];
+};
+
+}  // namespace foveal::cuda::sm80
