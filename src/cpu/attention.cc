@@ -1,0 +1,126 @@
+// The CPU's attention kernel: how its work is planned and dealt to threads, and how pieces are merged.
+#include <algorithm>
+
+#include "cpu/backend.h"
+#include "cpu/parallel_for.h"
+#include "cpu/tile_runner.h"
+
+namespace foveal::cpu {
+namespace {
+
+/// Threads take lists as they become free, which makes up for unequal cores and for tiles of unequal rows.
+constexpr int kListsPerThread = 4;
+/// With so few rows to a KV head, a call is bound by reading memory.
+constexpr int kDecodeRows = 32;
+
+int64_t mean_rows(const core::AttentionProblem& problem) {
+  return core::ceil_div<int64_t>(problem.batch.tokens, std::max(problem.batch.requests, 1)) *
+         problem.group.value();
+}
+
+/// How many neighbouring lists a thread runs side by side: in decoding, one for each KV head.
+int lists_together(const core::AttentionProblem& problem) {
+  const bool tokens_are_outermost = problem.k.head_stride < problem.k.row_stride;
+  return tokens_are_outermost && mean_rows(problem) <= kDecodeRows ? problem.kv_heads : 1;
+}
+
+const char* refusal(const core::AttentionProblem& /*problem*/, const core::Target& /*target*/) {
+  return nullptr;
+}
+
+core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& target) {
+  const int together = lists_together(problem);
+  // Smaller tiles need less room for partial results, but can change a long request's bits.
+  const bool small_tiles = mean_rows(problem) <= kDecodeRows && !problem.batch_invariant;
+  return {.tile_rows = small_tiles ? kDecodeRows : largest_tile(problem),
+          .key_block = core::kListAlignment,
+          .workers = together * (target.processors > 1 ? target.processors * kListsPerThread : 1),
+          .item_cost = 1,
+          .split_cost = 1,
+          .least_piece = 4,
+          .invariant_piece = 1024,
+          .schedule = together > 1 ? Schedule::kPerHead : Schedule::kPersistent};
+}
+
+size_t thread_bytes(const core::AttentionProblem& problem) {
+  return scratch_bytes_of<TileRunner>(problem, core::Partials{});
+}
+
+size_t scratch_bytes(const core::AttentionProblem& problem, const core::Target& target) {
+  return thread_bytes(problem) * static_cast<size_t>(target.processors);
+}
+
+/// Takes the first item of every list, then the second, and so on.
+void run_lists(const core::AttentionProblem& problem, const core::PlanView& plan, core::Range workers,
+               TileRunner& runner) {
+  int longest = 0;
+  for (int worker = workers.begin; worker < workers.end; ++worker) {
+    longest = std::max(longest, plan.lists[worker].items.size());
+  }
+  for (int step = 0; step < longest; ++step) {
+    for (int worker = workers.begin; worker < workers.end; ++worker) {
+      const core::Range items = plan.lists[worker].items;
+      if (step < items.size()) runner.add(core::resolve(problem, plan.items[items.begin + step]));
+    }
+  }
+  runner.flush();
+}
+
+void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
+         void* memory, const core::Target& target) {
+  int workers = plan.workers;  // Small calls leave the last lists empty, and need not wake other threads.
+  while (workers > 0 && plan.lists[workers - 1].items.empty()) --workers;
+  const int together = lists_together(problem);
+  const size_t share = thread_bytes(problem);
+  parallel_for(target.processors, core::ceil_div(workers, together), 1, [&](int64_t index, int thread) {
+    Scratch scratch(memory, share * static_cast<size_t>(thread));
+    TileRunner runner(scratch, problem, partials);
+    const int first = static_cast<int>(index) * together;
+    run_lists(problem, plan, {first, std::min(first + together, workers)}, runner);
+  });
+}
+
+/// Adds the pieces in their order.
+void merge_row(const core::AttentionProblem& problem, const core::Partials& partials,
+               const core::MergeItem& item, const core::Request& request, int row) {
+  const auto partial_row = [&](int piece) {
+    return item.partial_row + int64_t{piece} * item.rows.size() + (row - item.rows.begin);
+  };
+  core::SoftmaxState joint;
+  for (int piece = 0; piece < item.pieces; ++piece) joint.merge(partials.states[partial_row(piece)]);
+  float sums[kMaxRowWidth];
+  std::fill_n(sums, problem.value_dim, 0.0F);
+  for (int piece = 0; piece < item.pieces; ++piece) {
+    const core::SoftmaxState& state = partials.states[partial_row(piece)];
+    if (state.sum == 0) continue;
+    add_scaled_row(partials.row(partial_row(piece)), core::rescale_factor(state.max, joint.max),
+                   problem.value_dim, sums);
+  }
+  store_result(problem, request, item.kv_head, row, joint, sums);
+}
+
+}  // namespace
+
+const core::AttentionKernel kAttention = {
+    .info = {"cpu/attention", "Every sparse and dense call, in fp32, bf16 or fp16", DeviceKind::kCpu, 0, 0},
+    .refusal = refusal,
+    .tiling = tiling,
+    .scratch_bytes = scratch_bytes,
+    .run = run};
+
+void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
+                    const core::Partials& partials, const core::Target& target) {
+  constexpr int64_t kFloatsWorthAThread = 1 << 16;
+  const int count = std::min(*plan.merge_count, plan.merge_capacity);
+  if (count == 0) return;
+  const int64_t floats = int64_t{plan.merges[0].rows.size()} * plan.merges[0].pieces * problem.value_dim;
+  const int64_t grain = kFloatsWorthAThread / std::max<int64_t>(floats, 1);
+  parallel_for(target.processors, count, grain, [&](int64_t index, int /*thread*/) {
+    const core::MergeItem& item = plan.merges[index];
+    const core::Request request = problem.request(item.request);
+    const core::Range rows = item.rows.intersect({0, request.queries * problem.group.value()});
+    for (int row = rows.begin; row < rows.end; ++row) merge_row(problem, partials, item, request, row);
+  });
+}
+
+}  // namespace foveal::cpu

@@ -1,0 +1,91 @@
+// A block of keys: where they lie, and their rows in a form that the products can read.
+#pragma once
+
+#include <algorithm>
+
+#include "core/kv_cache.h"
+#include "cpu/rows.h"
+#include "cpu/scratch.h"
+
+namespace foveal::cpu {
+
+inline constexpr int kMaxBlockKeys = 96;
+/// Floats that hold the scores of any panel against any block.
+inline constexpr int kBlockScores = kMaxBlockKeys * kMaxPitch;
+
+/// Keys in a block that is converted to fp32, by the floats in a key and its value. Both are multiples of
+/// every register tile; the smaller leaves room in L2 for the queries and their sums.
+inline int converted_block_keys(int floats) { return floats <= 512 ? kMaxBlockKeys : kMaxBlockKeys / 2; }
+
+/// Holds only keys that have a place.
+struct KeyBlock {
+  int count = 0;
+  int first_key = 0;  ///< The others follow it without a gap, except in an index list.
+  bool is_extra = false;
+  core::Place places[kMaxBlockKeys];
+
+  core::Range keys() const { return {first_key, first_key + count}; }
+
+  /// Takes up to `limit` keys from the front of `keys`. The block is empty only if none has a place.
+  template <class PlaceOf>
+  void gather(core::Range& keys, int limit, bool allows_gaps, const PlaceOf& place_of) {
+    int found = 0;
+    int key = keys.begin;
+    for (; key < keys.end && found < limit; ++key) {
+      const core::Place place = place_of(key);
+      if (place.exists()) {
+        if (found == 0) first_key = key;
+        places[found++] = place;
+      } else if (found > 0 && !allows_gaps) {
+        break;
+      }
+    }
+    count = found;
+    keys.begin = key;
+  }
+
+  /// Lists the rows of some heads, in the order of their addresses if tokens are outermost.
+  void prefetch(const core::KvCache& cache, const int* heads, int head_count, Prefetcher& prefetcher) const {
+    const core::PackedLayout layout = core::packed_layout(cache.format);
+    const int scales_apart = cache.is_packed() && layout.scales_follow_page ? layout.scale_bytes : 0;
+    const int bytes = cache.is_packed() ? layout.token_bytes() - scales_apart
+                                        : cache.width * core::element_bytes(cache.type);
+    for (int key = 0; key < count; ++key) {
+      for (int i = 0; i < head_count; ++i) {
+        prefetcher.add(cache.row(places[key], heads[i]), bytes);
+        if (scales_apart > 0) prefetcher.add(cache.scales(places[key], heads[i]), scales_apart);
+      }
+    }
+  }
+};
+
+/// Hands out the rows of one block at a time.
+class BlockReader {
+ public:
+  BlockReader(Scratch& scratch, int width, int most_keys)
+      : stride_(padded_stride(width)), converted_(scratch.take<float>(int64_t{most_keys} * stride_)) {}
+
+  /// Narrow panels read a plain cache where it lies; any other row is converted, and padded to whole vectors.
+  BlockRows read(const core::KvCache& cache, const KeyBlock& block, int head, bool for_wide_panels,
+                 DType rounding) {
+    const int padded_width = core::round_up(cache.width, routines().lanes);
+    if (!for_wide_panels && !cache.is_packed() && !cache.is_e4m3() && padded_width == cache.width) {
+      for (int key = 0; key < block.count; ++key) rows_[key] = cache.row(block.places[key], head);
+      return {rows_, block.count, cache.type};
+    }
+    float* row = converted_;
+    for (int key = 0; key < block.count; ++key, row += stride_) {
+      load_cache_row(cache, block.places[key], head, rounding, row);
+      std::fill(row + cache.width, row + padded_width, 0.0F);
+      rows_[key] = reinterpret_cast<const uint8_t*>(row);
+    }
+    return {rows_, block.count, DType::kFloat32};
+  }
+
+ private:
+  int stride_;
+  float* converted_;
+  const uint8_t* rows_[kMaxBlockKeys];
+};
+
+}  // namespace foveal::cpu

@@ -1,0 +1,37 @@
+// Rows of any type, format and alignment, to and from fp32, with the values of core/numbers.h.
+#pragma once
+
+#include "core/kv_cache.h"
+#include "cpu/routines.h"
+
+namespace foveal::cpu {
+
+/// The longest row.
+inline constexpr int kMaxRowWidth = 1024;
+
+/// From fp32, bf16, fp16 or e4m3.
+inline void load_row(const uint8_t* row, DType type, int count, float* values) {
+  routines().load_row(row, type, count, values);
+}
+
+/// `cache.width` elements. Those of a packed row are rounded to `rounding`; a plain e4m3 row gives its codes.
+inline void load_cache_row(const core::KvCache& cache, core::Place place, int head, DType rounding,
+                           float* values) {
+  if (cache.is_packed()) {
+    routines().load_packed_row(cache, place, head, rounding, values);
+  } else {
+    load_row(cache.row(place, head), cache.type, cache.width, values);
+  }
+}
+
+/// Stores `values * factor` as fp32, bf16 or fp16.
+inline void store_row(const float* values, float factor, int count, DType type, uint8_t* row) {
+  routines().store_row(values, factor, count, type, row);
+}
+
+/// sums += values * factor
+inline void add_scaled_row(const float* values, float factor, int count, float* sums) {
+  routines().add_scaled_row(values, factor, count, sums);
+}
+
+}  // namespace foveal::cpu

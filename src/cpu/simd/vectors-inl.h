@@ -1,0 +1,137 @@
+// Vectors of floats, and their conversions from and to the small types. Part of routines.cc.
+
+HWY_BEFORE_NAMESPACE();
+namespace foveal::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Floats = hn::ScalableTag<float>;
+using Words = hn::Rebind<uint32_t, Floats>;
+using Halves = hn::Rebind<uint16_t, Floats>;
+using Vector = hn::Vec<Floats>;
+
+constexpr int kLanes = static_cast<int>(hn::MaxLanes(Floats()));
+static_assert(4 <= kLanes && kLanes <= kMaxLanes);
+
+constexpr bool kHas32Registers = kLanes == 16 || HWY_ARCH_ARM_A64;
+/// Highway's emulation of fp16 loses infinities and doesn't round to nearest.
+constexpr bool kConvertsFp16 = kLanes > 4 || HWY_ARCH_ARM_A64;
+
+HWY_INLINE Vector splat(float value) { return hn::Set(Floats(), value); }
+HWY_INLINE Vector load(const float* address) { return hn::LoadU(Floats(), address); }
+HWY_INLINE void store(Vector vector, float* address) { hn::StoreU(vector, Floats(), address); }
+
+/// Through bytes, which may lie at any address.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> load_bytes(Tag tag, const uint8_t* address) {
+  return hn::BitCast(tag, hn::LoadU(hn::Repartition<uint8_t, Tag>(), address));
+}
+
+template <class Tag>
+HWY_INLINE void store_bytes(hn::Vec<Tag> vector, Tag /*tag*/, uint8_t* address) {
+  const hn::Repartition<uint8_t, Tag> bytes;
+  hn::StoreU(hn::BitCast(bytes, vector), bytes, address);
+}
+
+HWY_INLINE Vector from_fp16(hn::Vec<Halves> codes) {
+  if constexpr (kConvertsFp16) {
+    return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), codes));
+  }
+  uint16_t halves[kLanes];
+  float values[kLanes];
+  hn::StoreU(codes, Halves(), halves);
+  for (int i = 0; i < kLanes; ++i) values[i] = core::from_fp16(halves[i]);
+  return load(values);
+}
+
+HWY_INLINE hn::Vec<Halves> to_fp16(Vector vector) {
+  if constexpr (kConvertsFp16) {
+    return hn::BitCast(Halves(), hn::DemoteTo(hn::Rebind<hwy::float16_t, Floats>(), vector));
+  }
+  float values[kLanes];
+  uint16_t halves[kLanes];
+  store(vector, values);
+  for (int i = 0; i < kLanes; ++i) halves[i] = core::to_fp16(values[i]);
+  return hn::LoadU(Halves(), halves);
+}
+
+/// An e4m3 code, moved into the fields of fp16, is 256 times too small. Only NaN needs the exponent's top
+/// bit.
+HWY_INLINE Vector load_e4m3(const uint8_t* address) {
+  const hn::Rebind<int16_t, Floats> shorts;
+  const auto extended = hn::PromoteTo(shorts, load_bytes(hn::Rebind<int8_t, Floats>(), address));
+  const auto fields = hn::And(hn::ShiftLeft<7>(hn::BitCast(Halves(), extended)), hn::Set(Halves(), 0xBF80));
+  const auto nan_bit = hn::And(hn::Add(fields, hn::Set(Halves(), 0x0080)), hn::Set(Halves(), 0x4000));
+  return hn::Mul(from_fp16(hn::Or(fields, nan_bit)), splat(256));
+}
+
+/// The vector that starts at element `index` of `row`.
+template <DType kType>
+HWY_INLINE Vector load_as(const uint8_t* row, int64_t index) {
+  const uint8_t* const address = row + index * core::element_bytes(kType);
+  if constexpr (kType == DType::kBFloat16) {
+    return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), load_bytes(Halves(), address))));
+  } else if constexpr (kType == DType::kFloat16) {
+    return from_fp16(load_bytes(Halves(), address));
+  } else if constexpr (kType == DType::kFloat8E4m3) {
+    return load_e4m3(address);
+  } else {
+    return load_bytes(Floats(), address);
+  }
+}
+
+/// To nearest even.
+template <DType kType>
+HWY_INLINE Vector round_to(Vector vector) {
+  if constexpr (kType == DType::kBFloat16) {
+    const auto bits = hn::BitCast(Words(), vector);
+    const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
+    const auto raised = hn::Add(bits, hn::Add(odd, hn::Set(Words(), 0x7FFF)));
+    const Vector rounded = hn::BitCast(Floats(), hn::And(raised, hn::Set(Words(), 0xFFFF0000U)));
+    return hn::IfThenElse(hn::Eq(vector, vector), rounded, splat(core::not_a_number()));
+  } else if constexpr (kType == DType::kFloat16) {
+    return from_fp16(to_fp16(vector));
+  } else {
+    return vector;
+  }
+}
+
+template <DType kType>
+HWY_INLINE void store_as(Vector vector, uint8_t* row, int64_t index) {
+  uint8_t* const address = row + index * core::element_bytes(kType);
+  if constexpr (kType == DType::kBFloat16) {
+    // Signed, so that the saturating demotion changes nothing.
+    const hn::Rebind<int16_t, Floats> shorts;
+    const auto bits = hn::BitCast(hn::Rebind<int32_t, Floats>(), round_to<kType>(vector));
+    store_bytes(hn::DemoteTo(shorts, hn::ShiftRight<16>(bits)), shorts, address);
+  } else if constexpr (kType == DType::kFloat16) {
+    store_bytes(to_fp16(vector), Halves(), address);
+  } else {
+    store_bytes(vector, Floats(), address);
+  }
+}
+
+using Quad = hn::FixedTag<float, 4>;
+
+template <class Tag>
+HWY_INLINE hn::Vec<Quad> sum_of_quads(Tag /*tag*/, hn::Vec<Tag> vector) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return vector;
+  } else {
+    const hn::Half<Tag> half;
+    return sum_of_quads(half, hn::Add(hn::LowerHalf(half, vector), hn::UpperHalf(half, vector)));
+  }
+}
+
+/// Lane i is the sum of the lanes of `four[i]`.
+HWY_INLINE hn::Vec<Quad> sum_each(const Vector* four) {
+  const Floats tag;
+  const Vector even =
+      hn::Add(hn::InterleaveLower(tag, four[0], four[2]), hn::InterleaveUpper(tag, four[0], four[2]));
+  const Vector odd =
+      hn::Add(hn::InterleaveLower(tag, four[1], four[3]), hn::InterleaveUpper(tag, four[1], four[3]));
+  return sum_of_quads(tag, hn::Add(hn::InterleaveLower(tag, even, odd), hn::InterleaveUpper(tag, even, odd)));
+}
+
+}  // namespace foveal::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

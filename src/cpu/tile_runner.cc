@@ -1,0 +1,232 @@
+// for each block of keys       gather the next block's places, and list its rows for prefetching
+//   for each KV head           read the rows, converted to fp32 if many query rows share them
+//     for each panel of rows   scores -> modifier -> mask -> softmax -> dropout -> weighted values
+#include "cpu/tile_runner.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace foveal::cpu {
+namespace {
+
+using core::Range;
+
+/// Narrow panels go over a block several times, which must find it in L1.
+constexpr int kNarrowBlockKeys = 32;
+
+int converted_floats(const core::AttentionProblem& problem) {
+  return problem.key_dim + (problem.is_latent ? 0 : problem.value_dim);
+}
+
+bool operator==(Range a, Range b) { return a.begin == b.begin && a.end == b.end; }
+
+}  // namespace
+
+int largest_tile(const core::AttentionProblem& problem) {
+  return problem.key_dim + problem.value_dim <= 512 ? 256 : 128;
+}
+
+void store_result(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
+                  const core::SoftmaxState& state, const float* sums) {
+  const core::QueryRow query_row = problem.query_row(request, kv_head, row);
+  const core::RowResult result = problem.finish(state, request.index, kv_head, query_row.head);
+  uint8_t* const out = problem.out.row(query_row.token, query_row.head);
+  if (result.factor == 0) {
+    std::fill_n(out, problem.value_dim * core::element_bytes(problem.out.type), uint8_t{0});
+  } else {
+    store_row(sums, result.factor, problem.value_dim, problem.out.type, out);
+  }
+  problem.store_statistics(query_row, result);
+}
+
+TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
+                       const core::Partials& partials)
+    : problem_(problem),
+      partials_(partials),
+      capacity_(largest_tile(problem)),
+      converted_keys_(converted_block_keys(converted_floats(problem))),
+      queries_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.key_dim))),
+      sums_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.value_dim))),
+      scores_(scratch.take<float>(kBlockScores)),
+      panels_(scratch.take<Panel>(kMaxPanels)),
+      prefetcher_(scratch.take<Prefetcher>(1)),
+      keys_(scratch, problem.key_dim, converted_keys_),
+      values_(scratch, problem.value_dim, problem.is_latent ? 0 : converted_keys_) {}
+
+void TileRunner::add(const core::Tile& tile) {
+  if (tile.rows.empty()) return;
+  if (members_ > 0 && !can_join(tile)) flush();
+  if (members_ == 0) tile_ = tile;
+  kv_heads_[members_] = tile.kv_head;
+  partial_rows_[members_++] = tile.partial_row;
+}
+
+bool TileRunner::can_join(const core::Tile& tile) const {
+  const int members = members_ + 1;
+  return tile.request.index == tile_.request.index && tile.request.first_token == tile_.request.first_token &&
+         tile.rows == tile_.rows && tile.keys == tile_.keys && members <= kMaxHeads &&
+         members * cutter().count() <= kMaxPanels && members * cutter().padded_rows() <= capacity_;
+}
+
+void TileRunner::flush() {
+  if (members_ == 0) return;
+  start_panels();
+  KeyBlock blocks[2];
+  KeyBlock* current = &blocks[0];
+  KeyBlock* next = &blocks[1];
+  Range keys = tile_.keys;
+  for (gather(keys, *current); current->count > 0; std::swap(current, next)) {
+    gather(keys, *next);
+    prefetch(*next, current->count);
+    for (int member = 0; member < members_; ++member) attend(*current, member);
+  }
+  for (int member = 0; member < members_; ++member) {
+    for (int i = 0; i < cutter().count(); ++i) finish(panel_of(member, i), member);
+  }
+  members_ = 0;
+}
+
+void TileRunner::start_panels() {
+  const core::Request& request = tile_.request;
+  const PanelCutter cutter = this->cutter();
+  const int columns = core::round_up(problem_.value_dim, routines_.lanes);
+  const int stride = padded_stride(problem_.value_dim);
+  float* queries = queries_;
+  float* sums = sums_;
+  for (int member = 0; member < members_; ++member) {
+    for (int i = 0; i < cutter.count(); ++i) {
+      Panel& panel = panel_of(member, i);
+      panel.rows = {tile_.rows.begin + cutter.rows(i).begin, tile_.rows.begin + cutter.rows(i).end};
+      panel.keys_of_any = problem_.visibility.keys_of_any(request, problem_.queries_of(panel.rows));
+      panel.keys_of_all = problem_.visibility.keys_of_all(request, problem_.queries_of(panel.rows));
+
+      panel.queries = cutter.start(i, queries);
+      for (int row = 0; row < panel.rows.size(); ++row) {
+        const core::QueryRow own = problem_.query_row(request, kv_heads_[member], panel.rows.begin + row);
+        cutter.set_row(panel.queries, row, problem_.q.row(own.token, own.head), problem_.q.type,
+                       problem_.scores.of_row(request.index, kv_heads_[member], own.head).scale);
+      }
+
+      const int rows = std::min(panel.queries.pitch, core::round_up(panel.rows.size(), kNarrowPitch));
+      panel.sums = {sums, rows, columns, stride};
+      sums = std::fill_n(sums, rows * stride, 0.0F);
+      std::fill_n(panel.softmax.max, kMaxPitch, -core::kInfinity);
+      std::fill_n(panel.softmax.sum, kMaxPitch, 0.0F);
+    }
+  }
+}
+
+void TileRunner::gather(Range& keys, KeyBlock& block) const {
+  const core::Request& request = tile_.request;
+  const int limit = cutter().is_wide() ? converted_keys_ : kNarrowBlockKeys;
+  block.count = 0;
+  while (block.count == 0 && !keys.empty()) {
+    // A block comes from one cache.
+    block.is_extra = problem_.is_extra(request, keys.begin);
+    Range own = problem_.is_sparse && !block.is_extra ? keys.intersect({0, request.extra_begin}) : keys;
+    block.gather(own, limit, problem_.is_sparse, [&](int key) { return problem_.place(request, key); });
+    keys.begin = own.begin;
+  }
+}
+
+void TileRunner::prefetch(const KeyBlock& next, int current_keys) {
+  prefetcher_->clear();
+  next.prefetch(next.is_extra ? problem_.extra : problem_.k, kv_heads_, members_, *prefetcher_);
+  if (!problem_.is_latent) next.prefetch(problem_.v, kv_heads_, members_, *prefetcher_);
+  prefetcher_->spread_over(int64_t{current_keys} * members_ * cutter().padded_rows() *
+                           (problem_.key_dim + problem_.value_dim));
+}
+
+void TileRunner::attend(const KeyBlock& block, int member) {
+  const int kv_head = kv_heads_[member];
+  const bool wide = cutter().is_wide();
+  const DType rounding = problem_.q.type;
+  const BlockRows key_rows =
+      keys_.read(block.is_extra ? problem_.extra : problem_.k, block, kv_head, wide, rounding);
+  const BlockRows value_rows =
+      problem_.is_latent ? key_rows : values_.read(problem_.v, block, kv_head, wide, rounding);
+
+  const int panels = cutter().count();
+  for (int i = 0; i < panels; ++i) {
+    Panel& panel = panels_[member * panels + i];
+    const Range keys = block.keys().intersect(panel.keys_of_any);
+    if (keys.empty()) continue;
+    const Range part{keys.begin - block.first_key, keys.end - block.first_key};
+    const int pitch = panel.queries.pitch;
+
+    routines_.dot_products(panel.queries, key_rows.part(part), scores_, *prefetcher_);
+    if (problem_.scores.softcap != 0 || problem_.scores.alibi_slopes.is_tensor()) {
+      modify_scores(panel, kv_head, keys);
+    }
+    if (keys.intersect(panel.keys_of_all).size() < keys.size()) mask_scores(panel, keys);
+    routines_.update_softmax(scores_, keys.size(), pitch, panel.softmax);
+    if (problem_.dropout.enabled()) drop_weights(panel, kv_head, keys);
+    routines_.add_values(scores_, pitch, value_rows.part(part), panel.softmax.rescale, panel.sums,
+                         *prefetcher_);
+  }
+}
+
+void TileRunner::modify_scores(const Panel& panel, int kv_head, Range keys) {
+  const core::Request& request = tile_.request;
+  const int pitch = panel.queries.pitch;
+  PanelLanes slopes = {};
+  PanelLanes distances = {};
+  float cap = 0;
+  for (int row = 0; row < panel.rows.size(); ++row) {
+    const core::QueryRow own = problem_.query_row(request, kv_head, panel.rows.begin + row);
+    const core::RowScores modifier = problem_.scores.of_row(request.index, kv_head, own.head);
+    cap = modifier.cap;
+    int64_t distance = request.q_offset + own.query - keys.begin;
+    for (int lane = row; lane < std::max(pitch, routines_.lanes); lane += pitch, --distance) {
+      slopes[lane] = modifier.slope;
+      distances[lane] = static_cast<float>(distance);
+    }
+  }
+  routines_.modify_scores(scores_, keys.size(), pitch, cap, slopes, distances);
+}
+
+/// A panel spans few queries, so each row has few keys to hide.
+void TileRunner::mask_scores(const Panel& panel, Range keys) {
+  for (int row = 0; row < panel.rows.size(); ++row) {
+    const Range seen =
+        problem_.visibility.keys_of(tile_.request, problem_.group.quotient(panel.rows.begin + row));
+    for (const Range hidden : {keys.intersect({0, seen.begin}), keys.intersect({seen.end, core::kMaxInt})}) {
+      for (int key = hidden.begin; key < hidden.end; ++key) {
+        scores_[(key - keys.begin) * panel.queries.pitch + row] = -core::kInfinity;
+      }
+    }
+  }
+}
+
+void TileRunner::drop_weights(const Panel& panel, int kv_head, Range keys) {
+  for (int row = 0; row < panel.rows.size(); ++row) {
+    const core::QueryRow own = problem_.query_row(tile_.request, kv_head, panel.rows.begin + row);
+    uint32_t kept = 0;
+    for (int key = keys.begin; key < keys.end; ++key) {
+      if (key == keys.begin || key % 4 == 0) {
+        kept = problem_.dropout.kept_quad(tile_.request.index, own.head, own.query, key / 4);
+      }
+      scores_[(key - keys.begin) * panel.queries.pitch + row] *= static_cast<float>(kept >> (key % 4) & 1);
+    }
+  }
+}
+
+void TileRunner::finish(const Panel& panel, int member) const {
+  const int pitch = panel.queries.pitch;
+  const float* sums = panel.sums.data;
+  for (int row = 0; row < panel.rows.size(); ++row, sums += panel.sums.stride) {
+    core::SoftmaxState state{.max = panel.softmax.max[row], .sum = 0, .peak = panel.softmax.max[row]};
+    for (int lane = row; lane < std::max(pitch, routines_.lanes); lane += pitch) {
+      state.sum += panel.softmax.sum[lane];
+    }
+    if (partial_rows_[member] == core::WorkItem::kWhole) {
+      store_result(problem_, tile_.request, kv_heads_[member], panel.rows.begin + row, state, sums);
+    } else {
+      const int64_t partial_row = partial_rows_[member] + (panel.rows.begin - tile_.rows.begin) + row;
+      partials_.states[partial_row] = state;
+      std::copy_n(sums, problem_.value_dim, partials_.row(partial_row));
+    }
+  }
+}
+
+}  // namespace foveal::cpu

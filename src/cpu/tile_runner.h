@@ -1,0 +1,75 @@
+// One thread's attention: takes tiles, and leaves their results or partial results.
+#pragma once
+
+#include "core/attention_problem.h"
+#include "core/plan.h"
+#include "cpu/key_blocks.h"
+#include "cpu/panels.h"
+#include "cpu/scratch.h"
+
+namespace foveal::cpu {
+
+/// The most rows in a tile. It follows from the head sizes alone, so it is the same for every batch.
+int largest_tile(const core::AttentionProblem& problem);
+
+/// Writes a finished row and its statistics.
+void store_result(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
+                  const core::SoftmaxState& state, const float* sums);
+
+/// Tiles that differ only in their KV head run together, block by block. A token's heads lie side by side in
+/// most caches, so that reads memory in order.
+class TileRunner {
+ public:
+  TileRunner(Scratch& scratch, const core::AttentionProblem& problem, const core::Partials& partials);
+
+  /// May run the tiles that were added earlier.
+  void add(const core::Tile& tile);
+  /// Runs the tiles that are waiting.
+  void flush();
+
+ private:
+  static constexpr int kMaxPanels = 64;
+  static constexpr int kMaxHeads = 32;
+
+  struct Panel {
+    QueryPanel queries;
+    PanelSums sums;
+    PanelSoftmax softmax;
+    core::Range rows;
+    core::Range keys_of_any;
+    core::Range keys_of_all;
+  };
+
+  bool can_join(const core::Tile& tile) const;
+  Panel& panel_of(int member, int index) const { return panels_[member * cutter().count() + index]; }
+  PanelCutter cutter() const { return {tile_.rows.size(), problem_.key_dim}; }
+
+  void start_panels();
+  void gather(core::Range& keys, KeyBlock& block) const;
+  void prefetch(const KeyBlock& next, int current_keys);
+  void attend(const KeyBlock& block, int member);
+  void modify_scores(const Panel& panel, int kv_head, core::Range keys);
+  void mask_scores(const Panel& panel, core::Range keys);
+  void drop_weights(const Panel& panel, int kv_head, core::Range keys);
+  void finish(const Panel& panel, int member) const;
+
+  const core::AttentionProblem& problem_;
+  const core::Partials& partials_;
+  const Routines& routines_ = routines();
+  int capacity_;  ///< In rows, with their padding.
+  int converted_keys_;
+  float* queries_;
+  float* sums_;
+  float* scores_;
+  Panel* panels_;
+  Prefetcher* prefetcher_;
+  BlockReader keys_;
+  BlockReader values_;
+
+  core::Tile tile_{};  ///< The first of those that are waiting.
+  int members_ = 0;
+  int kv_heads_[kMaxHeads];
+  int64_t partial_rows_[kMaxHeads];
+};
+
+}  // namespace foveal::cpu
