@@ -50,9 +50,8 @@ class KeyStream {
         layout_(layout),
         tile_(tile),
         control_(control),
-        next_key_(tile.keys.begin / kKeys * kKeys),
-        next_position_(blockDim.x) {
-    fetch_entry(next_key_ + threadIdx.x);
+        next_key_(tile.keys.begin / kKeys * kKeys) {
+    fetch_entry(own_key());
     if (lane_index() < kMostBuffers) note(lane_index()) = {};
   }
 
@@ -99,6 +98,10 @@ class KeyStream {
     __syncwarp();
   }
 
+  /// Windows start at multiples of the number of threads, a power of two.
+  static FOVEAL_DEVICE uint32_t window_position(uint32_t key) { return key & (blockDim.x - 1); }
+  FOVEAL_DEVICE uint32_t own_key() const { return next_key_ - window_position(next_key_) + threadIdx.x; }
+
   /// A key past 2^31 turns negative, and so lies outside the tile.
   FOVEAL_DEVICE void fetch_entry(uint32_t key) {
     if (tile_.keys.contains(static_cast<int>(key)))
@@ -106,7 +109,7 @@ class KeyStream {
   }
 
   FOVEAL_DEVICE void open_window() {
-    const auto key = static_cast<int>(next_key_ + threadIdx.x);
+    const auto key = static_cast<int>(own_key());
     const core::Place place =
         tile_.keys.contains(key) ? problem_.place(tile_.request, key, entry_) : core::Place{};
     RowAddresses addresses{};
@@ -120,8 +123,7 @@ class KeyStream {
     __syncthreads();  // Others may still be skipping through the last window.
     table()[threadIdx.x] = addresses;
     if (lane_index() == 0) control_.present[threadIdx.x / kWarpSize] = present;
-    fetch_entry(next_key_ + blockDim.x + threadIdx.x);
-    next_position_ = 0;
+    fetch_entry(own_key() + blockDim.x);
     __syncthreads();
   }
 
@@ -132,14 +134,14 @@ class KeyStream {
   /// Moves past the next block that has any key.
   FOVEAL_DEVICE BufferNote next_block() {
     while (next_key_ < static_cast<uint32_t>(tile_.keys.end)) {
-      if (next_position_ == blockDim.x) open_window();
-      const uint32_t* const words = control_.present + next_position_ / kWarpSize;
+      const auto first_key = static_cast<int>(next_key_);
+      const uint32_t position = window_position(next_key_);
+      if (position == 0 || first_key <= tile_.keys.begin) open_window();
+      const uint32_t* const words = control_.present + position / kWarpSize;
       const uint64_t present = kKeys > kWarpSize
                                    ? uint64_t{words[1]} << kWarpSize | words[0]
-                                   : words[0] >> (next_position_ % kWarpSize / kKeys * kKeys) & kAllPresent;
-      const auto first_key = static_cast<int>(next_key_);
+                                   : words[0] >> (kKeys < kWarpSize ? position % kWarpSize : 0) & kAllPresent;
       next_key_ += kKeys;
-      next_position_ += kKeys;
       if (present != 0) return {present, first_key, true, problem_.is_latent};
     }
     return {.is_end = true};
@@ -158,7 +160,7 @@ class KeyStream {
 
   /// The keys or values of the last block that `next_block` gave.
   FOVEAL_DEVICE void load(const Source& source, tile::Swizzled<kKeys> target) const {
-    const RowAddresses* const rows = table() + (next_position_ - kKeys);
+    const RowAddresses* const rows = table() + window_position(next_key_ - kKeys);
     const auto elements = [&](int row) { return values_due_ ? rows[row].value_or_scales : rows[row].key; };
     const int columns = source.cache.width;
     if (!source.is_copied) {
@@ -240,7 +242,7 @@ class KeyStream {
   StreamControl& control_;
   core::IndexEntry entry_;  ///< Of this thread's key in the next window.
   uint32_t next_key_;
-  uint32_t next_position_;  ///< Of that key in the window.
+
   int current_ = 0;
   bool values_due_ = false;
 };
