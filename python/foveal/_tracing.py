@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# What `torch.export` and `make_fx` pass in place of tensors. Named, as PyTorch may not be installed.
+# What `make_fx` passes in place of tensors. Named, as PyTorch may not be installed.
 _STAND_INS = frozenset({"FakeTensor", "FunctionalTensor"})
 
 
@@ -18,7 +18,7 @@ def is_traced(tensor: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is None:
         return False
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_compiling():
         return True
     kind = type(tensor)
     if kind is torch.Tensor:
