@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
 def why_no_gpu():
     import foveal
 
-    if not any("cuda" in str(device) for device in foveal.devices()):
+    if not any(device.kind == "cuda" for device in foveal.devices()):
         return "no usable NVIDIA GPU, or a build without CUDA"
     try:
         import torch

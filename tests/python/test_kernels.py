@@ -43,7 +43,7 @@ def test_the_kernel_that_a_call_takes(device, route):
     expected = "cpu/" if device == "cpu" else ROUTES[route][0] if is_hopper() else "sm80"
     name = kernel_of(device, route_case(route))
     assert name.startswith(expected)
-    assert name in str(foveal.kernels())
+    assert name in [kernel.name for kernel in foveal.kernels()]
 
 
 @pytest.mark.gpu

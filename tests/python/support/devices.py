@@ -59,6 +59,6 @@ def is_hopper():
     """Whether tuned shapes are expected to reach the sm90 kernels."""
     import torch
 
-    built = any("sm90/" in str(kernel) for kernel in foveal.kernels())
+    built = any(kernel.name.startswith("sm90/") for kernel in foveal.kernels())
     held_back = os.environ.get("FOVEAL_KERNELS") == "portable" or "FOVEAL_MAX_SHARED_KB" in os.environ
     return built and not held_back and torch.cuda.get_device_capability() == (9, 0)

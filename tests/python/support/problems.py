@@ -239,7 +239,7 @@ def operation_of(case):
 
 _LATENT = {"latent": True, "dim": 576, "kv_heads": 1, "causal": True, "page_size": 64}
 
-# A small call for each kernel and each of its ways to the keys: name -> (Hopper's kernel, builder, arguments).
+# A small call for each kernel and each of its ways to the keys: (Hopper's kernel, builder, arguments).
 ROUTES = {
     "sparse-few": ("sm90/few_rows", sparse_case, {"heads": 16}),
     "sparse-many": ("sm90/latent", sparse_case, {"heads": 128}),
