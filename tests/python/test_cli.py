@@ -1,0 +1,99 @@
+"""The `foveal` command."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+import foveal
+from foveal import reference
+from foveal._cli import main
+
+pytestmark = pytest.mark.timeout(300)
+
+# A None in sys.modules makes the import fail.
+WITHOUT_TORCH = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('foveal', {}, '__main__')"
+
+
+def run_without_torch(*arguments):
+    command = [sys.executable, "-c", WITHOUT_TORCH, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_demo_tells_the_kernel_the_speed_and_the_error():
+    output = run_without_torch("demo")
+    assert re.search(r"kernel +(\S+)", output)[1] in {kernel.name for kernel in foveal.kernels()}
+    assert float(re.search(r"speed +([\d.]+) ms", output)[1]) > 0
+    assert 0 < float(re.search(r"L2 error (\S+)", output)[1]) <= 3e-3
+
+
+def test_selftest_reaches_every_kernel():
+    output = run_without_torch("selftest")
+    assert output.splitlines()[-1].startswith("PASSED")
+    narrowed = {"FOVEAL_KERNELS", "FOVEAL_MAX_SHARED_KB"} & set(os.environ)
+    assert narrowed or "unused" not in output
+
+
+def test_selftest_fails_when_results_differ(monkeypatch, capsys):
+    right = reference.sparse_attention
+    monkeypatch.setattr(reference, "sparse_attention", lambda *a, **k: right(*a, **k, scale=1))
+    before = dict(os.environ)
+    assert main(["selftest"]) == 1
+    assert capsys.readouterr().out.splitlines()[-1].startswith("FAILED")
+    assert dict(os.environ) == before
+
+
+def test_bench_runs_without_torch():
+    (row,) = json.loads(run_without_torch("bench", "cpu/sparse-h16", "--json"))["cases"]
+    assert (row["name"], row["failure"], row["peer"]) == ("cpu/sparse-h16", None, None)
+    assert row["tflops"] * row["time_us"] * 1e6 == pytest.approx(2 * 32 * 16 * 2048 * (576 + 512))
+
+
+def test_info(capsys):
+    assert main(["info", "--json"]) == 0
+    info = json.loads(capsys.readouterr().out)
+    assert info["cuda_architectures"] == foveal.cuda_architectures()
+    assert all(re.fullmatch(r"(sm|compute)_\d+a?", name) for name in info["cuda_architectures"])
+    assert "cpu" in [device["kind"] for device in info["devices"]]
+
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert info["kernels"]
+    assert all(entry["name"] in text for entry in info["kernels"] + info["devices"])
+
+
+@pytest.mark.parametrize("schedule", ["grid", "persistent", "per_head"])
+def test_plan_draws_every_key_once(schedule, tmp_path):
+    path = tmp_path / "plan.svg"
+    batch = ["--keys", "9000,2x100", "--heads", 4, "--kv-heads", 2]
+    output = run_without_torch("plan", *batch, "--threads", 6, "--schedule", schedule, "-o", path)
+    assert f"the {schedule} schedule" in output
+    drawn = [0, 0, 0]
+    for tooltip in ElementTree.parse(path).findall(".//{*}title"):
+        request, *_, begin, end = map(int, re.findall(r"\d+", tooltip.text))
+        drawn[request] += end - begin
+    assert drawn == [2 * 9000, 2 * 100, 2 * 100]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench nonsense", "no case matches 'nonsense'"),
+        ("bench cpu --plot chart.png", "must end in .svg"),
+        ("bench --load missing.json", "missing.json"),
+        ("plan indexer/prefill-32k", "is not a dense case"),
+        ("plan --keys 5,6,7 --queries 1,2", "--queries gives 2 requests, and --keys 3"),
+        ("plan --keys 5 --heads 3 --kv-heads 2", "heads"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(arguments.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
