@@ -1,0 +1,307 @@
+// Properties of every plan, on random batches, tilings, schedules and ways of splitting.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "core/plan_layout.h"
+
+namespace foveal::core {
+namespace {
+
+constexpr int kCases = 3000;
+
+IndexArray array_of(const std::vector<int32_t>& values) { return {values.data(), {1, 0, 0}}; }
+
+/// A random call and its plan. The plan's memory has just its size, so that a sanitizer sees any overrun.
+class RandomPlan {
+ public:
+  explicit RandomPlan(int seed) : random_(static_cast<uint32_t>(seed)) {
+    problem.kv_heads = pick({1, 1, 2, 3, 8});
+    problem.group = Divisor(pick({1, 2, 3, 8, 16}));
+    problem.value_dim = 6;
+    problem.is_sparse = between(0, 3) == 0;
+    problem.is_sparse ? draw_sparse() : draw_dense();
+    problem.heads = problem.kv_heads * problem.group.value();
+    problem.batch_invariant = between(0, 3) == 0;
+    tiling = {.tile_rows = pick({1, 4, 8, 24, 64}),
+              .key_block = problem.is_sparse ? kListAlignment : pick({1, 8, 32}),
+              .workers = pick({1, 2, 3, 4, 7, 12, 132}),
+              .item_cost = pick({1, 1, 4}),
+              .split_cost = pick({0, 2, 9}),
+              .slack_percent = pick({0, 10}),
+              .least_piece = pick({1, 1, 4}),
+              .invariant_piece = problem.is_sparse ? kListAlignment : pick({1, 32})};
+    options.schedule = static_cast<Schedule>(between(0, 3));
+    const int splitting = between(0, 3);
+    if (splitting == 0) options.splits = pick({1, 2, 5, kMaxSplits});
+    if (splitting == 1 && !problem.is_sparse) options.split_size = pick({3, 16, 50});
+  }
+
+  int between(int low, int high) { return std::uniform_int_distribution(low, high)(random_); }
+
+  void draw_lengths() {
+    for (int32_t& length : lengths) length = pick({-1, 0, between(0, 9), between(0, longest_), longest_});
+    for (int32_t& length : extra_lengths) length = between(-1, problem.extra_lists.count);
+  }
+
+  void plan() {
+    layout = lay_out_plan(problem, tiling, options);
+    memory_.assign(layout.plan_bytes(), 0xFF);
+    plan_on_host(problem, layout, memory_.data());
+    view = layout.view(memory_.data());
+  }
+
+  std::vector<WorkItem> items() const {
+    std::vector<WorkItem> all;
+    for (int worker = 0; worker < view.workers; ++worker) {
+      const Range list = view.lists[worker].items;
+      EXPECT_TRUE(0 <= list.begin && list.begin <= list.end &&
+                  list.end <= layout.lanes() * layout.items_per_lane());
+      all.insert(all.end(), view.items + list.begin, view.items + list.end);
+    }
+    return all;
+  }
+
+  AttentionProblem problem;
+  Tiling tiling;
+  PlanOptions options;
+  PlanLayout layout;
+  PlanView view;
+  std::vector<int32_t> offsets;
+  std::vector<int32_t> lengths;
+  std::vector<int32_t> extra_lengths;
+
+ private:
+  int pick(std::initializer_list<int> values) {
+    return values.begin()[between(0, static_cast<int>(values.size()) - 1)];
+  }
+
+  void draw_sparse() {
+    Batch& batch = problem.batch;
+    problem.kv_heads = batch.queries = 1;
+    batch.requests = batch.tokens = pick({1, 2, 9, 150});
+    longest_ = problem.lists.count = pick({1, 64, 300});
+    problem.extra_lists.count = pick({0, 0, 100});
+    batch.max_keys = round_up(longest_, kListAlignment) + problem.extra_lists.count;
+    lengths.resize(static_cast<size_t>(batch.requests));
+    extra_lengths = lengths;
+    problem.lists.lengths = array_of(lengths);  // Each token is a batch of its own.
+    problem.extra_lists.lengths = array_of(extra_lengths);
+    draw_lengths();
+  }
+
+  void draw_dense() {
+    Batch& batch = problem.batch;
+    batch.requests = pick({1, 2, 5, 11});
+    longest_ = batch.max_keys = pick({1, 40, 200});
+    if (between(0, 1) == 0) {
+      batch.queries = pick({1, 2, 7, 20});
+      batch.tokens = batch.requests * batch.queries;
+    } else {
+      offsets = {pick({0, 0, 2})};
+      for (int index = 0; index < batch.requests; ++index)
+        offsets.push_back(offsets.back() + pick({0, 1, 1, 3, 19}));
+      batch.tokens = std::max(offsets.back() + pick({0, 0, 3}), 1);
+      batch.cu_seqlens_q = array_of(offsets);
+    }
+    lengths.resize(static_cast<size_t>(batch.requests));
+    batch.seqlens_k = array_of(lengths);
+    batch.has_q_offset = between(0, 3) == 0;
+    batch.q_offset = between(-10, longest_ + 10);
+    if (between(0, 1) == 0) problem.visibility.right = pick({0, 0, 5});
+    if (between(0, 2) == 0) problem.visibility.left = pick({0, 7, 70});
+    draw_lengths();
+  }
+
+  std::mt19937 random_;
+  int longest_ = 0;
+  std::vector<uint8_t> memory_;
+};
+
+/// For each (token, head): the ranges of its visible keys that tiles take, by the partial row that gets each.
+using Pieces = std::vector<std::multimap<int64_t, Range>>;
+
+size_t index_of(const AttentionProblem& problem, QueryRow row) {
+  return static_cast<size_t>(row.token) * static_cast<size_t>(problem.heads) + static_cast<size_t>(row.head);
+}
+
+Pieces pieces_of_rows(const RandomPlan& plan) {
+  const AttentionProblem& problem = plan.problem;
+  Pieces pieces(index_of(problem, {0, problem.batch.tokens, 0}));
+  for (const WorkItem& item : plan.items()) {
+    const Tile tile = resolve(problem, item);
+    for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+      const QueryRow query = problem.query_row(tile.request, tile.kv_head, row);
+      pieces.at(index_of(problem, query))
+          .emplace(tile.is_whole() ? WorkItem::kWhole : tile.partial_row + row - item.rows.begin,
+                   problem.visibility.keys_of(tile.request, query.query).intersect(tile.keys));
+    }
+  }
+  return pieces;
+}
+
+/// For each (token, head): the partial rows that its merge reads.
+std::vector<std::vector<int64_t>> merged_rows(const RandomPlan& plan) {
+  const AttentionProblem& problem = plan.problem;
+  std::vector<std::vector<int64_t>> rows(index_of(problem, {0, problem.batch.tokens, 0}));
+  for (int index = 0; index < *plan.view.merge_count; ++index) {
+    const MergeItem& merge = plan.view.merges[index];
+    for (int row = 0; row < merge.rows.size(); ++row) {
+      const QueryRow query =
+          problem.query_row(problem.request(merge.request), merge.kv_head, merge.rows.begin + row);
+      for (int64_t piece = 0; piece < merge.pieces; ++piece) {
+        rows.at(index_of(problem, query)).push_back(merge.partial_row + piece * merge.rows.size() + row);
+      }
+    }
+  }
+  return rows;
+}
+
+void expect_inside_memory(const RandomPlan& plan) {
+  for (const WorkItem& item : plan.items()) {
+    ASSERT_TRUE(0 <= item.request && item.request < plan.layout.requests);
+    ASSERT_TRUE(0 <= item.kv_head && item.kv_head < plan.problem.kv_heads);
+    ASSERT_LE(item.rows.size(), plan.tiling.tile_rows);
+    const Tile tile = resolve(plan.problem, item);
+    if (tile.rows.empty()) continue;
+    ASSERT_LT(plan.problem.query_row(tile.request, tile.kv_head, tile.rows.end - 1).token,
+              plan.problem.batch.tokens);
+    ASSERT_TRUE(0 <= tile.keys.begin && tile.keys.end <= plan.problem.batch.max_keys);
+    if (tile.is_whole()) continue;
+    ASSERT_TRUE(0 <= item.partial_row && item.partial_row + item.rows.size() <= plan.layout.partial_capacity);
+  }
+}
+
+void expect_row_covered(const std::multimap<int64_t, Range>& pieces, const std::vector<int64_t>& merged,
+                        Range visible, std::set<int64_t>& used_partials) {
+  std::vector<int64_t> written;
+  int next_key = visible.begin;
+  for (const auto& [partial_row, keys] : pieces) {
+    written.push_back(partial_row);
+    ASSERT_TRUE(partial_row == WorkItem::kWhole || used_partials.insert(partial_row).second);
+    if (keys.empty()) continue;
+    ASSERT_EQ(keys.begin, next_key);
+    next_key = keys.end;
+  }
+  ASSERT_EQ(next_key, visible.end);
+  ASSERT_EQ(written, merged.empty() ? std::vector<int64_t>{WorkItem::kWhole} : merged);
+}
+
+/// Each row is written once, whole or by a merge of just its own pieces, which take each visible key once.
+void expect_exact_cover(const RandomPlan& plan) {
+  const AttentionProblem& problem = plan.problem;
+  ASSERT_NO_FATAL_FAILURE(expect_inside_memory(plan));
+  ASSERT_LE(*plan.view.merge_count, plan.view.merge_capacity);
+  const Pieces pieces = pieces_of_rows(plan);
+  const std::vector<std::vector<int64_t>> merged = merged_rows(plan);
+  std::set<int64_t> used_partials;
+  size_t rows = 0;
+  for (int index = 0; index < plan.layout.requests; ++index) {
+    const Request request = problem.request(index);
+    for (int query = 0; query < request.queries; ++query) {
+      for (int head = 0; head < problem.heads; ++head, ++rows) {
+        const size_t row = index_of(problem, {query, request.first_token + query, head});
+        expect_row_covered(pieces[row], merged[row], problem.visibility.keys_of(request, query),
+                           used_partials);
+        ASSERT_FALSE(testing::Test::HasFatalFailure()) << "request " << index << ", query " << query;
+      }
+    }
+  }
+  ASSERT_EQ(rows, pieces.size());
+}
+
+template <class Check>
+void for_random_plans(int cases, const Check& check) {
+  for (int seed = 0; seed < cases && !testing::Test::HasFailure(); ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    RandomPlan plan(seed);
+    check(plan);
+  }
+}
+
+TEST(Planner, CoversEachVisiblePairOnceEvenAfterLengthsChange) {
+  for_random_plans(kCases, [](RandomPlan& plan) {
+    plan.plan();
+    ASSERT_NO_FATAL_FAILURE(expect_exact_cover(plan));
+    plan.draw_lengths();
+    SCOPED_TRACE("with new lengths");
+    expect_exact_cover(plan);
+  });
+}
+
+TEST(Planner, BadOffsetsAndLengthsStayInsideMemory) {
+  for_random_plans(kCases, [](RandomPlan& plan) {
+    const std::vector<int32_t> wild = {-kMaxInt - 1, -1, 0, 1, plan.problem.batch.tokens, kMaxInt};
+    for (std::vector<int32_t>* values : {&plan.offsets, &plan.lengths}) {
+      for (int32_t& value : *values) {
+        if (plan.between(0, 1) == 0) value = wild[static_cast<size_t>(plan.between(0, 5))];
+      }
+    }
+    plan.plan();
+    expect_inside_memory(plan);
+    for (int index = 0; index < std::min(*plan.view.merge_count, plan.view.merge_capacity); ++index) {
+      const MergeItem& merge = plan.view.merges[index];
+      ASSERT_LE(merge.partial_row + int64_t{merge.pieces} * merge.rows.size(), plan.layout.partial_capacity);
+    }
+  });
+}
+
+TEST(Planner, InvariantPiecesDependOnTheirRequestAlone) {
+  const auto first_request_cuts = [](RandomPlan& plan) {
+    plan.plan();
+    const Pieces pieces = pieces_of_rows(plan);
+    const Request request = plan.problem.request(0);
+    std::vector<std::vector<int>> cuts;
+    for (int query = 0; query < request.queries; ++query) {
+      cuts.emplace_back();
+      for (const auto& [row, keys] :
+           pieces[index_of(plan.problem, {query, request.first_token + query, 0})]) {
+        cuts.back().push_back(keys.size());
+      }
+    }
+    return cuts;
+  };
+  for_random_plans(kCases / 4, [&](RandomPlan& plan) {
+    plan.problem.batch_invariant = true;
+    const auto among_others = first_request_cuts(plan);
+    std::fill(plan.lengths.begin() + 1, plan.lengths.end(), 0);
+    plan.tiling.workers = plan.between(1, 200);
+    plan.options.schedule = static_cast<Schedule>(plan.between(0, 3));
+    ASSERT_EQ(first_request_cuts(plan), among_others);
+  });
+}
+
+TEST(Planner, BalancesASkewedBatch) {
+  std::vector<int32_t> lengths(64);
+  for (int index = 0; index < 64; ++index) {
+    lengths[static_cast<size_t>(index)] = index % 16 == 0 ? 65536 : 128 + 977 * index % 1920;
+  }
+  AttentionProblem problem;
+  problem.batch.requests = problem.batch.tokens = 64;
+  problem.batch.queries = 1;
+  problem.batch.max_keys = 65536;
+  problem.batch.seqlens_k = array_of(lengths);
+  problem.heads = 16;
+  problem.group = Divisor(16);
+  const PlanLayout layout = lay_out_plan(problem, {.workers = 132}, {});
+  std::vector<uint8_t> memory(layout.plan_bytes());
+  plan_on_host(problem, layout, memory.data());
+
+  const PlanView view = layout.view(memory.data());
+  int64_t total = 0;
+  int64_t longest = 0;
+  for (int worker = 0; worker < view.workers; ++worker) {
+    total += view.lists[worker].load;
+    longest = std::max(longest, view.lists[worker].load);
+  }
+  EXPECT_GE(total, std::accumulate(lengths.begin(), lengths.end(), 0) / 64);
+  EXPECT_LE(longest, total / view.workers * 11 / 10);
+}
+
+}  // namespace
+}  // namespace foveal::core
