@@ -59,8 +59,7 @@ class WarpRows {
     Scores scores;
     multiply_keys(keys, scores);
     if constexpr (kColumnWarps > 1) add_other_columns(scores[0]);
-    const bool is_plain = problem_.has_plain_scores();
-    if (!is_plain) [[unlikely]] {
+    if (!problem_.has_plain_scores()) [[unlikely]] {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f)
         tile::modify_scores(scores[f], problem_, tile_, first_row(f), note.first_key);
@@ -70,12 +69,11 @@ class WarpRows {
     for (int f = 0; f < kFragments; ++f) {
       float rescale[2];
       if (softmax_[f].update(scores[f], facts_.scale, rescale)) tile::scale_rows(sums_[f], rescale);
-      if (!is_plain) [[unlikely]]
-        tile::drop_weights(scores[f], problem_, tile_, first_row(f), note.first_key);
 #pragma unroll
       for (int step = 0; step < kKeySteps; ++step)
         tile::pack_fragment<kType>(weights_[f][step], scores[f], step);
     }
+    if (problem_.dropout.enabled()) drop(note.first_key);
   }
 
   /// Adds the values under the last weights. Columns past `value_dim` may gather anything; they are never
@@ -241,6 +239,18 @@ class WarpRows {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         if ((present >> (8 * (i / 4) + i % 2) & 1) == 0) scores[f][i] = -core::kInfinity;
+      }
+    }
+  }
+
+  /// On the packed weights, which take half the registers.
+  FOVEAL_DEVICE void drop(int first_key) {
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const uint32_t kept = tile::kept_weights(problem_, tile_, first_row(f), first_key, kKeys / 2);
+#pragma unroll
+      for (int i = 0; i < kKeys / 2; ++i) {
+        if ((kept >> i & 1) == 0) weights_[f][i / 8][i / 2 % 4] &= i % 2 == 0 ? 0xFFFF0000 : 0x0000FFFF;
       }
     }
   }

@@ -37,38 +37,45 @@ FOVEAL_DEVICE void modify_scores(float (&scores)[kCount], const core::AttentionP
   }
 }
 
-/// Zeroes the dropped weights, if there is dropout. By the whole warp.
+/// Bit i says whether dropout keeps weight i of the lane's first `count`, at most 32. By the whole warp.
 ///
 /// Two neighbouring lanes hold four keys of two rows, so each draws one row's block for both.
-template <int kCount>
-FOVEAL_DEVICE void drop_weights(float (&weights)[kCount], const core::AttentionProblem& problem,
-                                const core::Tile& tile, int first_row, int first_key) {
-  if (!problem.dropout.enabled()) return;
-  constexpr int kAtOnce = 32;  // Weights whose bits fill a word.
+FOVEAL_DEVICE uint32_t kept_weights(const core::AttentionProblem& problem, const core::Tile& tile,
+                                    int first_row, int first_key, int count) {
   const int own_half = lane_index() % 2;
   const core::QueryRow row =
       problem.query_row(tile.request, tile.kv_head, first_row + fragment_row(own_half));
   const int shift = first_key & 3;
+  const int first_quad = (first_key >> 2) + lane_index() % 4 / 2;
+  uint32_t drawn = 0;  // Four bits for each eight columns.
+#pragma unroll 1
+  for (int octet = 0; octet < count / 4; ++octet) {
+    uint32_t bits = 0;
+#pragma unroll 1
+    for (int next = 0; next <= (shift != 0 ? 1 : 0); ++next) {
+      bits |=
+          problem.dropout.kept_quad(tile.request.index, row.head, row.query, first_quad + 2 * octet + next)
+          << 4 * next;
+    }
+    drawn |= (bits >> shift & 0xF) << 4 * octet;
+  }
+  const uint32_t other = __shfl_xor_sync(kAllLanes, drawn, 1);
+  return own_half == 0 ? (drawn & 0x33333333) | (other & 0x33333333) << 2
+                       : (other & 0xCCCCCCCC) >> 2 | (drawn & 0xCCCCCCCC);
+}
+
+/// Zeroes the dropped weights, if there is dropout. By the whole warp.
+template <int kCount>
+FOVEAL_DEVICE void drop_weights(float (&weights)[kCount], const core::AttentionProblem& problem,
+                                const core::Tile& tile, int first_row, int first_key) {
+  if (!problem.dropout.enabled()) return;
+  constexpr int kAtOnce = 32;
 #pragma unroll
   for (int first = 0; first < kCount; first += kAtOnce) {
-    const int first_quad = (first_key >> 2) + first / 2 + lane_index() % 4 / 2;
-    uint32_t drawn = 0;  // Four bits for each eight columns.
-#pragma unroll 1
-    for (int octet = 0; octet < core::lesser(kAtOnce, kCount - first) / 4; ++octet) {
-      uint32_t bits = 0;
-#pragma unroll 1
-      for (int next = 0; next <= (shift != 0 ? 1 : 0); ++next) {
-        bits |=
-            problem.dropout.kept_quad(tile.request.index, row.head, row.query, first_quad + 2 * octet + next)
-            << 4 * next;
-      }
-      drawn |= (bits >> shift & 0xF) << 4 * octet;
-    }
-    const uint32_t other = __shfl_xor_sync(kAllLanes, drawn, 1);
-    const uint32_t kept = own_half == 0 ? (drawn & 0x33333333) | (other & 0x33333333) << 2
-                                        : (other & 0xCCCCCCCC) >> 2 | (drawn & 0xCCCCCCCC);
+    const int count = kCount - first < kAtOnce ? kCount - first : kAtOnce;
+    const uint32_t kept = kept_weights(problem, tile, first_row, first_key + 2 * first, count);
 #pragma unroll
-    for (int i = 0; i < kAtOnce && first + i < kCount; ++i) {
+    for (int i = 0; i < count; ++i) {
       if ((kept >> i & 1) == 0) weights[first + i] = 0;
     }
   }
