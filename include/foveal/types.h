@@ -29,7 +29,7 @@ enum class KvFormat : std::uint8_t {
 enum class Schedule : std::uint8_t {
   kAuto,
   kGrid,        ///< One worker an item.
-  kPersistent,  ///< One worker a multiprocessor or thread, each with a balanced list.
+  kPersistent,  ///< A balanced list for each multiprocessor, or a few for each CPU thread.
   kPerHead,     ///< Balanced lists, repeated for each KV head.
 };
 

@@ -34,6 +34,18 @@ std::optional<Device> device_of(const View& view) {
   return {};
 }
 
+/// Points into `tensor`.
+View to_view(Tensor& tensor) {
+  return {.data = tensor.data,
+          .device_type = tensor.device.kind == DeviceKind::kCpu ? kCpu : kCuda,
+          .device_index = tensor.device.index,
+          .rank = tensor.rank(),
+          .dtype = kDataTypes[static_cast<size_t>(tensor.dtype)],
+          .shape = &tensor.shape[0],
+          .strides = &tensor.strides[0],
+          .byte_offset = 0};
+}
+
 struct Export {
   Managed managed;
   Tensor tensor;
@@ -84,17 +96,6 @@ Tensor to_tensor(const char* name, const View& view) {
   for (int axis = 0; axis < view.rank && view.strides != nullptr; ++axis)
     tensor.strides[axis] = view.strides[axis];
   return tensor;
-}
-
-View to_view(Tensor& tensor) {
-  return {.data = tensor.data,
-          .device_type = tensor.device.kind == DeviceKind::kCpu ? kCpu : kCuda,
-          .device_index = tensor.device.index,
-          .rank = tensor.rank(),
-          .dtype = kDataTypes[static_cast<size_t>(tensor.dtype)],
-          .shape = &tensor.shape[0],
-          .strides = &tensor.strides[0],
-          .byte_offset = 0};
 }
 
 Imported read_capsule(const char* name, nb::handle capsule) {

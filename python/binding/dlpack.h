@@ -67,8 +67,6 @@ const ExchangeApi* exchange_api(nanobind::handle capsule);
 bool is_supported(const View& view);
 /// Throws, naming the argument, unless it is.
 Tensor to_tensor(const char* name, const View& view);
-/// Points into `tensor`.
-View to_view(Tensor& tensor);
 
 struct Imported {
   const View* view;

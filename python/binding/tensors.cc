@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "api/messages.h"
+#include "dlpack.h"
 
 namespace foveal::binding {
 
@@ -12,6 +13,7 @@ struct Kind {
   nb::handle python;
   const dlpack::ExchangeApi* exchange = nullptr;  ///< Set for PyTorch 2.10 and later, like the rest.
   nb::handle is_grad_enabled;
+  std::array<nb::handle, 2> empty_strided;  ///< For the CPU and for CUDA.
   std::array<nb::handle, api::kDTypeNames.size()> dtypes;
 };
 
@@ -24,8 +26,6 @@ nb::object checked(PyObject* object) {
   return nb::steal(object);
 }
 
-nb::handle interned(const char* name) { return checked(PyUnicode_InternFromString(name)).release(); }
-
 nb::str to_str(std::string_view words) { return nb::str(words.data(), words.size()); }
 
 Kind find_kind(nb::handle type) {
@@ -36,6 +36,8 @@ Kind find_kind(nb::handle type) {
   if (kind.exchange != nullptr) {
     const nb::object torch = nb::module_::import_("torch");
     kind.is_grad_enabled = nb::getattr(torch, "is_grad_enabled").release();
+    kind.empty_strided = {nb::getattr(python, "empty_strided_cpu").release(),
+                          nb::getattr(python, "empty_strided_cuda").release()};
     for (size_t index = 0; index < kind.dtypes.size(); ++index) {
       kind.dtypes[index] = nb::getattr(torch, to_str(api::kDTypeNames[index])).release();
     }
@@ -57,7 +59,7 @@ const Kind* kind_of(nb::handle object) {
 }
 
 bool needs_gradient(const Kind& kind, nb::handle tensor) {
-  static const nb::handle name = interned("requires_grad");
+  static const nb::handle name = PyUnicode_InternFromString("requires_grad");
   return nb::getattr(tensor, name).ptr() == Py_True && kind.is_grad_enabled().ptr() == Py_True;
 }
 
@@ -92,13 +94,18 @@ nb::object to_tuple(const Dims& dims) {
   return tuple;
 }
 
-nb::object new_torch_tensor(const Kind& kind, nb::handle like, const Tensor& tensor) {
-  static const nb::handle method = interned("new_empty");
-  static const nb::handle keywords = nb::make_tuple(interned("dtype")).release();
-  const nb::object shape = to_tuple(tensor.shape);
-  const std::array arguments = {like.ptr(), shape.ptr(),
-                                kind.dtypes[static_cast<size_t>(tensor.dtype)].ptr()};
-  return checked(PyObject_VectorcallMethod(method.ptr(), arguments.data(), 2, keywords.ptr()));
+/// Gives no object if the Python kind has to make it.
+nb::object allocate_quickly(const Kind& kind, Tensor& tensor) {
+  const nb::handle empty = kind.empty_strided[tensor.device.kind == DeviceKind::kCpu ? 0 : 1];
+  if (!empty.is_valid() || empty.is_none()) return {};
+  nb::object object =
+      empty(to_tuple(tensor.shape), to_tuple(tensor.strides), kind.dtypes[static_cast<size_t>(tensor.dtype)]);
+  dlpack::View view{};
+  if (kind.exchange->view_of_object(object.ptr(), &view) != 0) throw nb::python_error();
+  const Tensor made = dlpack::to_tensor("out", view);
+  if (made.device != tensor.device) return {};  // It allocates on the current device.
+  tensor.data = made.data;
+  return object;
 }
 
 }  // namespace
@@ -149,13 +156,7 @@ Tensor Tensors::view(const char* name, nb::handle object, Access access) {
 }
 
 nb::object Tensors::allocate(Tensor& tensor) {
-  dlpack::View quick{};
-  if (kind_->exchange != nullptr) {
-    nb::object object = new_torch_tensor(*kind_, first_, tensor);
-    if (kind_->exchange->view_of_object(object.ptr(), &quick) != 0) throw nb::python_error();
-    tensor.data = static_cast<char*>(quick.data) + quick.byte_offset;
-    return object;
-  }
+  if (nb::object object = allocate_quickly(*kind_, tensor); object.is_valid()) return object;
   const int device = tensor.device.kind == DeviceKind::kCpu ? -1 : tensor.device.index;
   nb::object object = kind_->python.attr("empty")(
       to_tuple(tensor.shape), to_str(api::kDTypeNames[static_cast<size_t>(tensor.dtype)]), device);
@@ -171,16 +172,6 @@ nb::object Tensors::hand_over(nb::object allocated) const {
 Workspace Tensors::scratch(size_t bytes, Device device) {
   if (bytes == 0) return {};
   Tensor tensor(nullptr, DType::kUInt8, {static_cast<int64_t>(bytes)}, device);
-  if (kind_->exchange != nullptr) {
-    // No Python object is made. If it fails, the second try raises the framework's own error.
-    dlpack::View prototype = dlpack::to_view(tensor);
-    dlpack::Versioned* allocated = nullptr;
-    if (kind_->exchange->allocate(&prototype, &allocated, nullptr, [](void*, const char*, const char*) {}) ==
-        0) {
-      scratch_.reset(allocated);
-      return {static_cast<char*>(allocated->view.data) + allocated->view.byte_offset, bytes};
-    }
-  }
   keep_alive(allocate(tensor));
   return {tensor.data, bytes};
 }

@@ -4,10 +4,9 @@
 
 #include <nanobind/nanobind.h>
 
-#include <memory>
+#include <string>
 #include <vector>
 
-#include "dlpack.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 
@@ -44,14 +43,9 @@ class Tensors {
   void* stream(Device device) const;
 
  private:
-  struct Release {
-    void operator()(dlpack::Versioned* tensor) const { tensor->release(tensor); }
-  };
-
   nb::handle first_;
   const Kind* kind_ = nullptr;
   std::vector<nb::object> kept_;
-  std::unique_ptr<dlpack::Versioned, Release> scratch_;
 };
 
 }  // namespace foveal::binding

@@ -38,7 +38,9 @@ class Kind(ABC):
 class _NumPy(Kind):
     def describe(self, name: str, tensor: Tensor) -> View:
         size = tensor.itemsize or 1
-        if any(stride % size and count > 1 for stride, count in zip(tensor.strides, tensor.shape, strict=True)):
+        if any(
+            stride % size and count > 1 for stride, count in zip(tensor.strides, tensor.shape, strict=True)
+        ):
             raise ValueError(f"{name}: got byte strides {tensor.strides}; expected multiples of {size}")
         strides = tuple(stride // size for stride in tensor.strides)
         writable = tensor.flags.writeable
@@ -52,6 +54,10 @@ class _Torch(Kind):
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self.exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+        # What PyTorch's own compiled code allocates with, in a third of the time of `torch.empty`.
+        guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+        self.empty_strided_cpu = getattr(guards, "_empty_strided_cpu", None)
+        self.empty_strided_cuda = getattr(guards, "_empty_strided_cuda", None)
 
     def describe(self, name: str, tensor: Tensor) -> View:
         if tensor.requires_grad and self._torch.is_grad_enabled():

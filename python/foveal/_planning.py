@@ -28,7 +28,9 @@ def _all_arguments(operation: _Operation, *args: Any, **kwargs: Any) -> dict[str
     return bound.arguments
 
 
-def _ask(operation: _Operation, allowed: tuple[_Operation, ...], *args: Any, **kwargs: Any) -> tuple[int, str]:
+def _ask(
+    operation: _Operation, allowed: tuple[_Operation, ...], *args: Any, **kwargs: Any
+) -> tuple[int, str]:
     if operation not in allowed:
         names = ", ".join(f"foveal.{each.__name__}" for each in allowed)
         raise ValueError(f"operation: got {operation!r}; expected one of {names}")
@@ -44,8 +46,8 @@ def plan(q: Tensor, *args: Any, schedule: str = "auto", out: Plan | None = None,
     `indices` is given. On a GPU it runs on the current stream and can be captured in a graph.
 
     Args:
-        schedule: "grid" (one worker a tile), "persistent" (one worker a multiprocessor or thread, each with a
-            balanced list), "per_head" (balanced lists, repeated for each KV head) or "auto".
+        schedule: "grid" (one worker a tile), "persistent" (a balanced list for each multiprocessor, or a
+            few for each thread), "per_head" (balanced lists, repeated for each KV head) or "auto".
         out: An earlier plan for the same shapes and options, to plan again in its memory.
     """
     if out is not None and not isinstance(out, Plan):

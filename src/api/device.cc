@@ -6,7 +6,6 @@
 #include <new>
 
 #include "api/messages.h"
-#include "api/pending.h"
 #include "api/settings.h"
 #include "cpu/backend.h"
 #include "cuda/device.h"

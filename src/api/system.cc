@@ -6,7 +6,6 @@
 
 #include "api/backend.h"
 #include "api/device.h"
-#include "api/pending.h"
 #include "cpu/backend.h"
 #include "cuda/device.h"
 
