@@ -1,0 +1,1 @@
+"""Foveal inside other frameworks. Importing `foveal.integrations.transformers` registers it there."""

@@ -1,0 +1,63 @@
+"""The attention function."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import foveal
+from foveal._torch_batches import dropout_seed, token_pages
+from foveal.integrations.transformers._mask import Mask, checked_mask, refuse_options
+
+# What models pass that changes the result, and that `foveal.attention` has no counterpart of.
+_REFUSED = ("position_bias", "head_mask", "indices", "block_indices", "cu_seq_lens_q", "output_attentions")
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """Takes `[B, H, S, D]` and returns `[B, Sq, H, Dv]`, with no attention weights."""
+    refuse_options(**{name: kwargs.get(name) for name in _REFUSED})
+    if attention_mask is None:  # A layer that makes no mask, such as a vision encoder's.
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        attention_mask = Mask(causal, None if sliding_window is None else (sliding_window - 1,) * 2)
+    mask = checked_mask(attention_mask)
+
+    page_table = None
+    if mask.columns is None:
+        k, v = key.transpose(1, 2), value.transpose(1, 2)
+    else:
+        # One table serves both, so they must be laid out alike. Cached tensors already are.
+        keys = token_pages(key.contiguous().transpose(1, 2))
+        k, v = keys.pages, token_pages(value.contiguous().transpose(1, 2)).pages
+        page_table = keys.table(mask.columns)
+
+    out, _ = foveal.attention(
+        query.transpose(1, 2),
+        k,
+        v,
+        seqlens_k=mask.lengths,
+        page_table=page_table,
+        q_offset=mask.q_offset,
+        scale=scaling,
+        causal=mask.causal,
+        window=mask.window,
+        softcap=softcap,
+        sink=None if s_aux is None else s_aux.float(),
+        dropout=dropout,
+        seed=dropout_seed(query.device) if dropout != 0 else 0,
+    )
+    return out, None
