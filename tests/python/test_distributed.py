@@ -1,0 +1,146 @@
+"""`foveal.distributed` on Gloo ranks of this machine, against one process with the whole cache.
+
+Each rank runs this file as a script.
+"""
+
+import datetime
+import itertools
+import os
+import subprocess
+import sys
+
+import pytest
+
+import foveal
+
+torch = pytest.importorskip("torch")
+dist = pytest.importorskip("torch.distributed")
+distributed = pytest.importorskip("foveal.distributed")
+
+QUERIES, KEYS, PAGE = 6, [50, 23, 4], 4
+# Where each request's keys are cut. Of three ranks, the second has no keys at all.
+CUTS = {2: [[31], [23], [0]], 3: [[47, 47], [1, 1], [2, 2]]}
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+class Shard:
+    """One rank's keys, or without `rank` all keys, in a layout."""
+
+    def __init__(self, layout, ranks, rank=None):
+        bounds = [[0, *cuts, keys] for cuts, keys in zip(CUTS[ranks], KEYS, strict=True)]
+        self.runs = [
+            slice(own[0], own[-1]) if rank is None else slice(own[rank], own[rank + 1]) for own in bounds
+        ]
+        self.layout = layout
+        lengths = [run.stop - run.start for run in self.runs]
+        self.pages = -(-max(lengths) // PAGE)
+        self.options = {"seqlens_k": ints(lengths)}
+        if layout == "ragged":
+            self.options = {"cu_seqlens_k": ints([0, *itertools.accumulate(lengths)])}
+        elif layout == "paged":
+            self.options["page_table"] = torch.arange(3 * self.pages).flip(0).view(3, self.pages)
+
+    def of(self, cache):
+        parts = [rows[run] for rows, run in zip(cache, self.runs, strict=True)]
+        if self.layout == "ragged":
+            return torch.cat(parts)
+        padded = torch.full((3, self.pages * PAGE, *cache.shape[2:]), torch.nan)
+        for row, part in zip(padded, parts, strict=True):
+            row[: len(part)] = part
+        return (
+            padded if self.layout == "padded" else padded.view(3 * self.pages, PAGE, *cache.shape[2:]).flip(0)
+        )
+
+
+def queries_in(layout, *tensors):
+    if layout == "padded":
+        return tensors, {}
+    return [x.flatten(0, 1) for x in tensors], {"cu_seqlens_q": ints([1, 10, 11, 17])}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def check_dense(shard, whole):
+    (q,), ragged = queries_in(shard.layout, torch.randn(3, QUERIES, 4, 16))
+    k, v = torch.randn(2, 3, max(KEYS), 2, 16)
+    sink, slopes = torch.randn(4), torch.rand(4)
+    for options in [
+        {},
+        {"causal": True, "sink": sink},
+        {"causal": True, "window": (9, 0), "alibi_slopes": slopes, "softcap": 3.0, "sink": sink},
+        {"window": (4, 7), "alibi_slopes": slopes, "q_offset": ints([28, 0, -3])},
+        {"causal": True, "q_offset": 0},
+    ]:
+        actual = distributed.attention(q, shard.of(k), shard.of(v), **shard.options, **ragged, **options)
+        assert_close(
+            actual, foveal.attention(q, whole.of(k), whole.of(v), **whole.options, **ragged, **options)
+        )
+    with pytest.raises(ValueError, match="dropout"):
+        distributed.attention(q, shard.of(k), shard.of(v), **shard.options, **ragged, dropout=0.1)
+
+
+def check_sparse(shard, whole):
+    # Small whole numbers give exact scores and many ties. One token's scores are all NaN.
+    index_q, weights = (
+        torch.randint(-1, 2, (3, QUERIES, 2, 16)).float(),
+        torch.randint(-1, 2, (3, QUERIES, 2)).float(),
+    )
+    weights[0, 2] = torch.nan
+    per_query = torch.randn(3, QUERIES, 4, 32), index_q, weights, torch.randint(0, 51, (3, QUERIES))
+    (q, index_q, weights, lengths), ragged = queries_in(shard.layout, *per_query)
+    index_k, kv, sink = (
+        torch.randint(-1, 2, (3, max(KEYS), 16)).float(),
+        torch.randn(3, max(KEYS), 32),
+        torch.randn(4),
+    )
+
+    for count, options in [(8, ragged), (40, ragged), (1, ragged | {"lengths": lengths.clamp(max=4)})]:
+        own = (index_q, shard.of(index_k), weights, count)
+        every = (index_q, whole.of(index_k), weights, count)
+        shares = [None] * dist.get_world_size()
+        dist.all_gather_object(
+            shares, distributed.select_tokens(*own, **shard.options, **options, slots=False)
+        )
+        expected = foveal.select_tokens(*every, **whole.options, **options, slots=False)
+        for joined, right in zip(torch.cat(shares, -1).flatten(0, -2), expected.flatten(0, -2), strict=True):
+            assert joined[joined >= 0].tolist() == right[right >= 0].tolist()
+
+        slots = distributed.select_tokens(*own, **shard.options, **options)
+        actual = distributed.sparse_attention(q, shard.of(kv), slots, sink=sink)
+        slots = foveal.select_tokens(*every, **whole.options, **options)
+        assert_close(actual, foveal.sparse_attention(q, whole.of(kv), slots, sink=sink))
+
+
+def run_rank(rank, ranks, store):
+    limit = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", limit, ranks, rank)
+    torch.manual_seed(0)
+    distributed._SCORES_AT_ONCE = 200  # So that the queries are scored in several parts.
+    for layout, check in itertools.product(("padded", "ragged", "paged"), (check_dense, check_sparse)):
+        check(Shard(layout, ranks, rank), Shard(layout, ranks))
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("ranks", CUTS)
+def test_ranks_match_one_process(ranks, tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, __file__, str(rank), str(ranks), tmp_path / "store"], env=environment
+        )
+        for rank in range(ranks)
+    ]
+    try:
+        assert [process.wait(200) for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
