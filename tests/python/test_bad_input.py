@@ -224,11 +224,16 @@ def assert_works(device, name):
     assert not (fetch(call.get("out", call.get("cache"))) == 7).all()
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_wrong_shapes_types_and_options(device, subtests, name):
-    for error, change, words in FAULTS[name]:
-        with subtests.test(words):
-            assert_refused(device, name, error, change, words)
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        pytest.param(name, fault, id=f"{name}: {fault[2]}")
+        for name, faults in FAULTS.items()
+        for fault in faults
+    ],
+)
+def test_wrong_shapes_types_and_options(device, name, fault):
+    assert_refused(device, name, *fault)
     assert_works(device, name)
 
 

@@ -99,7 +99,7 @@ def test_ragged_keys_with_lengths(device, queries):
 
 @decode_and_prefill
 def test_tokens_outside_every_request_are_empty(device, queries):
-    case = dense_case(queries=[queries] * 3, keys=[100, 100], layout="ragged")
+    case = dense_case(queries=[queries, 2 * queries], keys=[100, 100], layout="ragged")
     out, lse = check(device, case | {"cu_seqlens_q": ints([1, queries, 2 * queries])})
     assert_exactly(out[2 * queries :], 0)
     assert_exactly(lse[0], -np.inf)

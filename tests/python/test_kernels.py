@@ -183,13 +183,14 @@ def test_invariance_in_a_batch_that_mixes_prefill_and_decode(device, route, quer
 @every_route
 def test_invariance_under_the_thread_count(torch, route):
     case = route_case(route, keys=[2500, 70], batch_invariant=True)
-    before, results = torch.get_num_threads(), []
+    before, results, workers = torch.get_num_threads(), [], []
     try:
         for threads in (1, 2, 5):
             torch.set_num_threads(threads)
-            assert len(foveal.plan(**case, schedule="persistent").loads) <= threads
+            workers.append(len(foveal.plan(**case, schedule="persistent").loads))
             results.append(run("cpu", operation_of(case), **case))
     finally:
         torch.set_num_threads(before)
+    assert workers[0] < workers[1] < workers[2]
     for result in results[1:]:
         assert_same_bits(result, results[0])

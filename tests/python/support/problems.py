@@ -73,7 +73,7 @@ class _KeyPlacement:
     """Slots for the keys that each request reads, and the arguments that say where they are."""
 
     def __init__(self, rng, layout, keys, read, page_size, index_type):
-        self.layout = layout
+        self.layout, self.requests = layout, len(keys)
         self.arguments = {"seqlens_k": ints(keys, index_type)}
         keys = [max(length, 0) for length in keys]
         if layout == "paged":
@@ -105,7 +105,11 @@ class _KeyPlacement:
     def cache(self, rows, kv_format=None):
         cache = poisoned((self.size, *rows.shape[1:]), rows.dtype)
         cache[self.slots] = rows
-        return cache if self.layout in ("ragged", "flat") else paginate(cache, self.page_size, kv_format)
+        if self.layout in ("ragged", "flat"):
+            return cache
+        if self.size == 0:
+            return cache.reshape(self.requests, self.page_size, *rows.shape[1:])
+        return paginate(cache, self.page_size, kv_format)
 
 
 def _token_arguments(queries, requests, index_type):
