@@ -1,6 +1,6 @@
 """Sparse, latent and dense attention kernels for language-model inference."""
 
-from foveal import _core
+from foveal import _core, reference
 from foveal._attention import attention, dropout_mask, merge, sparse_attention
 from foveal._cache import read_cache, write_cache
 from foveal._plan import Plan, PlanItem
@@ -25,18 +25,10 @@ __all__ = [
     "merge",
     "plan",
     "read_cache",
+    "reference",
     "select_tokens",
     "sparse_attention",
     "top_k",
     "workspace_size",
     "write_cache",
 ]
-
-
-def __getattr__(name: str) -> object:
-    """`foveal.reference` loads when it is first used."""
-    if name == "reference":
-        import importlib
-
-        return importlib.import_module("foveal.reference")
-    raise AttributeError(f"module 'foveal' has no attribute {name!r}")

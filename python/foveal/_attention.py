@@ -42,7 +42,7 @@ def sparse_attention(
 
     Args:
         q: `[T, H, D]` or `[B, Sq, H, D]`.
-        kv: `[N, D]`, `[pages, page, D]` or `[pages, page, 1, D]`. A row is the key, and starts with the value.
+        kv: `[N, D]`, `[pages, page, D]` or `[pages, page, 1, D]`. A row is the key; its start, the value.
         indices: `q.shape[:-2] + (K,)` slots. One outside the cache is skipped; a repeated one counts again.
         lengths: `q.shape[:-2]`: only the first so many indices of a token count.
         scale: Multiplies the dot products; `D ** -0.5` by default.
