@@ -1,7 +1,8 @@
-// What `foveal._device` builds its arrays and its timer from.
+// What `foveal._device` builds its arrays and its timer from, and the probes of `foveal selftest`.
 #include "api/device.h"
 #include "api/messages.h"
 #include "bindings.h"
+#include "cuda/backend.h"
 #include "cuda/device.h"
 #include "dlpack.h"
 #include "tensors.h"
@@ -22,6 +23,21 @@ void wait_for_default_stream(int index, [[maybe_unused]] uintptr_t stream) {
   if constexpr (api::kWithCuda) cuda::wait_for_default_stream(to_pointer(stream));
 }
 
+nb::list run_probes(int index) {
+  const Device device{DeviceKind::kCuda, index};
+  const api::DeviceGuard guard(device);
+  [[maybe_unused]] const core::Target target = api::target_of(device);
+  nb::list verdicts;
+  [[maybe_unused]] const auto add = [&](const std::vector<cuda::Probe>& probes) {
+    for (const cuda::Probe& probe : probes) verdicts.append(nb::make_tuple(probe.name, probe.passed));
+  };
+  if constexpr (api::kWithCuda) add(cuda::sm80::run_probes(target));
+  if constexpr (FOVEAL_WITH_SM90 != 0) {
+    if (target.architecture == 90) add(cuda::sm90::run_probes(target));
+  }
+  return verdicts;
+}
+
 }  // namespace
 
 void bind_devices(nb::module_& module) {
@@ -40,6 +56,7 @@ void bind_devices(nb::module_& module) {
         api::copy_and_wait(self.device(), to_pointer(to), self.data(), self.bytes());
       });
   module.def("synchronize", [](int index) { api::synchronize({DeviceKind::kCuda, index}); });
+  module.def("run_probes", run_probes);
   module.def("time_on_device", time_on_device);
   module.def("wait_for_default_stream", wait_for_default_stream);
   module.def("make_capsule", [](nb::handle description, nb::object owner) {

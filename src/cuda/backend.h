@@ -1,21 +1,31 @@
 // What the CUDA back end offers to dispatch. No CUDA type appears here.
 #pragma once
 
+#include <vector>
+
 #include "core/kernel.h"
 #include "core/utility_problems.h"
 
 namespace foveal::cuda {
+
+/// The verdict on one primitive, run on a single tile.
+struct Probe {
+  const char* name;
+  bool passed;
+};
 
 namespace sm90 {
 extern const core::AttentionKernel kFewRows;
 extern const core::AttentionKernel kLatent;
 extern const core::AttentionKernel kDense;
 extern const core::IndexKernel kIndexer;
+std::vector<Probe> run_probes(const core::Target& target);
 }  // namespace sm90
 
 namespace sm80 {
 extern const core::AttentionKernel kAttention;
 extern const core::IndexKernel kIndexer;
+std::vector<Probe> run_probes(const core::Target& target);
 }  // namespace sm80
 
 void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, void* plan_memory,
