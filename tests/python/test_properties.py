@@ -5,11 +5,11 @@ import pytest
 from hypothesis import strategies as st
 from support import FORMATS, LATENT_FORMATS, check, dense_case, for_all, relaid, sparse_case, types_of
 
-seeds = pytest.mark.parametrize("seed", range(6))
+seeds = pytest.mark.parametrize("seed", range(4))
 
 
 def examples(device):
-    return 40 if device == "cpu" else 12
+    return 60 if device == "cpu" else 20
 
 
 def one_of(*values):
@@ -23,7 +23,7 @@ def maybe(strategy):
 def lengths_up_to(most):
     """Lengths near a multiple of a block of keys are the ones that go wrong."""
     edges = [length for length in (-1, 0, 1, 63, 64, 65, 127, 128, 129, 256, 257) if length <= most]
-    return st.integers(0, most) | st.sampled_from([most, *edges])
+    return st.sampled_from([most, *edges]) | st.integers(0, most)
 
 
 def common_options(device):
@@ -38,8 +38,9 @@ def common_options(device):
 
 
 ANY_LAYOUT = one_of("contiguous", "contiguous", "head_major", "padded_rows", "odd_rows", "strided_last")
-PAGE_LAYOUT = one_of("contiguous", "contiguous", "padded_pages", "padded_pages", "odd_pages")
-ROW_LAYOUT = PAGE_LAYOUT | one_of("head_major", "padded_rows", "padded_rows", "odd_rows")
+# Odd layouts and sizes are drawn less often: on a GPU they all take the same kernel.
+PAGE_LAYOUT = one_of(*["contiguous", "padded_pages"] * 4, "odd_pages")
+ROW_LAYOUT = PAGE_LAYOUT | one_of(*["head_major", "padded_rows"] * 4, "odd_rows")
 SCHEDULES = maybe(one_of("auto", "grid", "persistent", "per_head"))
 
 
@@ -59,7 +60,7 @@ def check_drawn(device, builder, drawn):
 @st.composite
 def sparse_calls(draw, device):
     arguments = draw(st.fixed_dictionaries(common_options(device)))
-    dim = draw(one_of(576, 512, 576, 512) | one_of(576, 512, 64, 130, 9))
+    dim = draw(one_of(*[576, 512] * 6, 64, 130, 9))
     formats = one_of(None, *(name for name in LATENT_FORMATS if FORMATS[name].width == dim))
     tokens = draw(one_of((2,), (1,), (5,), (2, 3), (3, 1)))
     arguments |= {
@@ -67,7 +68,7 @@ def sparse_calls(draw, device):
         "tokens": tokens,
         "heads": draw(one_of(16, 64, 128) | st.integers(1, 70)),
         "invalid": draw(one_of(0.1, 0, 0.6, 0.99)),
-        "value_dim": draw(one_of(None, None, None, dim, dim // 2)),
+        "value_dim": draw(one_of(*[None] * 8, dim, dim // 2)),
         "scale": draw(one_of(None, None, 0.02, -0.03)),
     }
     layouts = {"q": draw(ANY_LAYOUT)}
@@ -143,13 +144,13 @@ def dense_calls(draw, device, latent):
     requests, kv_format = len(arguments["keys"]), None
     if latent:
         kv_heads, group = draw(one_of(1, 1, 2)), draw(one_of(16, 8, 64, 5))
-        arguments |= {"latent": True, "dim": draw(one_of(576, 512, 576, 512, 88))}
+        arguments |= {"latent": True, "dim": draw(one_of(*[576, 512] * 4, 88))}
         kv_format = draw(maybe(one_of(*LATENT_FORMATS)))
         if kv_format == "v4_fp8":
             kv_heads, arguments["layout"] = 1, "paged"
     else:
         kv_heads, group = draw(one_of(2, 1, 3)), draw(one_of(4, 1, 2, 3))
-        sizes = one_of((128, 128), (64, 64), (192, 128), (256, 256)) | one_of((128, 128), (72, 40), (17, 5))
+        sizes = one_of(*[(128, 128), (64, 64), (192, 128), (256, 256)] * 2, (72, 40), (17, 5))
         arguments["dim"], arguments["v_dim"] = draw(sizes)
     arguments |= {"heads": kv_heads * group, "kv_heads": kv_heads, "kv_format": kv_format}
     arguments |= masks_and_scores(draw, requests, kv_heads * group)
