@@ -14,13 +14,28 @@ _CARDS = (
     ("B200", 100, "Compiled only"),
     ("RTX 5090", 120, "Compiled only"),
 )
+_SUPPORT_PAGE = """\
+# Supported hardware
+
+<!-- Generated from the kernel table: foveal info --markdown > docs/support.md -->
+
+The GPU code has run on an H100 and on no other card. For the others it has only been compiled, though their
+portable kernels have run on the H100. Cards after these compile the build's PTX as they load it.
+`foveal selftest` checks every kernel on your own card.
+
+{cards}
+
+A call takes the first kernel in this table that runs on its device and accepts it, and `foveal.kernel_name`
+says which. Merging, top-k and the cache operations have one kernel for all GPUs and one for the CPU.
+
+{kernels}"""
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument(
-        "--markdown", action="store_true", help="print the support tables, as in docs/support.md"
+        "--markdown", action="store_true", help="print the manual's page on supported hardware"
     )
 
 
@@ -74,7 +89,7 @@ def run(arguments: Namespace) -> int:
         }
         print(json.dumps(document, indent=1))
     elif arguments.markdown:
-        print(_cards().markdown(), _kernels().markdown(), sep="\n\n")
+        print(_SUPPORT_PAGE.format(cards=_cards().markdown(), kernels=_kernels().markdown()))
     else:
         build = f"built for {', '.join(architectures)}" if architectures else "a CPU-only build"
         print(f"Foveal {foveal.__version__}, {build}", _devices().text(), _kernels().text(), sep="\n\n")
