@@ -34,9 +34,7 @@ says which. Merging, top-k and the cache operations have one kernel for all GPUs
 def add_arguments(parser: ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON")
-    form.add_argument(
-        "--markdown", action="store_true", help="print the manual's page on supported hardware"
-    )
+    form.add_argument("--markdown", action="store_true", help="print the manual's page on supported hardware")
 
 
 def runs_on(kernel: foveal.KernelInfo, architecture: int) -> bool:
