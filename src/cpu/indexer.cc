@@ -120,10 +120,9 @@ class BandScorer {
     KeyBlock* current = &blocks[0];
     KeyBlock* next = &blocks[1];
     for (current->gather(keys, block_keys_, false, place_of); current->count > 0; std::swap(current, next)) {
-      constexpr int kHead = 0;
       next->gather(keys, block_keys_, false, place_of);
       prefetcher_->clear();
-      next->prefetch(problem_.k, &kHead, 1, *prefetcher_);
+      next->prefetch(problem_.k, {0, 1}, *prefetcher_);
       prefetcher_->spread_over(int64_t{current->count} * query_count_ * cutter_.padded_rows() * problem_.dim);
       score_block(*current);
     }
@@ -132,9 +131,10 @@ class BandScorer {
   void score_block(const KeyBlock& block) {
     // A packed row's scale is part of `key_scale`, so only its codes are read.
     core::KvCache codes = problem_.k;
-    if (codes.is_packed()) codes.type = DType::kFloat8E4m3;
+    codes.type = problem_.key_type();
     codes.format = KvFormat::kPlain;
-    const BlockRows rows = reader_.read(codes, block, 0, cutter_.is_wide(), DType::kFloat32);
+    reader_.open(codes, block, cutter_.is_wide());
+    const BlockRows rows = reader_.read(0, DType::kFloat32);
     float scales[kMaxBlockKeys];
     for (int key = 0; key < block.count; ++key) scales[key] = problem_.key_scale(block.places[key]);
 

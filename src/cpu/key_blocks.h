@@ -45,15 +45,16 @@ struct KeyBlock {
   }
 
   /// Lists the rows of some heads, in the order of their addresses if tokens are outermost.
-  void prefetch(const core::KvCache& cache, const int* heads, int head_count, Prefetcher& prefetcher) const {
+  void prefetch(const core::KvCache& cache, core::Range heads, Prefetcher& prefetcher) const {
     const core::PackedLayout layout = core::packed_layout(cache.format);
     const int scales_apart = cache.is_packed() && layout.scales_follow_page ? layout.scale_bytes : 0;
-    const int bytes = cache.is_packed() ? layout.token_bytes() - scales_apart
-                                        : cache.width * core::element_bytes(cache.type);
+    const int64_t bytes = cache.is_packed() ? layout.token_bytes() - scales_apart
+                                            : cache.width * core::element_bytes(cache.type);
+    const int adjoining = cache.head_stride == bytes && scales_apart == 0 ? heads.size() : 1;
     for (int key = 0; key < count; ++key) {
-      for (int i = 0; i < head_count; ++i) {
-        prefetcher.add(cache.row(places[key], heads[i]), bytes);
-        if (scales_apart > 0) prefetcher.add(cache.scales(places[key], heads[i]), scales_apart);
+      for (int head = heads.begin; head < heads.end; head += adjoining) {
+        prefetcher.add(cache.row(places[key], head), bytes * adjoining);
+        if (scales_apart > 0) prefetcher.add(cache.scales(places[key], head), scales_apart);
       }
     }
   }
@@ -65,27 +66,36 @@ class BlockReader {
   BlockReader(Scratch& scratch, int width, int most_keys)
       : stride_(padded_stride(width)), converted_(scratch.take<float>(int64_t{most_keys} * stride_)) {}
 
-  /// Narrow panels read a plain cache where it lies; any other row is converted, and padded to whole vectors.
-  BlockRows read(const core::KvCache& cache, const KeyBlock& block, int head, bool for_wide_panels,
-                 DType rounding) {
-    const int padded_width = core::round_up(cache.width, routines().lanes);
-    if (!for_wide_panels && !cache.is_packed() && !cache.is_e4m3() && padded_width == cache.width) {
-      for (int key = 0; key < block.count; ++key) rows_[key] = cache.row(block.places[key], head);
-      return {rows_, block.count, cache.type};
+  /// Narrow panels read a plain cache where it lies. Any other row is converted, and padded to whole vectors.
+  void open(const core::KvCache& cache, const KeyBlock& block, bool for_wide_panels) {
+    cache_ = &cache;
+    block_ = &block;
+    padded_width_ = core::round_up(cache.width, routines().lanes);
+    in_place_ = !for_wide_panels && !cache.is_packed() && !cache.is_e4m3() && padded_width_ == cache.width;
+    for (int key = 0; key < block.count; ++key) {
+      starts_[key] = in_place_ ? cache.row(block.places[key]) : reinterpret_cast<uint8_t*>(converted(key));
     }
-    float* row = converted_;
-    for (int key = 0; key < block.count; ++key, row += stride_) {
-      load_cache_row(cache, block.places[key], head, rounding, row);
-      std::fill(row + cache.width, row + padded_width, 0.0F);
-      rows_[key] = reinterpret_cast<const uint8_t*>(row);
+  }
+
+  BlockRows read(int head, DType rounding) {
+    if (in_place_) return {starts_, head * cache_->head_stride, block_->count, cache_->type};
+    for (int key = 0; key < block_->count; ++key) {
+      load_cache_row(*cache_, block_->places[key], head, rounding, converted(key));
+      std::fill(converted(key) + cache_->width, converted(key) + padded_width_, 0.0F);
     }
-    return {rows_, block.count, DType::kFloat32};
+    return {starts_, 0, block_->count, DType::kFloat32};
   }
 
  private:
-  int stride_;
+  float* converted(int key) const { return converted_ + key * stride_; }
+
+  int64_t stride_;
   float* converted_;
-  const uint8_t* rows_[kMaxBlockKeys];
+  const core::KvCache* cache_ = nullptr;
+  const KeyBlock* block_ = nullptr;
+  int padded_width_ = 0;
+  bool in_place_ = false;
+  const uint8_t* starts_[kMaxBlockKeys];
 };
 
 }  // namespace foveal::cpu

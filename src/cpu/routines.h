@@ -24,11 +24,13 @@ struct QueryPanel {
 
 /// Keys or values, where they lie: bf16, fp16 or fp32, at any alignment. Wide panels take fp32 keys only.
 struct BlockRows {
-  const uint8_t* const* rows;
+  const uint8_t* const* starts;
+  int64_t offset;  ///< From a start to the row, in bytes: all KV heads share one list.
   int count;
   DType type;
 
-  BlockRows part(core::Range range) const { return {rows + range.begin, range.size(), type}; }
+  const uint8_t* operator[](int key) const { return starts[key] + offset; }
+  BlockRows part(core::Range range) const { return {starts + range.begin, offset, range.size(), type}; }
 };
 
 /// A number for each lane of a panel's scores: entry i belongs to row i % pitch, and in a narrow panel to

@@ -12,7 +12,7 @@ namespace {
 using core::Range;
 
 /// Narrow panels go over a block several times, which must find it in L1.
-constexpr int kNarrowBlockKeys = 32;
+constexpr int kNarrowBlockKeys = 24;
 
 int converted_floats(const core::AttentionProblem& problem) {
   return problem.key_dim + (problem.is_latent ? 0 : problem.value_dim);
@@ -57,15 +57,15 @@ void TileRunner::add(const core::Tile& tile) {
   if (tile.rows.empty()) return;
   if (members_ > 0 && !can_join(tile)) flush();
   if (members_ == 0) tile_ = tile;
-  kv_heads_[members_] = tile.kv_head;
   partial_rows_[members_++] = tile.partial_row;
 }
 
 bool TileRunner::can_join(const core::Tile& tile) const {
   const int members = members_ + 1;
   return tile.request.index == tile_.request.index && tile.request.first_token == tile_.request.first_token &&
-         tile.rows == tile_.rows && tile.keys == tile_.keys && members <= kMaxHeads &&
-         members * cutter().count() <= kMaxPanels && members * cutter().padded_rows() <= capacity_;
+         tile.kv_head == tile_.kv_head + members_ && tile.rows == tile_.rows && tile.keys == tile_.keys &&
+         members <= kMaxHeads && members * cutter().count() <= kMaxPanels &&
+         members * cutter().padded_rows() <= capacity_;
 }
 
 void TileRunner::flush() {
@@ -78,6 +78,8 @@ void TileRunner::flush() {
   for (gather(keys, *current); current->count > 0; std::swap(current, next)) {
     gather(keys, *next);
     prefetch(*next, current->count);
+    keys_.open(current->is_extra ? problem_.extra : problem_.k, *current, cutter().is_wide());
+    if (!problem_.is_latent) values_.open(problem_.v, *current, cutter().is_wide());
     for (int member = 0; member < members_; ++member) attend(*current, member);
   }
   for (int member = 0; member < members_; ++member) {
@@ -102,9 +104,10 @@ void TileRunner::start_panels() {
 
       panel.queries = cutter.start(i, queries);
       for (int row = 0; row < panel.rows.size(); ++row) {
-        const core::QueryRow own = problem_.query_row(request, kv_heads_[member], panel.rows.begin + row);
+        const core::QueryRow own =
+            problem_.query_row(request, tile_.kv_head + member, panel.rows.begin + row);
         cutter.set_row(panel.queries, row, problem_.q.row(own.token, own.head), problem_.q.type,
-                       problem_.scores.of_row(request.index, kv_heads_[member], own.head).scale);
+                       problem_.scores.of_row(request.index, tile_.kv_head + member, own.head).scale);
       }
 
       const int rows = std::min(panel.queries.pitch, core::round_up(panel.rows.size(), kNarrowPitch));
@@ -130,21 +133,18 @@ void TileRunner::gather(Range& keys, KeyBlock& block) const {
 }
 
 void TileRunner::prefetch(const KeyBlock& next, int current_keys) {
+  const Range heads{tile_.kv_head, tile_.kv_head + members_};
   prefetcher_->clear();
-  next.prefetch(next.is_extra ? problem_.extra : problem_.k, kv_heads_, members_, *prefetcher_);
-  if (!problem_.is_latent) next.prefetch(problem_.v, kv_heads_, members_, *prefetcher_);
+  next.prefetch(next.is_extra ? problem_.extra : problem_.k, heads, *prefetcher_);
+  if (!problem_.is_latent) next.prefetch(problem_.v, heads, *prefetcher_);
   prefetcher_->spread_over(int64_t{current_keys} * members_ * cutter().padded_rows() *
                            (problem_.key_dim + problem_.value_dim));
 }
 
 void TileRunner::attend(const KeyBlock& block, int member) {
-  const int kv_head = kv_heads_[member];
-  const bool wide = cutter().is_wide();
-  const DType rounding = problem_.q.type;
-  const BlockRows key_rows =
-      keys_.read(block.is_extra ? problem_.extra : problem_.k, block, kv_head, wide, rounding);
-  const BlockRows value_rows =
-      problem_.is_latent ? key_rows : values_.read(problem_.v, block, kv_head, wide, rounding);
+  const int kv_head = tile_.kv_head + member;
+  const BlockRows key_rows = keys_.read(kv_head, problem_.q.type);
+  const BlockRows value_rows = problem_.is_latent ? key_rows : values_.read(kv_head, problem_.q.type);
 
   const int panels = cutter().count();
   for (int i = 0; i < panels; ++i) {
@@ -220,7 +220,7 @@ void TileRunner::finish(const Panel& panel, int member) const {
       state.sum += panel.softmax.sum[lane];
     }
     if (partial_rows_[member] == core::WorkItem::kWhole) {
-      store_result(problem_, tile_.request, kv_heads_[member], panel.rows.begin + row, state, sums);
+      store_result(problem_, tile_.request, tile_.kv_head + member, panel.rows.begin + row, state, sums);
     } else {
       const int64_t partial_row = partial_rows_[member] + (panel.rows.begin - tile_.rows.begin) + row;
       partials_.states[partial_row] = state;

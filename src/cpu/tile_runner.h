@@ -67,8 +67,7 @@ class TileRunner {
   BlockReader values_;
 
   core::Tile tile_{};  ///< The first of those that are waiting.
-  int members_ = 0;
-  int kv_heads_[kMaxHeads];
+  int members_ = 0;    ///< Member i is the KV head `tile_.kv_head + i`.
   int64_t partial_rows_[kMaxHeads];
 };
 

@@ -2,7 +2,7 @@
 //
 //                     a vector runs     tile with 16 registers     with 32
 //   wide scores       across rows       2 vectors x 6 keys         2 x 8
-//   narrow scores     along a row       4 rows x 2 keys, 2 x 4 or 1 x 8
+//   narrow scores     along a row       4 rows x 3 keys            4 x 4
 //   values            along a row       4 rows x 3 vectors         4 x 4
 //
 // No product needs keys or values transposed.
@@ -22,6 +22,14 @@ template <int kCount>
 HWY_INLINE void set_to_zero(Vector (&vectors)[kCount]) {
   FOVEAL_UNROLL
   for (int i = 0; i < kCount; ++i) vectors[i] = hn::Zero(Floats());
+}
+
+/// Keeps the compiler from loading a vector again for each use, which would make loads the bottleneck.
+HWY_INLINE Vector in_register(Vector vector) {
+#if HWY_ARCH_X86
+  asm("" : "+v"(vector.raw));
+#endif
+  return vector;
 }
 
 template <int kVectors, int kKeys>
@@ -59,44 +67,44 @@ void wide_products(const QueryPanel& panel, BlockRows keys, float* scores, Prefe
     int key = 0;
     for (; key + kKeys <= keys.count; key += kKeys) {
       prefetcher.fetch(lines);
-      wide_tile<kVectors, kKeys>(panel.data, keys.rows + key, run, scores + key * kPitch);
+      wide_tile<kVectors, kKeys>(panel.data, keys.starts + key, run, scores + key * kPitch);
     }
     for (; key + 4 <= keys.count; key += 4) {
-      wide_tile<kVectors, 4>(panel.data, keys.rows + key, run, scores + key * kPitch);
+      wide_tile<kVectors, 4>(panel.data, keys.starts + key, run, scores + key * kPitch);
     }
     for (; key < keys.count; ++key) {
-      wide_tile<kVectors, 1>(panel.data, keys.rows + key, run, scores + key * kPitch);
+      wide_tile<kVectors, 1>(panel.data, keys.starts + key, run, scores + key * kPitch);
     }
   }
 }
 
 template <DType kType, int kRows>
 void narrow_products(const QueryPanel& panel, BlockRows keys, float* scores, Prefetcher& prefetcher) {
-  constexpr int kKeys = 8 / kRows;
+  constexpr int kKeys = kRows < kNarrowPitch ? 8 / kRows : (kHas32Registers ? 4 : 3);
   const int64_t depth = panel.depth;
   const int lines = prefetcher.share(kKeys * kRows * panel.depth);
-  for (int first = 0; first < keys.count; first += kKeys, scores += 8) {
+  for (int first = 0; first < keys.count; first += kKeys) {
     prefetcher.fetch(lines);
     const uint8_t* rows[kKeys];  // The last tile repeats its last key.
     FOVEAL_UNROLL
-    for (int key = 0; key < kKeys; ++key) rows[key] = keys.rows[std::min(first + key, keys.count - 1)];
+    for (int key = 0; key < kKeys; ++key) rows[key] = keys[std::min(first + key, keys.count - 1)];
     Vector dots[kKeys * kRows];
     set_to_zero(dots);
     for (int64_t d = 0; d < depth; d += kLanes) {
-      Vector queries[kRows];
+      Vector elements[kKeys];
       FOVEAL_UNROLL
-      for (int row = 0; row < kRows; ++row) queries[row] = load(panel.data + row * depth + d);
+      for (int key = 0; key < kKeys; ++key) elements[key] = load_as<kType>(rows[key], d);
       FOVEAL_UNROLL
-      for (int key = 0; key < kKeys; ++key) {
-        const Vector elements = load_as<kType>(rows[key], d);
+      for (int row = 0; row < kRows; ++row) {
+        const Vector query = in_register(load(panel.data + row * depth + d));
         FOVEAL_UNROLL
-        for (int row = 0; row < kRows; ++row) {
-          dots[key * kRows + row] = hn::MulAdd(elements, queries[row], dots[key * kRows + row]);
+        for (int key = 0; key < kKeys; ++key) {
+          dots[key * kRows + row] = hn::MulAdd(elements[key], query, dots[key * kRows + row]);
         }
       }
     }
-    hn::StoreU(sum_each(dots), Quad(), scores);
-    hn::StoreU(sum_each(dots + 4), Quad(), scores + 4);
+    FOVEAL_UNROLL
+    for (int i = 0; i < kKeys * kRows; i += 4, scores += 4) hn::StoreU(sum_each(dots + i), Quad(), scores);
   }
 }
 
@@ -141,7 +149,7 @@ struct ValueProduct {
       Vector elements[kVectors];
       FOVEAL_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        elements[v] = load_as<kType>(values.rows[key], column + int64_t{v} * kLanes);
+        elements[v] = load_as<kType>(values[key], column + int64_t{v} * kLanes);
       }
       FOVEAL_UNROLL
       for (int row = 0; row < kRows; ++row) {
