@@ -2,15 +2,12 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/quantize.h"
 #include "cpu/backend.h"
 #include "cpu/parallel_for.h"
 #include "cpu/rows.h"
 
 namespace foveal::cpu {
 namespace {
-
-using core::kOctet;
 
 /// Tokens that are worth a thread.
 int tokens_at_once(const core::CacheProblem& problem) {
@@ -23,39 +20,6 @@ size_t row_bytes(const core::CacheProblem& problem) {
          static_cast<size_t>(core::element_bytes(problem.rows.type));
 }
 
-void write_packed(const core::KvCache& cache, core::Place place, int head, const float* values) {
-  const core::PackedLayout layout = core::packed_layout(cache.format);
-  uint8_t* const row = cache.row(place, head);
-  for (int group = 0; group < layout.codes / layout.group; ++group) {
-    const core::Range columns{group * layout.group, (group + 1) * layout.group};
-    float largest = 0;
-    for (int column = columns.begin; column < columns.end; column += kOctet) {
-      largest = std::max(largest, core::largest_magnitude(values + column));
-    }
-    const core::GroupScale scale = core::choose_scale(layout.scale_type, largest);
-    core::store_scale(layout, cache.scales(place, head), group, scale);
-    for (int column = columns.begin; column < columns.end; column += kOctet) {
-      if (layout.code_bits == 8) {
-        const uint64_t codes = core::quantize_to_e4m3(values + column, scale.value);
-        std::memcpy(row + column, &codes, sizeof(codes));
-      } else {
-        const uint32_t codes = core::quantize_to_e2m1(values + column, scale.value);
-        std::memcpy(row + column / 2, &codes, sizeof(codes));
-      }
-    }
-  }
-  store_row(values + layout.codes, 1, layout.width - layout.codes, DType::kBFloat16,
-            row + layout.tail_offset());
-}
-
-void write_e4m3(uint8_t* row, int width, float scale, float* values) {
-  std::fill(values + width, values + core::round_up(width, kOctet), 0.0F);
-  for (int column = 0; column < width; column += kOctet) {
-    const uint64_t codes = core::quantize_to_e4m3(values + column, scale);
-    std::memcpy(row + column, &codes, static_cast<size_t>(std::min(kOctet, width - column)));
-  }
-}
-
 void write_row(const core::CacheProblem& problem, core::Place place, int token, int head) {
   const core::KvCache& cache = problem.cache;
   if (problem.copies_bytes()) {
@@ -64,10 +28,8 @@ void write_row(const core::CacheProblem& problem, core::Place place, int token, 
   }
   float values[kMaxRowWidth];
   load_row(problem.rows.row(token, head), problem.rows.type, cache.width, values);
-  if (cache.is_packed()) {
-    write_packed(cache, place, head, values);
-  } else if (cache.is_e4m3()) {
-    write_e4m3(cache.row(place, head), cache.width, problem.scale(0, head), values);
+  if (cache.is_packed() || cache.is_e4m3()) {
+    store_quantised_row(values, cache, place, head, problem.scale(0, head));
   } else {
     store_row(values, 1, cache.width, cache.type, cache.row(place, head));
   }

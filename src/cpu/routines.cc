@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <string>
 
+#include "core/quantize.h"
 #include "core/softmax.h"
 #include "foveal/error.h"
 
@@ -30,6 +31,7 @@
 // These have no include guards: each is read once an instruction set, in this order.
 #include "cpu/simd/vectors-inl.h"
 #include "cpu/simd/rows-inl.h"
+#include "cpu/simd/quantize-inl.h"
 #include "cpu/simd/products-inl.h"
 #include "cpu/simd/softmax-inl.h"
 #include "cpu/simd/selection-inl.h"
@@ -43,6 +45,8 @@ constexpr Routines routines_named(const char* instruction_set) {
           .load_row = load_row,
           .load_packed_row = load_packed_row,
           .store_row = store_row,
+          .store_e4m3_row = store_e4m3_row,
+          .store_packed_row = store_packed_row,
           .add_scaled_row = add_scaled_row,
           .dot_products = dot_products,
           .add_values = add_values,

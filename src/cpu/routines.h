@@ -62,6 +62,8 @@ struct Routines {
   void (*load_packed_row)(const core::KvCache& cache, core::Place place, int head, DType rounding,
                           float* values);
   void (*store_row)(const float* values, float factor, int count, DType type, uint8_t* row);
+  void (*store_e4m3_row)(const float* values, float scale, int count, uint8_t* row);
+  void (*store_packed_row)(const float* values, const core::KvCache& cache, core::Place place, int head);
   void (*add_scaled_row)(const float* values, float factor, int count, float* sums);
 
   /// The product of every row with every key. Its bits don't depend on a key's place in the block.

@@ -29,6 +29,16 @@ inline void store_row(const float* values, float factor, int count, DType type, 
   routines().store_row(values, factor, count, type, row);
 }
 
+/// Quantises `cache.width` values into a packed or e4m3 cache. `scale` is that of the latter.
+inline void store_quantised_row(const float* values, const core::KvCache& cache, core::Place place, int head,
+                                float scale) {
+  if (cache.is_packed()) {
+    routines().store_packed_row(values, cache, place, head);
+  } else {
+    routines().store_e4m3_row(values, scale, cache.width, cache.row(place, head));
+  }
+}
+
 /// sums += values * factor
 inline void add_scaled_row(const float* values, float factor, int count, float* sums) {
   routines().add_scaled_row(values, factor, count, sums);
