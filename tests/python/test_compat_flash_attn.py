@@ -189,6 +189,14 @@ def test_append_to_an_unpaged_cache(device, layout, rows, padding):
     assert_attends(result, requests, causal=True)
 
 
+@pytest.mark.parametrize("choice", [{"cache_batch_idx": [2]}, {"block_table": [[2]]}])
+def test_without_lengths_a_cache_is_full(device, choice):
+    q, k, v = normal(device, 1, 2, HEADS, DIM), *normal(device, 2, 3, 20, KV_HEADS, DIM)
+    choice = {name: ints(device, values) for name, values in choice.items()}
+    result = flash_attn.flash_attn_with_kvcache(q, k, v, **choice, return_softmax_lse=True)
+    assert_attends(result, [(q[0], k[2], v[2])])
+
+
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("mask", [{}, {"causal": True}, {"window_size": (8, 1)}])
 def test_ragged_append_to_pages_with_rotary_embedding(device, interleaved, mask):

@@ -216,6 +216,14 @@ def test_what_cannot_be_honoured_raises(name, change, cause):
         pair(name)[1](**batch("none") | change, use_cache=False)
 
 
+def test_keys_that_the_mask_does_not_cover_raise(transformers):
+    model = pair("llama")[1]
+    mask = transformers.masking_utils.create_causal_mask(model.config, torch.zeros(1, 4, 64), None, None)
+    q, kv = torch.zeros(1, 4, 4, 16), torch.zeros(1, 2, 6, 16)
+    with pytest.raises(ValueError, match="6 keys"):
+        transformers.AttentionInterface()["foveal"](model, q, kv, kv, mask)
+
+
 def test_a_window_across_padding_raises():
     model = pair("gemma2")[1]
     with pytest.raises(ValueError, match="sliding window"):

@@ -102,7 +102,7 @@ def fp8_paged_mqa_logits(
     scores = foveal.index_scores(
         q,
         keys,
-        weights.unflatten(0, (requests, queries)),
+        weights.view(requests, queries, heads),
         seqlens_k=context_lens,
         page_table=block_table[:, : -(-max_context_len // kv_cache.shape[1])],
         lengths=lengths,
@@ -117,7 +117,7 @@ def _codes_and_scales(cache: Tensor) -> tuple[Tensor, Tensor]:
     pages, page, _, row_bytes = cache.shape
     dim = row_bytes - _SCALE_BYTES
     flat = cache.view(pages, page * row_bytes)
-    codes = flat[:, : page * dim].view(torch.float8_e4m3fn).unflatten(1, (page, dim))
+    codes = flat[:, : page * dim].view(torch.float8_e4m3fn).view(pages, page, dim)
     return codes, flat[:, page * dim :].view(torch.float32)
 
 

@@ -158,6 +158,8 @@ def flash_attn_with_kvcache(
     table = _either(block_table=block_table, page_table=page_table)
     if table is not None:
         refuse("flash_attn_with_kvcache with a page table", cache_leftpad=cache_leftpad is not None)
+    if cache_seqlens is None and k is None and (table is not None or cache_batch_idx is not None):
+        cache_seqlens = k_cache.shape[1] * (1 if table is None else table.shape[-1])
     if isinstance(cache_seqlens, int):
         cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=q.device)
     _check_one_a_request(

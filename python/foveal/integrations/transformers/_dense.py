@@ -33,8 +33,9 @@ def attend(
     refuse_options(**{name: kwargs.get(name) for name in _REFUSED})
     if attention_mask is None:  # A layer that makes no mask, such as a vision encoder's.
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        attention_mask = Mask(causal, None if sliding_window is None else (sliding_window - 1,) * 2)
-    mask = checked_mask(attention_mask)
+        window = None if sliding_window is None else (sliding_window - 1,) * 2
+        attention_mask = Mask(key.shape[2], causal, window)
+    mask = checked_mask(attention_mask, key.shape[2])
 
     page_table = None
     if mask.columns is None:

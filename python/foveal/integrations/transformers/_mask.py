@@ -21,6 +21,7 @@ class Mask:
 
     ndim: ClassVar[int] = 4  # transformers takes a mask of two axes for raw padding.
 
+    keys: int
     causal: bool
     window: tuple[int, int] | None = None
     q_offset: int | Tensor | None = None
@@ -52,14 +53,14 @@ def describe_mask(
     if isinstance(offset, Tensor):
         offset = offset.expand(batch_size)
     if mask_function is masking_utils.causal_mask_function:
-        mask = Mask(True, None, offset)
+        mask = Mask(kv_length, True, None, offset)
     elif mask_function is masking_utils.bidirectional_mask_function:
-        mask = Mask(False, None, offset)
+        mask = Mask(kv_length, False, None, offset)
     else:
         # The function is opaque. The arguments suggest a pattern, which is then compared with it.
         causal = "allow_is_bidirectional_skip" not in kwargs
         window = None if local_size is None else (local_size - 1, 0) if causal else (local_size, local_size)
-        mask = Mask(causal, window, offset)
+        mask = Mask(kv_length, causal, window, offset)
         keys = torch.arange(kv_length, device=device) + kv_offset
         for first, count in _query_blocks(q_length, batch_size * kv_length, is_traced(keys)):
             wanted = masking_utils.sdpa_mask(
@@ -89,9 +90,11 @@ def describe_mask(
     )
 
 
-def checked_mask(mask: object) -> Mask:
+def checked_mask(mask: object, keys: int) -> Mask:
     if not isinstance(mask, Mask):
         _refuse("a ready-made attention mask; pass a padding mask [batch, keys]")
+    if mask.keys != keys:  # DeepSeek-V4, for one, appends compressed keys.
+        _refuse(f"a layer with {keys} keys under a mask made for {mask.keys}")
     return mask
 
 
@@ -131,7 +134,7 @@ def _without_padding(mask: Mask, is_kept: Tensor, queries: int) -> Mask:
 
     columns = torch.argsort((~is_kept).to(torch.uint8), dim=1, stable=True).int()
     if not mask.causal and mask.window is None:
-        return Mask(False, None, None, lengths, columns)
+        return dataclasses.replace(mask, q_offset=None, lengths=lengths, columns=columns)
     if mask.window is not None:
         _require((resumes.sum(1) + is_kept[:, 0] <= 1).all(), "padding between tokens with a sliding window")
 
@@ -141,7 +144,7 @@ def _without_padding(mask: Mask, is_kept: Tensor, queries: int) -> Mask:
     offsets = is_kept.cumsum(1).gather(1, own_keys) - torch.arange(1, queries + 1, device=is_kept.device)
     q_offset = offsets.masked_fill(~is_real, -queries).amax(1)
     _require(((offsets == q_offset[:, None]) | ~is_real).all(), "padding between the new tokens of one step")
-    return Mask(mask.causal, mask.window, q_offset, lengths, columns)
+    return dataclasses.replace(mask, q_offset=q_offset, lengths=lengths, columns=columns)
 
 
 def _can_read(flag: Tensor) -> bool:

@@ -55,13 +55,10 @@ def _forward(
     **kwargs: Any,
 ) -> tuple[Tensor, Tensor]:
     del position_ids
-    mask = checked_mask(attention_mask)
     refuse_options(
         output_attentions=kwargs.get("output_attentions"),
         cu_seq_lens_q=kwargs.get("cu_seq_lens_q"),
         attention_dropout=layer.training and layer.attention_dropout > 0,
-        sliding_window=mask.window,
-        bidirectional=not mask.causal,
     )
     rank, rotated = layer.kv_lora_rank, layer.qk_rope_head_dim
 
@@ -74,6 +71,8 @@ def _forward(
     cache = torch.cat([layer.kv_a_layernorm(compressed[..., :rank]), k_rope], dim=-1).transpose(1, 2)
     if past_key_values is not None:  # The rows are cached as one head's keys, with empty values.
         cache, _ = past_key_values.update(cache, cache[..., :0], layer.layer_idx)
+    mask = checked_mask(attention_mask, cache.shape[2])
+    refuse_options(sliding_window=mask.window, bidirectional=not mask.causal)
 
     if layer.indexer is not None:
         slots = _select(
@@ -85,7 +84,7 @@ def _forward(
         slots = prev_topk_indices
 
     # The expansion of the keys moves into the query, and that of the values after the attention.
-    expansion = _matrix_of(layer.kv_b_proj, rank, cache).unflatten(0, (q.shape[2], -1))
+    expansion = _matrix_of(layer.kv_b_proj, rank, cache).reshape(q.shape[2], -1, rank)
     to_keys, to_values = expansion.split([layer.qk_nope_head_dim, layer.v_head_dim], dim=1)
     q = torch.cat([torch.einsum("bshn,hnr->bshr", q[..., :-rotated], to_keys), q_rope], dim=-1)
     out, _, _ = foveal.sparse_attention(q, cache[:, 0], slots, scale=layer.scaling, value_dim=rank)
