@@ -17,7 +17,7 @@ import foveal
 
 __all__: list[str] = []
 
-_LIBRARY = torch.library.Library("foveal", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("foveal", "DEF")
 _TRACED: dict[str, Callable[..., Any]] = {}  # What `_tracing` calls, by the operation's name.
 
 # A schema has no unions, so an option that is a number or a tensor takes two arguments.
@@ -46,8 +46,8 @@ def _operator(
         return {key.removesuffix(_AS_TENSOR): value for key, value in pairs if value is not None}
 
     def register(shapes: _Shapes) -> _Shapes:
-        _LIBRARY.define(f"{name}({', '.join(parameters)}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])  # type: ignore[no-untyped-call]
-        _LIBRARY.impl(name, lambda *args: eager(**given(args)), "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+        _LIBRARY.define(f"{name}({', '.join(parameters)}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.impl(name, lambda *args: eager(**given(args)), "CompositeExplicitAutograd")
         torch.library.register_fake(f"foveal::{name}", lambda *args: shapes(**given(args)), lib=_LIBRARY)
         _TRACED[name] = functools.partial(_record, name, names)
         return shapes
@@ -103,7 +103,7 @@ _TRACED["plan"] = _no_plan
 
 
 def _attention_results(q: Tensor, value_dim: int | None, statistics: int) -> tuple[Tensor, ...]:
-    width = torch.sym_min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim  # type: ignore[no-untyped-call]
+    width = torch.sym_min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
     rows = q.shape[:-1]
     return (q.new_empty((*rows, width)), *(q.new_empty(rows, dtype=torch.float32) for _ in range(statistics)))
 
