@@ -35,7 +35,7 @@ if(FOVEAL_WITH_CUDA)
   foveal_add_cuda_sources(foveal PORTABLE ${portable_sources} SM90 ${sm90_sources})
 endif()
 
-if(FOVEAL_PYTHON)
+if(FOVEAL_PYTHON OR SKBUILD)
   include(cmake/Python.cmake)
 endif()
 if(FOVEAL_TESTS)

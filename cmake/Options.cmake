@@ -10,7 +10,7 @@ endfunction()
 
 foveal_setting(FOVEAL_CUDA AUTO "Build the CUDA kernels: ON, OFF, or AUTO (if nvcc is found)")
 foveal_setting(FOVEAL_CUDA_ARCHS "" "GPU architectures, such as \"80 90a 90-virtual\"; empty for all")
-option(FOVEAL_PYTHON "Build the Python extension module" ${SKBUILD})
+option(FOVEAL_PYTHON "Build the Python extension module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
 option(FOVEAL_WERROR "Treat compiler warnings as errors" OFF)
 option(FOVEAL_STRICT "Fail on register spills and serialised wgmma" OFF)

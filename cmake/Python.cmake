@@ -5,9 +5,6 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cc)
-if(NOT binding_sources)
-  return()
-endif()
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN foveal
                     ${binding_sources})
 target_compile_definitions(_core PRIVATE ${FOVEAL_BUILD_DEFINITIONS})
