@@ -10,7 +10,7 @@
 namespace foveal::binding {
 namespace {
 
-void* to_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }  // NOLINT(*-int-to-ptr)
+void* to_pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
 
 double time_on_device(const nb::callable& function, int index) {
   const api::DeviceGuard guard({DeviceKind::kCuda, index});

@@ -65,7 +65,7 @@ void bind_system(nb::module_& module) {
 }  // namespace
 }  // namespace foveal::binding
 
-NB_MODULE(_core, module) {  // NOLINT
+NB_MODULE(_core, module) {
   // A plan that a program's globals or a framework's cache still hold at exit is no leak of ours.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(foveal::binding::translate);

@@ -120,8 +120,8 @@ Tensor read_description(const char* name, nb::handle description) {
   const nb::str given(description.attr("dtype"));
   const std::optional<DType> dtype = api::named<DType>(given.c_str(), api::kDTypeNames);
   if (!dtype) fail<TypeError>(name, ": got ", given.c_str(), "; expected ", api::list_of(api::kDTypeNames));
-  return {reinterpret_cast<void*>(nb::cast<uintptr_t>(description.attr("address"))),  // NOLINT(*-int-to-ptr)
-          *dtype, to_dims(name, nb::getattr(description, "shape")),
+  return {reinterpret_cast<void*>(nb::cast<uintptr_t>(description.attr("address"))), *dtype,
+          to_dims(name, nb::getattr(description, "shape")),
           to_dims(name, nb::getattr(description, "strides")),
           device_from_index(nb::cast<int>(description.attr("device")))};
 }
@@ -179,7 +179,6 @@ Workspace Tensors::scratch(size_t bytes, Device device) {
 void* Tensors::stream(Device device) const {
   if (device.kind == DeviceKind::kCpu) return nullptr;
   if (kind_->exchange == nullptr) {
-    // NOLINTNEXTLINE(*-int-to-ptr)
     return reinterpret_cast<void*>(nb::cast<uintptr_t>(kind_->python.attr("stream")(device.index)));
   }
   void* stream = nullptr;

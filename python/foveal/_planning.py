@@ -39,7 +39,9 @@ def _ask(
 
 
 @traceable
-def plan(q: Tensor, *args: Any, schedule: str = "auto", out: Plan | None = None, **options: Any) -> Plan:
+def plan(
+    q: Tensor, *args: Any, schedule: str = "auto", out: Plan | Tensor | None = None, **options: Any
+) -> Plan:
     """Deals an attention call's work to workers, once for all the layers of a step.
 
     It takes the arguments of `attention`, or of `sparse_attention` if the third is an integer tensor or
@@ -48,20 +50,20 @@ def plan(q: Tensor, *args: Any, schedule: str = "auto", out: Plan | None = None,
     Args:
         schedule: "grid" (one worker a tile), "persistent" (a balanced list for each multiprocessor, or a
             few for each thread), "per_head" (balanced lists, repeated for each KV head) or "auto".
-        out: An earlier plan for the same shapes and options, to plan again in its memory.
+        out: An earlier plan for the same shapes and options, to plan again in its memory. The call's own
+            output tensor is ignored.
     """
-    if out is not None and not isinstance(out, Plan):
-        raise TypeError(f"out: got {type(out).__name__}; expected a foveal.Plan")
+    earlier = out if isinstance(out, Plan) else None
     third = args[1] if len(args) > 1 else None
     is_sparse = "indices" in options or (third is not None and _core.is_index_tensor(third))
     arguments = _all_arguments(sparse_attention if is_sparse else attention, q, *args, **options)
-    arguments.update(plan=out, workspace=None if out is None else out._memory)
+    arguments.update(plan=earlier, out=None if earlier else out, workspace=earlier and earlier._memory)
     make = _core.plan_sparse_attention if is_sparse else _core.plan_attention
     native, memory = make(*arguments.values(), schedule)
-    if out is None:
+    if earlier is None:
         return Plan(native, memory)
-    out._native = native
-    return out
+    earlier._native = native
+    return earlier
 
 
 def workspace_size(operation: _Operation, /, *args: Any, **kwargs: Any) -> int:

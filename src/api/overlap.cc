@@ -66,7 +66,7 @@ bool overlap(const Tensor& first, const Tensor& second) {
   const Extent one = extent_of(first);
   const Extent other = extent_of(second);
   if (one.end <= other.begin || other.end <= one.begin) return false;
-  return !fits_between(first, second) && !fits_between(second, first);  // NOLINT(*-suspicious-call-argument)
+  return !fits_between(first, second) && !fits_between(second, first);
 }
 
 }  // namespace foveal::api

@@ -11,7 +11,7 @@ namespace foveal::api {
 namespace {
 
 std::string_view setting(const char* name) {
-  const char* const value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  const char* const value = std::getenv(name);
   return value != nullptr ? value : "";
 }
 
