@@ -19,7 +19,8 @@ inline constexpr int kStepBytes = 32;                 ///< Of the K axis, in one
 class Descriptor {
  public:
   FOVEAL_DEVICE Descriptor(SharedAddress start, int leading_bytes, int stride_bytes, bool swizzled)
-      : low_(start >> 4 | leading_bytes >> 4 << 16), high_(stride_bytes >> 4 | (swizzled ? 1 << 30 : 0)) {}
+      : low_((start & 0x3FFFF) >> 4 | leading_bytes >> 4 << 16),
+        high_(stride_bytes >> 4 | (swizzled ? 1 << 30 : 0)) {}
 
   FOVEAL_DEVICE uint64_t at(int byte_offset) const {
     return uint64_t{high_} << 32 | (low_ + (byte_offset >> 4));

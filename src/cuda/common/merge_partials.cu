@@ -1,0 +1,196 @@
+// Joins the pieces of split tiles.
+//
+// Pieces are summed in groups of eight, and the groups are folded in order. A warp does all of that for 128
+// columns of a row; when there are few rows, a block's warps take a group each. Both ways give the same bits.
+#include "core/plan.h"
+#include "cuda/backend.h"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/sync.cuh"
+
+namespace foveal::cuda {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kBlocksPerProcessor = 2;
+constexpr int kGroupPieces = 8;
+constexpr int kSpanColumns = 4 * kWarpSize;
+
+/// Four columns of a weighted sum.
+struct Sum {
+  core::SoftmaxState state;
+  float4 values = {0, 0, 0, 0};
+
+  FOVEAL_DEVICE void add(float4 more, float weight) {
+    values = {fmaf(more.x, weight, values.x), fmaf(more.y, weight, values.y), fmaf(more.z, weight, values.z),
+              fmaf(more.w, weight, values.w)};
+  }
+
+  FOVEAL_DEVICE void scale(float factor) {
+    values = {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
+  }
+
+  FOVEAL_DEVICE void fold(const Sum& other) {
+    const float own_max = state.max;
+    state.merge(other.state);
+    scale(core::rescale_factor(own_max, state.max));
+    add(other.values, core::rescale_factor(other.state.max, state.max));
+  }
+};
+
+/// What one lane merges.
+struct Span {
+  core::MergeItem item;
+  int row;  ///< Within the item.
+  int column;
+
+  FOVEAL_DEVICE int groups() const { return core::ceil_div(item.pieces, kGroupPieces); }
+  FOVEAL_DEVICE int64_t partial_row(int piece) const {
+    return item.partial_row + int64_t{piece} * item.rows.size() + row;
+  }
+};
+
+FOVEAL_DEVICE Sum sum_group(const core::Partials& partials, const Span& span, int group) {
+  const int first = group * kGroupPieces;
+  const int own_piece = first + lane_index() % kGroupPieces;
+  core::SoftmaxState own;
+  if (own_piece < span.item.pieces) own = partials.states[span.partial_row(own_piece)];
+  float4 values[kGroupPieces] = {};
+#pragma unroll
+  for (int i = 0; i < kGroupPieces; ++i) {
+    if (first + i < span.item.pieces && span.column < partials.stride) {
+      values[i] = *reinterpret_cast<const float4*>(partials.row(span.partial_row(first + i)) + span.column);
+    }
+  }
+
+  Sum sum{own};
+#pragma unroll
+  for (int distance = 1; distance < kGroupPieces; distance *= 2) {
+    sum.state.max = fmaxf(sum.state.max, __shfl_xor_sync(kAllLanes, sum.state.max, distance));
+    sum.state.peak = fmaxf(sum.state.peak, __shfl_xor_sync(kAllLanes, sum.state.peak, distance));
+  }
+  const float own_weight = core::rescale_factor(own.max, sum.state.max);
+  sum.state.sum = 0;
+#pragma unroll
+  for (int i = 0; i < kGroupPieces; ++i) {
+    const float weight = __shfl_sync(kAllLanes, own_weight, i);
+    sum.state.sum = fmaf(__shfl_sync(kAllLanes, own.sum, i), weight, sum.state.sum);
+    sum.add(values[i], weight);
+  }
+  return sum;
+}
+
+template <DType kType>
+FOVEAL_DEVICE void store_columns(uint8_t* target, float4 values, int count) {
+  const uint2 pairs{ptx::pack<kType>(values.x, values.y), ptx::pack<kType>(values.z, values.w)};
+  if (count >= 4 && reinterpret_cast<uintptr_t>(target) % sizeof(pairs) == 0) {
+    *reinterpret_cast<uint2*>(target) = pairs;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) reinterpret_cast<uint16_t*>(target)[i] = (i < 2 ? pairs.x : pairs.y) >> 16 * (i % 2);
+  }
+}
+
+FOVEAL_DEVICE void finish(const core::AttentionProblem& problem, const Span& span, Sum sum) {
+  const core::Request request = problem.request(span.item.request);
+  const core::QueryRow row = problem.query_row(request, span.item.kv_head, span.item.rows.begin + span.row);
+  if (row.query >= request.queries) return;
+  const core::RowResult result = problem.finish(sum.state, request.index, span.item.kv_head, row.head);
+  if (span.column == 0) problem.store_statistics(row, result);
+  sum.scale(result.factor);
+  uint8_t* const target = problem.out.row(row.token, row.head) + 2 * span.column;
+  if (problem.out.type == DType::kBFloat16) {
+    store_columns<DType::kBFloat16>(target, sum.values, problem.value_dim - span.column);
+  } else {
+    store_columns<DType::kFloat16>(target, sum.values, problem.value_dim - span.column);
+  }
+}
+
+/// How the spans of all split tiles are numbered.
+struct SpanGrid {
+  core::Divisor per_row;
+  core::Divisor rows_per_item;
+
+  FOVEAL_HD int64_t count(int items) const {
+    return int64_t{items} * rows_per_item.value() * per_row.value();
+  }
+
+  FOVEAL_DEVICE Span at(const core::PlanView& plan, int index) const {
+    const int row = per_row.quotient(index);
+    return {plan.merges[rows_per_item.quotient(row)], rows_per_item.remainder(row),
+            per_row.remainder(index) * kSpanColumns + 4 * lane_index()};
+  }
+};
+
+FOVEAL_DEVICE void merge_as_warp(const core::AttentionProblem& problem, const core::Partials& partials,
+                                 const Span& span) {
+  Sum total = sum_group(partials, span, 0);
+  for (int group = 1; group < span.groups(); ++group) total.fold(sum_group(partials, span, group));
+  finish(problem, span, total);
+}
+
+FOVEAL_DEVICE void merge_as_block(const core::AttentionProblem& problem, const core::Partials& partials,
+                                  const Span& span) {
+  __shared__ float4 states[kWarps];
+  __shared__ float4 values[kWarps][kWarpSize];
+  const int warp = warp_index();
+  const auto shared_sum = [&](int i) {
+    return Sum{{states[i].x, states[i].y, states[i].z}, values[i][lane_index()]};
+  };
+  Sum total;
+  for (int first = 0; first < span.groups(); first += kWarps) {
+    const int groups = min(kWarps, span.groups() - first);
+    if (warp < groups) {
+      const Sum sum = sum_group(partials, span, first + warp);
+      if (lane_index() == 0) states[warp] = {sum.state.max, sum.state.sum, sum.state.peak, 0};
+      values[warp][lane_index()] = sum.values;
+    }
+    __syncthreads();
+    if (warp == 0) {
+      if (first == 0) total = shared_sum(0);
+#pragma unroll 4
+      for (int i = first == 0 ? 1 : 0; i < groups; ++i) total.fold(shared_sum(i));
+    }
+    __syncthreads();
+  }
+  if (warp == 0) finish(problem, span, total);
+}
+
+__global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerProcessor) void merge_partials_kernel(
+    const __grid_constant__ core::AttentionProblem problem, const core::PlanView plan,
+    const core::Partials partials, const SpanGrid grid) {
+  // The attention kernel has waited for the plan, so the plan may be read while that kernel still runs.
+  const auto spans = static_cast<unsigned>(grid.count(min(*plan.merge_count, plan.merge_capacity)));
+  const bool as_block = spans <= 2 * gridDim.x;
+  unsigned index = as_block ? blockIdx.x : blockIdx.x * kWarps + warp_index();
+  Span span{};
+  if (index < spans) span = grid.at(plan, static_cast<int>(index));
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+
+  while (index < spans) {
+    if (span.row < span.item.rows.size()) {
+      as_block ? merge_as_block(problem, partials, span) : merge_as_warp(problem, partials, span);
+    }
+    index += as_block ? gridDim.x : gridDim.x * kWarps;
+    if (index < spans) span = grid.at(plan, static_cast<int>(index));
+  }
+}
+
+}  // namespace
+
+void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
+                    const core::Partials& partials, const core::Target& target) {
+  const int64_t most_queries = problem.batch.is_ragged() ? problem.batch.tokens : problem.batch.queries;
+  const SpanGrid grid{
+      core::Divisor(core::ceil_div(problem.value_dim, kSpanColumns)),
+      core::Divisor(core::clamp_to_int(most_queries * problem.group.value(), 1, plan.tile_rows))};
+  const int blocks =
+      core::clamp_to_int(grid.count(plan.merge_capacity), 1, kBlocksPerProcessor * target.processors);
+  launch<merge_partials_kernel>({static_cast<unsigned>(blocks), kWarps * kWarpSize}, target, problem, plan,
+                                partials, grid);
+}
+
+}  // namespace foveal::cuda
