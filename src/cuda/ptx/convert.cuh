@@ -62,7 +62,11 @@ template <int kPair>
 FOVEAL_DEVICE uint32_t e4m3_to_fp16(uint32_t codes) {
 #if __CUDA_ARCH__ >= 890
   uint32_t pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(codes >> 16 * kPair)));
+  if constexpr (kPair == 0) {
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, a; }" : "=r"(pair) : "r"(codes));
+  } else {
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, b; }" : "=r"(pair) : "r"(codes));
+  }
   return pair;
 #else
   constexpr uint32_t kBiasGap = 0x5C005C00;  // 2 ** 8

@@ -106,11 +106,8 @@ class Scorer {
       take_queries(queries, final_factors);
       tile::RowSoftmax softmax;
       score_tile(tile, queries, softmax);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        final_factors[half] = tile::finish_row(problem_, partials_, tile, own_row(tile, half),
-                                               softmax.state(half), lane_index() % 4 == 0);
-      }
+      tile::finish_rows(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(), softmax,
+                        final_factors);
     }
     shared().keys_ready.wait(position_, "keys_ready (end)");
     store_factors(position_, final_factors);
@@ -149,18 +146,19 @@ class Scorer {
     shared().keys_ready.wait(position_, "keys_ready (queries)");
     if (in_second) move_to_second();
     const KeyBuffer source = shared().keys(position_ + in_second);
-    const int first_row = first_row_of_warp() % kQueryRowsPerBuffer;
+    const int first_row = warp_index() * tile::kWarpRows % kQueryRowsPerBuffer;
+    const SharedAddress to_tail =
+        query_tail().line(warp_index() * tile::kWarpRows, 0) - source.line(first_row, kWeightsPanel);
 #pragma unroll
     for (int step = 0; step < kTailSteps; ++step) {
+      const SharedAddress address = source.fragment(first_row, kRegisterSteps + step);
       uint32_t fragment[4];
-      ptx::load_matrices(fragment, source.fragment(first_row, step) + kWeightsPanel * KeyBuffer::kPanelBytes);
-      ptx::store_matrices(query_tail().fragment(first_row_of_warp(), step), fragment);
+      ptx::load_matrices(fragment, address);
+      ptx::store_matrices(address + to_tail, fragment);
     }
 #pragma unroll
-    for (int step = 0; step < kRegisterSteps; ++step) {
-      ptx::load_matrices(queries[step],
-                         source.fragment(first_row, step % 4) + step / 4 * KeyBuffer::kPanelBytes);
-    }
+    for (int step = 0; step < kRegisterSteps; ++step)
+      ptx::load_matrices(queries[step], source.fragment(first_row, step));
     if (!in_second) move_to_second();
     store_factors(position_ + 1, final_factors);
     release(position_ + 1);
@@ -306,8 +304,9 @@ class Loader {
     __syncwarp();
     if (flags.encoding != tile::Encoding::k16Bit) {
       tile::visit_quantised<kKeyDim>(flags.encoding, [&]<tile::Encoding kEncoding>() {
+        const RowLoader first = rows(position, 0);
 #pragma unroll 1
-        for (int pass = 0; pass < kPasses; ++pass) rows(position, pass).template expand<kEncoding, 4>();
+        for (int pass = 0; pass < kPasses; ++pass) first.below(16 * pass).template expand<kEncoding, 4>();
       });
     }
     ptx::fence_async_proxy();
@@ -335,7 +334,8 @@ class Loader {
   }
 
   static FOVEAL_DEVICE RowLoader rows(Position position, int pass) {
-    return RowLoader(shared().keys(position), thread() / 16).below(16 * pass);
+    return RowLoader(shared().keys(position), 2 * warp_index() - kLoaderWarps + lane_index() / 16)
+        .below(16 * pass);
   }
 
   FOVEAL_DEVICE Batch find_queries(Position position) {
@@ -415,9 +415,11 @@ class Accumulator {
         ptx::pin(sums);
       } else {
         work_ahead();
-        const Flags flags = unfilled == 0 ? shared().flags(position_) : Flags{};
-        if (flags.tiles_done != 0) finish(shared().tiles[flags.tiles_done - 1], sums);
-        if (flags.content == Content::kEndOfRound) break;
+        if (unfilled == 0) {
+          const int tiles_done = shared().flags(position_).tiles_done;
+          if (tiles_done != 0) finish(shared().tiles[tiles_done - 1], sums);
+          if (shared().flags(position_).content == Content::kEndOfRound) break;
+        }
       }
       ptx::sync_threads(kLoaders, kLoaderThreads);
       loader.load(position_ + kStages);

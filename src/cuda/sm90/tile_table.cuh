@@ -14,25 +14,28 @@ inline constexpr int kLoaderWarps = kLoaderThreads / kWarpSize;
 
 enum BarrierName : int { kWholeBlock, kScorers, kLoaders };
 
-/// Where the keys that have a place end. By a whole warp.
+/// Where a sparse tile ends without the invalid tail of its last list. By a whole warp.
 FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, const core::Tile& tile) {
-  constexpr int kDepth = 8;
-  const core::Request request = tile.request;
-  const int begin = tile.keys.begin;
-  for (int end = tile.keys.end; end > begin; end -= kDepth * kWarpSize) {
-    const auto key = [&](int i) { return max(end - 1 - i * kWarpSize - lane_index(), begin); };
-    core::IndexEntry entries[kDepth];
-#pragma unroll
-    for (int i = 0; i < kDepth; ++i) entries[i] = problem.fetch_entry(request, key(i));
+  constexpr int kDepth = 12;
+  const bool is_extra = problem.is_extra(tile.request, tile.keys.end - 1);
+  const core::IndexArray indices = (is_extra ? problem.extra_lists : problem.lists).indices;
+  const core::KvCache& cache = is_extra ? problem.extra : problem.k;
+  const int outer = problem.q.batch_tokens.quotient(tile.request.index);
+  const int inner = problem.q.batch_tokens.remainder(tile.request.index);
+  const int list_begin = is_extra ? tile.request.extra_begin : 0;
+  const int begin = max(tile.keys.begin - list_begin, 0);
+  int end = is_extra ? tile.keys.end - list_begin : min(tile.keys.end, tile.request.main_keys);
+  for (; end > begin; end -= kDepth * kWarpSize) {
     int last = -1;
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
-      if (problem.place(request, key(i), entries[i]).exists()) last = max(last, key(i));
+      const int entry = max(end - 1 - i * kWarpSize - lane_index(), begin);
+      last = max(last, cache.place_of_slot(indices(outer, inner, entry)).exists() ? entry : -1);
     }
     last = __reduce_max_sync(kAllLanes, last);
-    if (last >= 0) return last + 1;
+    if (last >= 0) return list_begin + last + 1;
   }
-  return begin;
+  return list_begin + begin;
 }
 
 template <int kCapacity>

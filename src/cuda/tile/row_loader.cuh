@@ -89,7 +89,7 @@ class RowLoader {
     for (int step = 0; step * kLanes < kLeadingChunks; ++step) {
       if (!has_chunk(step, kLeadingChunks)) continue;
       const bool inside = columns == kWidth || kChunkBytes * (step * kLanes + lane()) < columns;
-      ptx::copy_async(staged<kEncoding>(step * kLanes * kChunkBytes, lane() * kChunkBytes),
+      ptx::copy_async(staged<kEncoding>(step * kLanes * kChunkBytes, 0) - lines_ + unswizzled_chunk(),
                       own + step * kLanes * kChunkBytes, present && inside);
     }
     if constexpr (kLayout.scales_follow_page) {
@@ -155,6 +155,9 @@ class RowLoader {
   FOVEAL_DEVICE SharedAddress chunk(int step) const {
     return chunks_ + step * (kLanes / kLineChunks) * kPanelBytes;
   }
+
+  /// The swizzle is bits 7 to 9 of an address, applied to bits 4 to 6.
+  FOVEAL_DEVICE SharedAddress unswizzled_chunk() const { return chunks_ ^ (chunks_ >> 3 & 0x70); }
 
   /// Where byte `fixed + own` of the codes and scales waits. `own` may leave a line only if `fixed` starts
   /// one.

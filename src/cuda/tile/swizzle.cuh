@@ -55,7 +55,8 @@ struct Swizzled {
   /// What this lane gives `load_matrices` or `store_matrices` for the 16 x 16 fragment at (`first_row`, 16
   /// `step`).
   FOVEAL_DEVICE SharedAddress fragment(int first_row, int step) const {
-    return chunk(first_row + lane_index() % 16, 2 * step + lane_index() / 16);
+    return (chunk(first_row + lane_index() % 16, lane_index() / 16) ^ step % 4 * kStepBytes) +
+           step / 4 * kPanelBytes;
   }
 
   /// As a K-major operand (queries, keys): the product runs along the columns.
