@@ -26,8 +26,8 @@ namespace {
 constexpr int kKeys = 64;
 constexpr int kNarrowRows = 16;
 constexpr int kWideRows = 32;
-constexpr int kScorerRegisters = 232;
-constexpr int kLoaderRegisters = 136;
+constexpr int kScorerRegisters = 248;
+constexpr int kLoaderRegisters = 128;
 
 struct Sizes {
   int key_dim;
