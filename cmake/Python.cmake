@@ -8,7 +8,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cc)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN foveal
                     ${binding_sources})
 target_compile_definitions(_core PRIVATE ${FOVEAL_BUILD_DEFINITIONS})
-target_link_libraries(_core PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,foveal> foveal_internal)
+target_link_libraries(_core PRIVATE foveal foveal_internal)
 # The static CUDA runtime must not meet the one that PyTorch loads.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -4,7 +4,6 @@
 
 #include "api/device.h"
 #include "api/messages.h"
-#include "api/pending.h"
 #include "api/settings.h"
 #include "cpu/backend.h"
 #include "cpu/parallel_for.h"
@@ -85,7 +84,7 @@ const Kernel& choose(std::span<const Kernel* const> table, const Problem& proble
                      const core::Target& target) {
   const bool only_portable = target.device.kind == DeviceKind::kCuda && only_portable_kernels();
   const auto is_candidate = [&](const Kernel* kernel) {
-    return kernel != nullptr && kernel->info.device == target.device.kind &&
+    return kernel->info.device == target.device.kind &&
            (!only_portable || kernel->info.last_architecture == core::kMaxInt);
   };
   for (const Kernel* kernel : table) {

@@ -41,10 +41,8 @@ std::vector<DeviceInfo> devices() {
 
 std::vector<KernelInfo> kernels() {
   std::vector<KernelInfo> found;
-  for (const auto* kernel : api::attention_kernels())
-    if (kernel != nullptr) found.push_back(describe(kernel->info, "attention"));
-  for (const auto* kernel : api::index_kernels())
-    if (kernel != nullptr) found.push_back(describe(kernel->info, "indexer"));
+  for (const auto* kernel : api::attention_kernels()) found.push_back(describe(kernel->info, "attention"));
+  for (const auto* kernel : api::index_kernels()) found.push_back(describe(kernel->info, "indexer"));
   return found;
 }
 
