@@ -55,7 +55,7 @@ TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
 
 void TileRunner::add(const core::Tile& tile) {
   if (tile.rows.empty()) return;
-  if (members_ > 0 && !can_join(tile)) flush();
+  if (members_ > 0 && !can_join(tile)) flush(&tile);
   if (members_ == 0) tile_ = tile;
   partial_rows_[members_++] = tile.partial_row;
 }
@@ -68,16 +68,25 @@ bool TileRunner::can_join(const core::Tile& tile) const {
          members * cutter().padded_rows() <= capacity_;
 }
 
-void TileRunner::flush() {
+void TileRunner::flush(const core::Tile* following) {
   if (members_ == 0) return;
   start_panels();
+  const int64_t products_per_key =
+      int64_t{members_} * cutter().padded_rows() * (problem_.key_dim + problem_.value_dim);
   KeyBlock blocks[2];
   KeyBlock* current = &blocks[0];
   KeyBlock* next = &blocks[1];
   Range keys = tile_.keys;
   for (gather(keys, *current); current->count > 0; std::swap(current, next)) {
     gather(keys, *next);
-    prefetch(*next, current->count);
+    prefetcher_->clear();
+    prefetch_keys(*next);
+    if (next->count == 0) {
+      prefetch_rows(problem_.out, problem_.value_dim, tile_);
+      if (following != nullptr) prefetch_rows(problem_.q, problem_.key_dim, *following);
+    }
+    prefetcher_->spread_over(current->count * products_per_key);
+
     keys_.open(current->is_extra ? problem_.extra : problem_.k, *current, cutter().is_wide());
     if (!problem_.is_latent) values_.open(problem_.v, *current, cutter().is_wide());
     for (int member = 0; member < members_; ++member) attend(*current, member);
@@ -132,13 +141,17 @@ void TileRunner::gather(Range& keys, KeyBlock& block) const {
   }
 }
 
-void TileRunner::prefetch(const KeyBlock& next, int current_keys) {
+void TileRunner::prefetch_keys(const KeyBlock& block) {
   const Range heads{tile_.kv_head, tile_.kv_head + members_};
-  prefetcher_->clear();
-  next.prefetch(next.is_extra ? problem_.extra : problem_.k, heads, *prefetcher_);
-  if (!problem_.is_latent) next.prefetch(problem_.v, heads, *prefetcher_);
-  prefetcher_->spread_over(int64_t{current_keys} * members_ * cutter().padded_rows() *
-                           (problem_.key_dim + problem_.value_dim));
+  block.prefetch(block.is_extra ? problem_.extra : problem_.k, heads, *prefetcher_);
+  if (!problem_.is_latent) block.prefetch(problem_.v, heads, *prefetcher_);
+}
+
+void TileRunner::prefetch_rows(const core::TokenRows& rows, int width, const core::Tile& tile) {
+  for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
+    const core::QueryRow own = problem_.query_row(tile.request, tile.kv_head, row);
+    prefetcher_->add(rows.row(own.token, own.head), int64_t{width} * core::element_bytes(rows.type));
+  }
 }
 
 void TileRunner::attend(const KeyBlock& block, int member) {

@@ -24,8 +24,8 @@ class TileRunner {
 
   /// May run the tiles that were added earlier.
   void add(const core::Tile& tile);
-  /// Runs the tiles that are waiting.
-  void flush();
+  /// Runs the tiles that are waiting. The queries of a `following` one are fetched meanwhile.
+  void flush(const core::Tile* following = nullptr);
 
  private:
   static constexpr int kMaxPanels = 64;
@@ -46,7 +46,8 @@ class TileRunner {
 
   void start_panels();
   void gather(core::Range& keys, KeyBlock& block) const;
-  void prefetch(const KeyBlock& next, int current_keys);
+  void prefetch_keys(const KeyBlock& block);
+  void prefetch_rows(const core::TokenRows& rows, int width, const core::Tile& tile);
   void attend(const KeyBlock& block, int member);
   void modify_scores(const Panel& panel, int kv_head, core::Range keys);
   void mask_scores(const Panel& panel, core::Range keys);

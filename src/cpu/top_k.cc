@@ -14,6 +14,11 @@ namespace {
 
 using core::Range;
 
+/// A loop of its own, which the compiler turns into vector code.
+void rank_scores(const float* scores, int count, uint32_t* ranks) {
+  for (int i = 0; i < count; ++i) ranks[i] = core::rank_key(scores[i]);
+}
+
 /// The winners are those above `rank`, and the first `ties` that equal it.
 struct Cutoff {
   uint32_t rank;
@@ -24,14 +29,16 @@ struct Cutoff {
 /// distribution costs no more than a wide one.
 Cutoff find_cutoff(const uint32_t* ranks, int count, int wanted) {
   constexpr int kMaxBits = 11;
+  constexpr int kFew = 1024;  // So many ranks in doubt are set apart for the next rounds.
   uint32_t low = ranks[0];
   uint32_t high = ranks[0];
   for (int i = 1; i < count; ++i) {
     low = std::min(low, ranks[i]);
     high = std::max(high, ranks[i]);
   }
-  const int bits = std::clamp(static_cast<int>(std::bit_width<unsigned>(count)), 4, kMaxBits);
+  uint32_t few[kFew + 1];
   for (uint32_t span = high - low; span > 0;) {
+    const int bits = std::clamp(static_cast<int>(std::bit_width<unsigned>(count)), 4, kMaxBits);
     const int shift = std::max(static_cast<int>(std::bit_width(span)) - bits, 0);
     int histogram[1 << kMaxBits];
     uint32_t bucket = span >> shift;
@@ -42,6 +49,15 @@ Cutoff find_cutoff(const uint32_t* ranks, int count, int wanted) {
     while (histogram[bucket] < wanted) wanted -= histogram[bucket--];
     low += bucket << shift;
     span = std::min(span - (bucket << shift), (1U << shift) - 1);
+    if (span == 0 || histogram[bucket] > kFew) continue;
+
+    int kept = 0;
+    for (int i = 0; i < count; ++i) {
+      const uint32_t rank = few[kept] = ranks[i];
+      kept += static_cast<int>(rank - low <= span);
+    }
+    ranks = few;
+    count = kept;
   }
   return {low, wanted};
 }
@@ -60,9 +76,9 @@ float guess_bound(const uint8_t* scores, DType type, Range range, int count) {
     // The offset within a stride varies, so that periodic scores don't mislead.
     const int64_t position = int64_t{range.size()} * i / samples + i * 7 % 16;
     values[i] = core::load_element(scores, range.begin + position, type);
-    ranks[i] = core::rank_key(values[i]);
   }
-  return values[std::find(ranks, ranks + samples, find_cutoff(ranks, samples, wanted).rank) - ranks];
+  rank_scores(values, samples, ranks);
+  return core::lowest_score_reaching(find_cutoff(ranks, samples, wanted).rank);
 }
 
 int useful_threads(const core::TopKProblem& problem, const core::Target& target) {
@@ -87,7 +103,8 @@ int RowSelector::collect(const uint8_t* scores, DType type, Range range, float b
     } else {
       added = routines().find_at_least(values, size, bound, range.begin, positions);
     }
-    for (int i = 0; i < added; ++i) ranks_[found + i] = core::rank_key(values[positions[i] - range.begin]);
+    for (int i = 0; added < size && i < added; ++i) values[i] = values[positions[i] - range.begin];
+    rank_scores(values, added, ranks_ + found);
     found += added;
     range.begin += size;
   }

@@ -7,10 +7,6 @@
 //
 // No product needs keys or values transposed.
 
-// Accumulators stay in registers only if the loops over them are unrolled early.
-#undef FOVEAL_UNROLL
-#define FOVEAL_UNROLL _Pragma("GCC unroll 16")
-
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 

@@ -11,6 +11,24 @@ void load_row_of(const uint8_t* row, int count, float* values) {
   for (; i < count; ++i) values[i] = core::load_element(row, i, kType);
 }
 
+/// An e4m3 code, moved into the fields of fp16, is 256 times too small. Only NaN needs the exponent's top
+/// bit.
+inline void load_e4m3_row(const uint8_t* row, int count, float* values) {
+  const hn::Repartition<int16_t, Floats> shorts;
+  const hn::Repartition<uint16_t, Floats> halves;
+  int i = 0;
+#pragma GCC unroll 2
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    const auto extended = hn::PromoteTo(shorts, load_bytes(hn::Rebind<int8_t, decltype(shorts)>(), row + i));
+    const auto fields = hn::And(hn::ShiftLeft<7>(hn::BitCast(halves, extended)), hn::Set(halves, 0xBF80));
+    const auto nan_bit = hn::And(hn::Add(fields, hn::Set(halves, 0x0080)), hn::Set(halves, 0x4000));
+    const auto codes = hn::Or(fields, nan_bit);
+    store(hn::Mul(from_fp16(hn::LowerHalf(Halves(), codes)), splat(256)), values + i);
+    store(hn::Mul(from_fp16(hn::UpperHalf(Halves(), codes)), splat(256)), values + i + kLanes);
+  }
+  for (; i < count; ++i) values[i] = core::from_e4m3(row[i]);
+}
+
 inline void load_row(const uint8_t* row, DType type, int count, float* values) {
   switch (type) {
     case DType::kBFloat16:
@@ -18,7 +36,7 @@ inline void load_row(const uint8_t* row, DType type, int count, float* values) {
     case DType::kFloat16:
       return load_row_of<DType::kFloat16>(row, count, values);
     case DType::kFloat8E4m3:
-      return load_row_of<DType::kFloat8E4m3>(row, count, values);
+      return load_e4m3_row(row, count, values);
     default:
       return load_row_of<DType::kFloat32>(row, count, values);
   }
@@ -47,12 +65,12 @@ void load_packed_row_as(const core::KvCache& cache, core::Place place, int head,
   const uint8_t* const scales = cache.scales(place, head);
   uint8_t widened[core::packed_layout(KvFormat::kV41Fp4).codes];
   if (layout.code_bits == 4) widen_e2m1(row, layout.codes, widened);
-  const uint8_t* const codes = layout.code_bits == 4 ? widened : row;
+  load_e4m3_row(layout.code_bits == 4 ? widened : row, layout.codes, values);
 
   for (int group = 0, begin = 0; begin < layout.codes; ++group, begin += layout.group) {
     const Vector scale = splat(core::load_scale(scales, group, layout.scale_type));
     for (int i = begin; i < begin + layout.group; i += kLanes) {
-      store(round_to<kRounding>(hn::Mul(load_e4m3(codes + i), scale)), values + i);
+      store(round_to<kRounding>(hn::Mul(load(values + i), scale)), values + i);
     }
   }
   load_row_of<DType::kBFloat16, kRounding>(row + layout.tail_offset(), layout.width - layout.codes,
@@ -61,7 +79,9 @@ void load_packed_row_as(const core::KvCache& cache, core::Place place, int head,
 
 inline void load_packed_row(const core::KvCache& cache, core::Place place, int head, DType rounding,
                             float* values) {
-  switch (rounding) {
+  // A code times a narrow scale has at most six significant bits.
+  const bool fits_bf16 = core::packed_layout(cache.format).scale_type != core::ScaleType::kFloat32;
+  switch (rounding == DType::kBFloat16 && fits_bf16 ? DType::kFloat32 : rounding) {
     case DType::kBFloat16:
       return load_packed_row_as<DType::kBFloat16>(cache, place, head, values);
     case DType::kFloat16:

@@ -18,6 +18,7 @@ HWY_INLINE Power split_power(Vector x) {
   const Vector shifter = splat(0x1.8p23F + 127);
   const Vector shifted = hn::Add(x, shifter);
   const Vector fraction = hn::Sub(x, hn::Sub(shifted, shifter));
+  // A least-squares fit of (2 ** f - 1) / f at Chebyshev nodes on [-1/2, 1/2].
   Vector series = splat(0.000153952526F);
   series = hn::MulAdd(series, fraction, splat(0.00133907003F));
   series = hn::MulAdd(series, fraction, splat(0.00961826276F));

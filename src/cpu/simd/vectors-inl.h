@@ -1,5 +1,8 @@
 // Vectors of floats, and their conversions from and to the small types. Part of routines.cc.
 
+// Arrays of vectors stay in registers only if the loops over them are unrolled early.
+#define FOVEAL_UNROLL _Pragma("GCC unroll 16")
+
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
@@ -55,16 +58,6 @@ HWY_INLINE hn::Vec<Halves> to_fp16(Vector vector) {
   return hn::LoadU(Halves(), halves);
 }
 
-/// An e4m3 code, moved into the fields of fp16, is 256 times too small. Only NaN needs the exponent's top
-/// bit.
-HWY_INLINE Vector load_e4m3(const uint8_t* address) {
-  const hn::Rebind<int16_t, Floats> shorts;
-  const auto extended = hn::PromoteTo(shorts, load_bytes(hn::Rebind<int8_t, Floats>(), address));
-  const auto fields = hn::And(hn::ShiftLeft<7>(hn::BitCast(Halves(), extended)), hn::Set(Halves(), 0xBF80));
-  const auto nan_bit = hn::And(hn::Add(fields, hn::Set(Halves(), 0x0080)), hn::Set(Halves(), 0x4000));
-  return hn::Mul(from_fp16(hn::Or(fields, nan_bit)), splat(256));
-}
-
 /// The vector that starts at element `index` of `row`.
 template <DType kType>
 HWY_INLINE Vector load_as(const uint8_t* row, int64_t index) {
@@ -73,8 +66,6 @@ HWY_INLINE Vector load_as(const uint8_t* row, int64_t index) {
     return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), load_bytes(Halves(), address))));
   } else if constexpr (kType == DType::kFloat16) {
     return from_fp16(load_bytes(Halves(), address));
-  } else if constexpr (kType == DType::kFloat8E4m3) {
-    return load_e4m3(address);
   } else {
     return load_bytes(Floats(), address);
   }
