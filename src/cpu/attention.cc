@@ -83,20 +83,17 @@ void run(const core::AttentionProblem& problem, const core::PlanView& plan, cons
 /// Adds the pieces in their order.
 void merge_row(const core::AttentionProblem& problem, const core::Partials& partials,
                const core::MergeItem& item, const core::Request& request, int row) {
-  const auto partial_row = [&](int piece) {
-    return item.partial_row + int64_t{piece} * item.rows.size() + (row - item.rows.begin);
-  };
-  core::SoftmaxState joint;
-  for (int piece = 0; piece < item.pieces; ++piece) joint.merge(partials.states[partial_row(piece)]);
-  float sums[kMaxRowWidth];
-  std::fill_n(sums, problem.value_dim, 0.0F);
-  for (int piece = 0; piece < item.pieces; ++piece) {
-    const core::SoftmaxState& state = partials.states[partial_row(piece)];
-    if (state.sum == 0) continue;
-    add_scaled_row(partials.row(partial_row(piece)), core::rescale_factor(state.max, joint.max),
-                   problem.value_dim, sums);
+  float values[2][kMaxRowWidth];
+  RowSum total{{}, values[0]};
+  for (int first = 0; first < item.pieces; first += kTermsInASum) {
+    RowSum sum{{}, values[1]};
+    for (int piece = first; piece < std::min(first + kTermsInASum, item.pieces); ++piece) {
+      const int64_t own = item.partial_row + int64_t{piece} * item.rows.size() + (row - item.rows.begin);
+      sum.add({partials.states[own], partials.row(own)}, problem.value_dim);
+    }
+    total.add(sum, problem.value_dim);
   }
-  store_result(problem, request, item.kv_head, row, joint, sums);
+  total.finish(problem, request, item.kv_head, row);
 }
 
 }  // namespace

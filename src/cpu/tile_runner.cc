@@ -26,17 +26,10 @@ int largest_tile(const core::AttentionProblem& problem) {
   return problem.key_dim + problem.value_dim <= 512 ? 256 : 128;
 }
 
-void store_result(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
-                  const core::SoftmaxState& state, const float* sums) {
-  const core::QueryRow query_row = problem.query_row(request, kv_head, row);
-  const core::RowResult result = problem.finish(state, request.index, kv_head, query_row.head);
-  uint8_t* const out = problem.out.row(query_row.token, query_row.head);
-  if (result.factor == 0) {
-    std::fill_n(out, problem.value_dim * core::element_bytes(problem.out.type), uint8_t{0});
-  } else {
-    store_row(sums, result.factor, problem.value_dim, problem.out.type, out);
-  }
-  problem.store_statistics(query_row, result);
+void TileRunner::Panel::clear_sums() {
+  std::fill_n(sums.data, sums.rows * sums.stride, 0.0F);
+  std::fill_n(softmax.max, kMaxPitch, -core::kInfinity);
+  std::fill_n(softmax.sum, kMaxPitch, 0.0F);
 }
 
 TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
@@ -47,6 +40,8 @@ TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
       converted_keys_(converted_block_keys(converted_floats(problem))),
       queries_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.key_dim))),
       sums_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.value_dim))),
+      set_aside_(scratch.take<RowSum>(capacity_)),
+      set_aside_values_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.value_dim))),
       scores_(scratch.take<float>(kBlockScores)),
       panels_(scratch.take<Panel>(kMaxPanels)),
       prefetcher_(scratch.take<Prefetcher>(1)),
@@ -77,6 +72,7 @@ void TileRunner::flush(const core::Tile* following) {
   KeyBlock* current = &blocks[0];
   KeyBlock* next = &blocks[1];
   Range keys = tile_.keys;
+  int blocks_done = 0;
   for (gather(keys, *current); current->count > 0; std::swap(current, next)) {
     gather(keys, *next);
     prefetcher_->clear();
@@ -90,6 +86,7 @@ void TileRunner::flush(const core::Tile* following) {
     keys_.open(current->is_extra ? problem_.extra : problem_.k, *current, cutter().is_wide());
     if (!problem_.is_latent) values_.open(problem_.v, *current, cutter().is_wide());
     for (int member = 0; member < members_; ++member) attend(*current, member);
+    if (++blocks_done % kTermsInASum == 0) set_sums_aside();
   }
   for (int member = 0; member < members_; ++member) {
     for (int i = 0; i < cutter().count(); ++i) finish(panel_of(member, i), member);
@@ -103,7 +100,7 @@ void TileRunner::start_panels() {
   const int columns = core::round_up(problem_.value_dim, routines_.lanes);
   const int stride = padded_stride(problem_.value_dim);
   float* queries = queries_;
-  float* sums = sums_;
+  int64_t first_sum = 0;
   for (int member = 0; member < members_; ++member) {
     for (int i = 0; i < cutter.count(); ++i) {
       Panel& panel = panel_of(member, i);
@@ -120,10 +117,12 @@ void TileRunner::start_panels() {
       }
 
       const int rows = std::min(panel.queries.pitch, core::round_up(panel.rows.size(), kNarrowPitch));
-      panel.sums = {sums, rows, columns, stride};
-      sums = std::fill_n(sums, rows * stride, 0.0F);
-      std::fill_n(panel.softmax.max, kMaxPitch, -core::kInfinity);
-      std::fill_n(panel.softmax.sum, kMaxPitch, 0.0F);
+      panel.sums = {sums_ + first_sum * stride, rows, columns, stride};
+      panel.clear_sums();
+      panel.set_aside = set_aside_ + first_sum;
+      for (int row = 0; row < rows; ++row, ++first_sum) {
+        panel.set_aside[row] = {{}, set_aside_values_ + first_sum * stride};
+      }
     }
   }
 }
@@ -224,20 +223,35 @@ void TileRunner::drop_weights(const Panel& panel, int kv_head, Range keys) {
   }
 }
 
-void TileRunner::finish(const Panel& panel, int member) const {
+RowSum TileRunner::running_sum(const Panel& panel, int row) const {
   const int pitch = panel.queries.pitch;
-  const float* sums = panel.sums.data;
-  for (int row = 0; row < panel.rows.size(); ++row, sums += panel.sums.stride) {
-    core::SoftmaxState state{.max = panel.softmax.max[row], .sum = 0, .peak = panel.softmax.max[row]};
-    for (int lane = row; lane < std::max(pitch, routines_.lanes); lane += pitch) {
-      state.sum += panel.softmax.sum[lane];
+  core::SoftmaxState state{.max = panel.softmax.max[row], .sum = 0, .peak = panel.softmax.max[row]};
+  for (int lane = row; lane < std::max(pitch, routines_.lanes); lane += pitch) {
+    state.sum += panel.softmax.sum[lane];
+  }
+  return {state, panel.sums.data + int64_t{row} * panel.sums.stride};
+}
+
+void TileRunner::set_sums_aside() {
+  for (int i = 0; i < members_ * cutter().count(); ++i) {
+    Panel& panel = panels_[i];
+    for (int row = 0; row < panel.rows.size(); ++row) {
+      panel.set_aside[row].add(running_sum(panel, row), problem_.value_dim);
     }
+    panel.clear_sums();
+  }
+}
+
+void TileRunner::finish(const Panel& panel, int member) const {
+  for (int row = 0; row < panel.rows.size(); ++row) {
+    RowSum sum = running_sum(panel, row);
+    sum.add(panel.set_aside[row], problem_.value_dim);
     if (partial_rows_[member] == core::WorkItem::kWhole) {
-      store_result(problem_, tile_.request, tile_.kv_head + member, panel.rows.begin + row, state, sums);
+      sum.finish(problem_, tile_.request, tile_.kv_head + member, panel.rows.begin + row);
     } else {
       const int64_t partial_row = partial_rows_[member] + (panel.rows.begin - tile_.rows.begin) + row;
-      partials_.states[partial_row] = state;
-      std::copy_n(sums, problem_.value_dim, partials_.row(partial_row));
+      partials_.states[partial_row] = sum.state;
+      std::copy_n(sum.values, problem_.value_dim, partials_.row(partial_row));
     }
   }
 }

@@ -5,16 +5,13 @@
 #include "core/plan.h"
 #include "cpu/key_blocks.h"
 #include "cpu/panels.h"
+#include "cpu/row_sum.h"
 #include "cpu/scratch.h"
 
 namespace foveal::cpu {
 
 /// The most rows in a tile. It follows from the head sizes alone, so it is the same for every batch.
 int largest_tile(const core::AttentionProblem& problem);
-
-/// Writes a finished row and its statistics.
-void store_result(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
-                  const core::SoftmaxState& state, const float* sums);
 
 /// Tiles that differ only in their KV head run together, block by block. A token's heads lie side by side in
 /// most caches, so that reads memory in order.
@@ -35,9 +32,12 @@ class TileRunner {
     QueryPanel queries;
     PanelSums sums;
     PanelSoftmax softmax;
+    RowSum* set_aside;  ///< For each row, what earlier blocks came to.
     core::Range rows;
     core::Range keys_of_any;
     core::Range keys_of_all;
+
+    void clear_sums();
   };
 
   bool can_join(const core::Tile& tile) const;
@@ -52,6 +52,8 @@ class TileRunner {
   void modify_scores(const Panel& panel, int kv_head, core::Range keys);
   void mask_scores(const Panel& panel, core::Range keys);
   void drop_weights(const Panel& panel, int kv_head, core::Range keys);
+  RowSum running_sum(const Panel& panel, int row) const;
+  void set_sums_aside();
   void finish(const Panel& panel, int member) const;
 
   const core::AttentionProblem& problem_;
@@ -61,6 +63,8 @@ class TileRunner {
   int converted_keys_;
   float* queries_;
   float* sums_;
+  RowSum* set_aside_;
+  float* set_aside_values_;
   float* scores_;
   Panel* panels_;
   Prefetcher* prefetcher_;

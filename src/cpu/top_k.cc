@@ -136,15 +136,15 @@ size_t top_k_scratch_bytes(const core::TopKProblem& problem, const core::Target&
          static_cast<size_t>(useful_threads(problem, target));
 }
 
-void top_k(const core::TopKProblem& problem, void* memory, const core::Target& target) {
+void top_k(const core::TopKProblem& problem, void* scratch, const core::Target& target) {
   constexpr int kScoresWorthAThread = 1 << 14;
   const size_t share = scratch_bytes_of<RowSelector>(problem.columns);
   const core::Selection& selection = problem.selection;
   const int grain = kScoresWorthAThread / std::max(problem.columns, 1);
   parallel_for(useful_threads(problem, target), problem.rows, grain, [&](int64_t index, int thread) {
     const auto row = static_cast<int>(index);
-    Scratch scratch(memory, share * static_cast<size_t>(thread));
-    RowSelector(scratch, problem.columns)
+    Scratch own(scratch, share * static_cast<size_t>(thread));
+    RowSelector(own, problem.columns)
         .select(problem.scores.row(row, 0), problem.scores.type, {0, problem.length(row)}, selection.count,
                 selection.data + row * selection.row_stride);
   });

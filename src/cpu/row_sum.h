@@ -1,0 +1,50 @@
+// A query row's attention over some of its keys: how two of them join, and how the last becomes the result.
+#pragma once
+
+#include <algorithm>
+
+#include "core/attention_problem.h"
+#include "cpu/rows.h"
+
+namespace foveal::cpu {
+
+/// The most terms that go into one running sum before it is set aside. Behind one huge weight, fp32 drops
+/// each tiny term that is added alone, and thousands of them would add up to an error that shows.
+inline constexpr int kTermsInASum = 64;
+
+struct RowSum {
+  core::SoftmaxState state;
+  float* values;  ///< The weighted sums, against `state.max`.
+
+  void add(const RowSum& other, int width) {
+    if (other.state.sum == 0) return;
+    if (state.sum == 0) {
+      state = other.state;
+      std::copy_n(other.values, width, values);
+      return;
+    }
+    const float own_max = state.max;
+    state.merge(other.state);
+    if (own_max != state.max) {
+      const float factor = core::rescale_factor(own_max, state.max);
+      for (int i = 0; i < width; ++i) values[i] *= factor;
+    }
+    add_scaled_row(other.values, core::rescale_factor(other.state.max, state.max), width, values);
+  }
+
+  /// Writes the row's output and statistics.
+  void finish(const core::AttentionProblem& problem, const core::Request& request, int kv_head,
+              int row) const {
+    const core::QueryRow own = problem.query_row(request, kv_head, row);
+    const core::RowResult result = problem.finish(state, request.index, kv_head, own.head);
+    uint8_t* const out = problem.out.row(own.token, own.head);
+    if (result.factor == 0) {
+      std::fill_n(out, problem.value_dim * core::element_bytes(problem.out.type), uint8_t{0});
+    } else {
+      store_row(values, result.factor, problem.value_dim, problem.out.type, out);
+    }
+    problem.store_statistics(own, result);
+  }
+};
+
+}  // namespace foveal::cpu
