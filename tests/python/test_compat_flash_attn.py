@@ -38,12 +38,17 @@ def assert_attends(result, requests, **options):
     assert_close((out.flatten(0, -3), lse.flatten(0, -2)), (expected_out, expected_lse))
 
 
+def tables(angles):
+    """In bf16, so that the products are exact, whether or not a device fuses them with the sums."""
+    return angles.cos().bfloat16(), angles.sin().bfloat16()
+
+
 def rotated(rows, angles, positions, interleaved):
     """As complex numbers."""
     pairs = angles.shape[1]
     start = rows[..., : 2 * pairs].float()
     start = start.unflatten(-1, (pairs, 2)) if interleaved else start.unflatten(-1, (2, pairs)).mT
-    turns = torch.complex(angles.cos(), angles.sin())[list(positions)][:, None]
+    turns = torch.complex(*(table.float() for table in tables(angles)))[list(positions)][:, None]
     start = torch.view_as_real(torch.view_as_complex(start.contiguous()) * turns)
     return torch.cat(
         [(start if interleaved else start.mT).flatten(-2).to(rows.dtype), rows[..., 2 * pairs :]], -1
@@ -219,7 +224,7 @@ def test_ragged_append_to_pages_with_rotary_embedding(device, interleaved, mask)
         )
 
     result = flash_attn.flash_attn_with_kvcache(
-        q, k_cache, v_cache, k, v, angles.cos(), angles.sin(), ints(device, [14, 0]), block_table=table,
+        q, k_cache, v_cache, k, v, *tables(angles), ints(device, [14, 0]), block_table=table,
         rotary_interleaved=interleaved, cu_seqlens_q=offsets, cu_seqlens_k_new=offsets,
         return_softmax_lse=True, **mask,
     )  # fmt: skip
@@ -232,7 +237,7 @@ def test_append_replays_in_a_graph():
     q, (k, v) = normal("cuda", 1, 1, HEADS, DIM), normal("cuda", 2, 1, 1, KV_HEADS, DIM)
     lengths, row, padding = ints("cuda", [[9], [1], [4]])
     angles = torch.rand(64, 32, device="cuda")
-    arguments = (q, k_cache, v_cache, k, v, angles.cos(), angles.sin(), lengths, row, padding)
+    arguments = (q, k_cache, v_cache, k, v, *tables(angles), lengths, row, padding)
     flash_attn.flash_attn_with_kvcache(*arguments)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = flash_attn.flash_attn_with_kvcache(*arguments, return_softmax_lse=True)

@@ -135,6 +135,7 @@ def test_an_exported_program_can_be_saved(strict):
     assert_same(inputs, eager_inputs)
 
 
+@pytest.mark.timeout(300, method="thread")  # PyTorch's compiler is slow to load.
 def test_a_plan_made_outside_is_accepted(device):
     arguments = tensors(dense_case(), device)
     plan = foveal.plan(**arguments)
