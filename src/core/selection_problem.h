@@ -68,9 +68,8 @@ struct TopKProblem {
 
 /// Unsigned keys that sort as top-k ranks scores: NaN is lowest, and the two zeros are equal.
 FOVEAL_HD uint32_t rank_key(float score) {
-  if (is_nan(score)) return 0;
-  const uint32_t bits = score == 0 ? 0 : bit_cast<uint32_t>(score);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+  const auto bits = bit_cast<int32_t>(score + 0.0F);  // The sum turns -0 into 0.
+  return is_nan(score) ? 0 : static_cast<uint32_t>(bits ^ (bits >> 31 | ~kMaxInt));
 }
 
 /// For `key > 0`, `rank_key(score) >= key` is `score >= lowest_score_reaching(key)`.

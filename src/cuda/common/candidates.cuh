@@ -31,7 +31,8 @@ class Candidates {
   /// `lists` holds `capacity` keys and then as many columns, in shared or global memory.
   FOVEAL_DEVICE Candidates(Shared& shared, uint32_t* lists, int capacity)
       : keys(lists), columns(lists + capacity), capacity(capacity), scan(shared.scan), shared_(shared) {
-    for (unsigned bin = threadIdx.x; bin < kBins; bin += blockDim.x) shared.histogram[bin] = 0;
+    for (unsigned i = threadIdx.x; i < kBins / 4; i += blockDim.x)
+      reinterpret_cast<int4*>(shared.histogram)[i] = {};
   }
 
   /// Finds the best `count` of the first `size` keys, digit by digit; it may let `slack` more through.
@@ -43,7 +44,7 @@ class Candidates {
       const int shift = max(undecided - kDigitBits, 0);
       count_digits(size, cut.key, shift, 1U << (undecided - shift));
       __syncthreads();
-      find_boundary(cut.ties);
+      if (warp_index() == 0) find_boundary(cut.ties);
       __syncthreads();
       cut = {cut.key + (static_cast<uint32_t>(shared_.boundary_digit) << shift), shared_.boundary_needed};
       if (shared_.boundary_size - cut.ties <= slack) return {cut.key, size};
@@ -113,23 +114,34 @@ class Candidates {
     }
   }
 
-  /// Finds the bin of the `rank`th best key, and clears the histogram.
+  /// By one warp: finds the bin of the `rank`th best key, and clears the histogram. Each lane first adds up a
+  /// stretch of bins, and then takes two bins of the stretch that holds the key.
   FOVEAL_DEVICE void find_boundary(int rank) {
-    const int pairs = kBins / 2 >> (31 - __clz(blockDim.x));
-    int2* const own = reinterpret_cast<int2*>(shared_.histogram) + threadIdx.x * pairs;
-    int own_keys = 0;
-#pragma unroll 1
-    for (int i = 0; i < pairs; ++i) own_keys += own[i].x + own[i].y;
-    int needed = rank - scan(own_keys).before;
-    if (needed > 0 && needed <= own_keys) {
-      int bin = 2 * pairs * static_cast<int>(threadIdx.x);
-      while (shared_.histogram[bin] < needed) needed -= shared_.histogram[bin++];
-      shared_.boundary_digit = kBins - 1 - bin;
-      shared_.boundary_needed = needed;
-      shared_.boundary_size = shared_.histogram[bin];
+    constexpr int kLaneVectors = kBins / kWarpSize / 4;
+    static_assert(kBins == 2 * kWarpSize * kWarpSize);
+    auto* const vectors = reinterpret_cast<int4*>(shared_.histogram);
+    const int lane = lane_index();
+    int in_stretch = 0;
+#pragma unroll 8
+    for (int i = 0; i < kLaneVectors; ++i) {
+      const int4 bins = vectors[kLaneVectors * lane + (i ^ lane % 8)];  // No two lanes in one bank.
+      in_stretch += bins.x + bins.y + bins.z + bins.w;
     }
-#pragma unroll 1
-    for (int i = 0; i < pairs; ++i) own[i] = {0, 0};
+    const int before_stretch = tile::warp_sum_before(in_stretch);
+    const int stretch = __popc(__ballot_sync(kAllLanes, before_stretch + in_stretch < rank));
+    const int pair = kWarpSize * stretch + lane;
+    const int2 bins = reinterpret_cast<const int2*>(shared_.histogram)[pair];
+    const int needed =
+        rank - __shfl_sync(kAllLanes, before_stretch, stretch) - tile::warp_sum_before(bins.x + bins.y);
+    if (needed > 0 && needed <= bins.x + bins.y) {
+      const bool second = needed > bins.x;
+      shared_.boundary_digit = kBins - 1 - 2 * pair - (second ? 1 : 0);
+      shared_.boundary_needed = second ? needed - bins.x : needed;
+      shared_.boundary_size = second ? bins.y : bins.x;
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kLaneVectors; ++i) vectors[kWarpSize * i + lane] = {};
   }
 
   Shared& shared_;

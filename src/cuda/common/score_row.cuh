@@ -1,8 +1,6 @@
 // One row of scores as top-k reads it: by a sample, and 32 columns a thread against a threshold.
 #pragma once
 
-#include <type_traits>
-
 #include "core/selection_problem.h"
 #include "cuda/common/candidates.cuh"
 #include "cuda/ptx/memory.cuh"
@@ -12,26 +10,40 @@ namespace foveal::cuda {
 
 /// Bit i of a mark word stands for the ith of this many neighbouring columns.
 inline constexpr unsigned kWordColumns = 32;
+inline constexpr int kHalfWord = kWordColumns / 2;
+inline constexpr unsigned kWarpColumns = kWarpSize * kWordColumns;
 inline constexpr int kMaxSamples = 4096;
 
-/// Bit i of lane l becomes bit l of lane i.
-FOVEAL_DEVICE uint32_t transpose_bits(uint32_t word) {
+/// Among `32 / kBits` neighbouring lanes, field i of lane l becomes field l of lane i. A field is `kBits`
+/// bits.
+template <int kBits>
+FOVEAL_DEVICE uint32_t transpose_fields(uint32_t word) {
   uint32_t low = 0xFFFF;
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2, low ^= low << distance) {
-    const bool upper = (lane_index() & distance) != 0;
-    const uint32_t other = __shfl_xor_sync(kAllLanes, word, distance);
-    const uint32_t moved = __funnelshift_l(other, other, upper ? 32 - distance : distance);
-    const uint32_t kept = upper ? ~low : low;
-    word = (word & kept) | (moved & ~kept);
+  for (int bits = 16; bits >= kBits; bits /= 2, low ^= low << bits) {
+    const bool upper = (lane_index() & bits / kBits) != 0;
+    const uint32_t other = __shfl_xor_sync(kAllLanes, word, bits / kBits);
+    word = upper ? (word & ~low) | (other >> bits & low) : (word & low) | (other << bits & ~low);
   }
   return word;
+}
+
+/// Bit i tells whether `score(i)` is at least `lowest`, for i below 16; the upper bits are 0. The bits are
+/// added up in a float's mantissa, which spares the integer units: they are the busiest here.
+template <class Score>
+FOVEAL_DEVICE uint32_t compare_half_word(float lowest, const Score& score) {
+  float sum = 0x1p23F;
+#pragma unroll
+  for (int i = 0; i < kHalfWord; ++i)
+    sum = fmaf(score(i) >= lowest ? 1.0F : 0.0F, static_cast<float>(1 << i), sum);
+  return __float_as_uint(sum) & 0xFFFF;
 }
 
 struct ScoreRow {
   const uint8_t* data;
   DType type;
   core::Range columns;  ///< That take part.
+  int readable;         ///< The row's memory has this many columns.
 
   FOVEAL_DEVICE void prefetch(unsigned column) const {
     if (column >= static_cast<unsigned>(columns.end)) return;
@@ -40,12 +52,11 @@ struct ScoreRow {
 
   /// A key that somewhat more than `count` of the columns reach, all but certainly. By the whole block, which
   /// must have room for `kMaxSamples` candidates; the same row always gives the same key.
-  FOVEAL_DEVICE uint32_t estimate_threshold(int count, Candidates& candidates) const {
-    constexpr int kRun = 8;  // Neighbours come for free: memory is read in sectors.
-    const int run_bits = columns.size() > 64 * (kMaxSamples / 2) ? 9 : 8;
+  FOVEAL_DEVICE uint32_t estimate_threshold(float count, Candidates& candidates) const {
+    constexpr int kRun = 4;  // Neighbours come for free, but they may be alike.
+    const int run_bits = columns.size() > 64 * (kMaxSamples / 2) ? 10 : 9;
     const int samples = kRun << run_bits;
-    const float expected =
-        __fdividef(static_cast<float>(count), static_cast<float>(columns.size())) * samples;
+    const float expected = __fdividef(count, static_cast<float>(columns.size())) * samples;
     const int rank = static_cast<int>(expected + 3.5F * expected * rsqrtf(expected)) + 3;
     if (rank >= samples) return 0;
 
@@ -63,19 +74,10 @@ struct ScoreRow {
   template <class ColumnOf>
   FOVEAL_DEVICE void gather_keys(unsigned begin, unsigned end, Candidates& candidates,
                                  const ColumnOf& column_of) const {
-    constexpr int kInFlight = 4;
-    for (unsigned first = begin + threadIdx.x; first < end; first += kInFlight * blockDim.x) {
-      unsigned wanted[kInFlight];
-      uint32_t bits[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) wanted[i] = column_of(min(first + i * blockDim.x, end - 1));
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) bits[i] = tile::load_bits(data, wanted[i], type);
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const unsigned entry = first + i * blockDim.x;
-        if (entry < end) candidates.keys[entry] = core::rank_key(tile::float_of_bits(bits[i], type));
-      }
+    if (type == DType::kFloat32) {
+      gather_keys_of<4>(DType::kFloat32, begin, end, candidates.keys, column_of);
+    } else {
+      gather_keys_of<1>(type, begin, end, candidates.keys, column_of);
     }
     __syncthreads();
   }
@@ -87,33 +89,70 @@ struct ScoreRow {
     const unsigned warp_first = first - kWordColumns * lane_index();
     if (warp_first >= static_cast<unsigned>(columns.end)) return 0;
     const float lowest = core::lowest_score_reaching(threshold);
-    switch (type) {
-      case DType::kFloat32:
-        return transpose_bits(compare<DType::kFloat32>(warp_first, lowest));
-      case DType::kBFloat16:
-        return transpose_bits(compare<DType::kBFloat16>(warp_first, lowest));
-      default:
-        return transpose_bits(compare<DType::kFloat16>(warp_first, lowest));
-    }
+    const bool takes_vectors = type == DType::kFloat32 &&
+                               reinterpret_cast<uintptr_t>(data) % sizeof(float4) == 0 &&
+                               warp_first + kWarpColumns <= static_cast<unsigned>(readable);
+    return takes_vectors ? mark_vectors(warp_first, lowest) : mark_elements(warp_first, lowest);
   }
 
  private:
-  /// Bit i is for column `warp_first + 32 i + lane`, so that a warp reads whole lines at any alignment.
-  template <DType kType>
-  FOVEAL_DEVICE uint32_t compare(unsigned warp_first, float lowest) const {
-    using Bits = std::conditional_t<kType == DType::kFloat32, uint32_t, uint16_t>;
-    const Bits* const own = reinterpret_cast<const Bits*>(data) + warp_first + lane_index();
-    const int left = columns.end - static_cast<int>(warp_first) - lane_index();
-    uint32_t bits[kWordColumns];
+  template <int kInFlight, class ColumnOf>
+  FOVEAL_DEVICE void gather_keys_of(DType known_type, unsigned begin, unsigned end, uint32_t* keys,
+                                    const ColumnOf& column_of) const {
+    const unsigned own = kInFlight * (threadIdx.x - lane_index()) + lane_index();
+#pragma unroll 1
+    for (unsigned first = begin + own; first < end; first += kInFlight * blockDim.x) {
+      uint32_t bits[kInFlight];
 #pragma unroll
-    for (int i = 0; i < static_cast<int>(kWordColumns); ++i)
-      bits[i] = i * kWarpSize < left ? own[i * kWarpSize] : 0;
-    uint32_t word = 0;
+      for (int i = 0; i < kInFlight; ++i) {
+        bits[i] = tile::load_bits(data, column_of(min(first + i * kWarpSize, end - 1)), known_type);
+      }
 #pragma unroll
-    for (unsigned i = 0; i < kWordColumns; ++i) {
-      if (tile::float_of_bits(bits[i], kType) >= lowest) word |= 1U << i;
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t key = core::rank_key(tile::float_of_bits(bits[i], known_type));
+        if (first + i * kWarpSize < end) (keys + first)[i * kWarpSize] = key;
+      }
     }
-    return word;
+  }
+
+  /// Eight lanes read each of their eight words together, as one line.
+  FOVEAL_DEVICE uint32_t mark_vectors(unsigned warp_first, float lowest) const {
+    const auto* const own =
+        reinterpret_cast<const float4*>(data) + (warp_first / 4 + lane_index() / 8 * 64 + lane_index() % 8);
+    float scores[kWordColumns];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float4 vector = own[8 * i];
+      memcpy(scores + 4 * i, &vector, sizeof(vector));
+    }
+    const auto half = [&](int first) {
+      return compare_half_word(lowest, [&](int i) { return scores[first + i]; });
+    };
+    return transpose_fields<4>(half(0) | half(kHalfWord) << kHalfWord);
+  }
+
+  /// For any type and alignment: the whole warp reads each word together.
+  FOVEAL_DEVICE uint32_t mark_elements(unsigned warp_first, float lowest) const {
+    const auto compare = [&](const auto* elements, DType known_type) {
+      uint32_t word = 0;
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        const unsigned first = warp_first + half * kHalfWord * kWarpSize + lane_index();
+        const int left = static_cast<int>(columns.end - first);
+        uint32_t bits[kHalfWord];
+#pragma unroll
+        for (int i = 0; i < kHalfWord; ++i)
+          bits[i] = i * kWarpSize < left ? (elements + first)[i * kWarpSize] : 0;
+        word |= compare_half_word(lowest, [&](int i) { return tile::float_of_bits(bits[i], known_type); })
+                << half * kHalfWord;
+      }
+      return word;
+    };
+    const auto* const narrow = reinterpret_cast<const uint16_t*>(data);
+    return transpose_fields<1>(type == DType::kFloat32
+                                   ? compare(reinterpret_cast<const uint32_t*>(data), DType::kFloat32)
+                               : type == DType::kBFloat16 ? compare(narrow, DType::kBFloat16)
+                                                          : compare(narrow, DType::kFloat16));
   }
 };
 

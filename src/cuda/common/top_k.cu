@@ -3,7 +3,7 @@
 //   sample -> threshold -> mark the columns that reach it -> list them in order -> keep the best -> write
 //
 // The sample only saves time. If the list fills up, the best are kept and the threshold rises; if too few
-// columns reach it, the pass is repeated without one. A block takes a row. When rows are few and long, a
+// columns reach it, the pass is repeated with a lower one. A block takes a row. When rows are few and long, a
 // first kernel shares out the marking.
 #include <algorithm>
 
@@ -41,7 +41,7 @@ struct Job {
     return of_tokens ? locate_query(index, first_token + row) : Query{{}, {0, problem.length(row)}};
   }
   FOVEAL_DEVICE ScoreRow scores(int row, core::Range columns) const {
-    return {problem.scores.row(row, 0), problem.scores.type, columns};
+    return {problem.scores.row(row, 0), problem.scores.type, columns, problem.columns};
   }
   /// Null unless the first kernel marks this row.
   FOVEAL_DEVICE uint32_t* marks_of(int row, core::Range columns) const {
@@ -52,7 +52,13 @@ struct Job {
 
 struct SharedMemory {
   Candidates::Shared candidates;
+  Query query;
 
+  /// By the whole block. One thread does the work, which is long and the same for all.
+  FOVEAL_DEVICE void find_query(const Job& job, int row) {
+    if (threadIdx.x == 0) query = job.query(row);
+    __syncthreads();
+  }
   FOVEAL_DEVICE uint32_t* lists() { return reinterpret_cast<uint32_t*>(this + 1); }
 };
 
@@ -74,14 +80,16 @@ __global__ void __launch_bounds__(kMarkThreads) mark_long_rows(const __grid_cons
   ptx::allow_next_kernel();
 
   const int row = static_cast<int>(blockIdx.y);
-  const ScoreRow scores = job.scores(row, job.query(row).keys);
+  shared.find_query(job, row);
+  const ScoreRow scores = job.scores(row, shared.query.keys);
   uint32_t* const marks = job.marks_of(row, scores.columns);
   const auto end = static_cast<unsigned>(scores.columns.end);
   unsigned window = window_at(scores.columns.begin) + blockIdx.x * window_columns();
   if (marks == nullptr || window >= end) return;
 
   scores.prefetch(own_column(window));
-  const uint32_t threshold = scores.estimate_threshold(job.problem.selection.count, candidates);
+  const uint32_t threshold =
+      scores.estimate_threshold(static_cast<float>(job.problem.selection.count), candidates);
   for (; window < end; window += gridDim.x * window_columns()) {
     const uint32_t word = scores.mark(own_column(window), threshold);
     if (own_column(window) < end) marks[own_column(window) / kWordColumns] = word;
@@ -109,10 +117,13 @@ FOVEAL_DEVICE bool collect(const ScoreRow& scores, int count, uint32_t threshold
     }
     word &= bits_before(first, end) & ~bits_before(first, cursor);
 
-    const auto sums = candidates.scan(__popc(word));
+    const int marked = __popc(word);
+    const auto sums = candidates.scan(marked);
     const int room = candidates.capacity - size;
-    for (int added = sums.before; word != 0 && added < room; word &= word - 1) {
-      candidates.columns[size + added++] = first + __ffs(static_cast<int>(word)) - 1;
+    for (int entry = sums.before + marked - 1; word != 0; --entry) {
+      const int bit = 31 - __clz(static_cast<int>(word));
+      if (entry < room) (candidates.columns + size)[entry] = first + bit;
+      word ^= 1U << bit;
     }
     const bool overflows = sums.total > room;
     size += min(sums.total, room);
@@ -136,19 +147,18 @@ FOVEAL_DEVICE bool collect(const ScoreRow& scores, int count, uint32_t threshold
 
 /// Leaves the best `count` of more than `count` columns at the front of `candidates`.
 FOVEAL_DEVICE void choose(const ScoreRow& scores, int count, const uint32_t* marks, Candidates& candidates) {
-  uint32_t threshold = 0;
-  if (marks == nullptr && scores.columns.size() > candidates.capacity) {
-    scores.prefetch(own_column(window_at(scores.columns.begin)));
-    threshold = scores.estimate_threshold(count, candidates);
-  }
-  while (!collect(scores, count, threshold, marks, candidates)) {
-    threshold = 0;
-    marks = nullptr;
+  for (auto wanted = static_cast<float>(count);; wanted *= 3, marks = nullptr) {
+    uint32_t threshold = 0;
+    if (marks == nullptr && scores.columns.size() > candidates.capacity) {
+      scores.prefetch(own_column(window_at(scores.columns.begin)));
+      threshold = scores.estimate_threshold(wanted, candidates);
+    }
+    if (collect(scores, count, threshold, marks, candidates)) return;
   }
 }
 
 /// `chosen` is null if every column is.
-FOVEAL_DEVICE void write_row(const Job& job, int row, const Query& query, const uint32_t* chosen) {
+FOVEAL_DEVICE void write_row(const Job& job, int row, const Query query, const uint32_t* chosen) {
   constexpr int kInFlight = 2;
   const core::Selection& selection = job.problem.selection;
   const core::Batch& batch = job.index.batch;
@@ -176,7 +186,7 @@ FOVEAL_DEVICE void write_row(const Job& job, int row, const Query& query, const 
   }
 }
 
-__global__ void __launch_bounds__(kMaxThreads) choose_rows(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kMaxThreads, 1) choose_rows(const __grid_constant__ Job job) {
   auto& shared = dynamic_shared<SharedMemory>();
   uint32_t* const lists =
       job.lists != nullptr ? job.lists + 2 * int64_t{job.capacity} * blockIdx.x : shared.lists();
@@ -187,10 +197,11 @@ __global__ void __launch_bounds__(kMaxThreads) choose_rows(const __grid_constant
   const int count = job.problem.selection.count;
   for (unsigned next = blockIdx.x; next < static_cast<unsigned>(job.problem.rows); next += gridDim.x) {
     const int row = static_cast<int>(next);
-    const Query query = job.query(row);
-    const bool takes_all = query.keys.size() <= count;
-    if (!takes_all) choose(job.scores(row, query.keys), count, job.marks_of(row, query.keys), candidates);
-    write_row(job, row, query, takes_all ? nullptr : candidates.columns);
+    shared.find_query(job, row);
+    const core::Range columns = shared.query.keys;
+    const bool takes_all = columns.size() <= count;
+    if (!takes_all) choose(job.scores(row, columns), count, job.marks_of(row, columns), candidates);
+    write_row(job, row, shared.query, takes_all ? nullptr : candidates.columns);
     __syncthreads();
   }
 }
