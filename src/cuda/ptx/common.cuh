@@ -34,6 +34,7 @@ FOVEAL_DEVICE T warp_uniform(T value) {
 
 FOVEAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+FOVEAL_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpSize % 4); }
 FOVEAL_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 FOVEAL_DEVICE int warpgroup_index() { return warp_uniform(static_cast<int>(threadIdx.x / kWarpgroupSize)); }
 

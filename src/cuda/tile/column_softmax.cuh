@@ -94,7 +94,7 @@ class ColumnSoftmax {
       const auto add = [](float a, float b) { return a + b; };
       const ColumnTotals totals{own_[own].max, over_warp(own_[own].peak, larger),
                                 over_warp(own_[own].sum, add), over_warp(own_[own].rounded_sum, add)};
-      if (lane_index() < 4) exchange_.of_warp[warp()][column_of_own(own)] = totals;
+      if (lane_index() < 4) exchange_.of_warp[warp_in_group()][column_of_own(own)] = totals;
     }
     ptx::sync_threads(kBarrier, kWarpgroupSize);
     ColumnTotals totals{0, -core::kInfinity, 0, 0};
@@ -108,7 +108,6 @@ class ColumnSoftmax {
   }
 
  private:
-  static FOVEAL_DEVICE int warp() { return thread_index() % kWarpgroupSize / kWarpSize; }
   static FOVEAL_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 
   template <class Combine>
@@ -124,7 +123,7 @@ class ColumnSoftmax {
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
       const float peak = over_warp(own_[own].peak, larger);
-      if (lane_index() < 4) exchange_.of_warp[warp()][column_of_own(own)].peak = peak;
+      if (lane_index() < 4) exchange_.of_warp[warp_in_group()][column_of_own(own)].peak = peak;
     }
     ptx::sync_threads(kBarrier, kWarpgroupSize);
 #pragma unroll

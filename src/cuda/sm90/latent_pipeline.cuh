@@ -1,0 +1,74 @@
+// What the latent kernel's warps share: its sizes and its ring of buffers.
+#pragma once
+
+#include "cuda/sm90/tile_table.cuh"
+#include "cuda/tile/barrier.cuh"
+#include "cuda/tile/fragment.cuh"
+#include "cuda/tile/row_loader.cuh"
+
+namespace foveal::cuda::sm90::latent {
+
+inline constexpr int kRows = 64;
+inline constexpr int kKeys = 48;
+inline constexpr int kStages = 4;
+inline constexpr int kValueDim = 512;
+inline constexpr int kHalfColumns = kValueDim / 2;
+inline constexpr int kQueryRowsPerBuffer = kRows / 2;
+
+using Position = tile::RingPosition<kStages>;
+using KeyBuffer = tile::Swizzled<kKeys>;
+
+/// The weights replace the keys' last 64 columns, which are no part of the values.
+inline constexpr int kWeightsPanel = kValueDim / tile::kPanelColumns;
+inline constexpr int kBufferBytes = (kWeightsPanel + 1) * KeyBuffer::kPanelBytes;
+
+/// Rows are found for so many buffers at once.
+inline constexpr int kBatch = 4;
+
+enum class Content : uint8_t { kKeys, kQueries, kEndOfRound, kNothing };
+
+struct alignas(4) Flags {
+  Content content = Content::kNothing;
+  tile::Encoding encoding = tile::Encoding::k16Bit;
+  bool is_last : 1 = false;  ///< Of its tile's blocks.
+  bool is_on_edge : 1 = false;
+  uint8_t tiles_done = 0;  ///< If not 0, the output of tile `tiles_done - 1` leaves through this buffer.
+};
+
+/// What a buffer holds.
+struct alignas(16) Header {
+  uint64_t present;  ///< Bit 8 w + 2 i + j says that row 16 i + 2 w + j, which loader warp w fills, is a key.
+  int first_key;
+  Flags flags;
+};
+
+inline constexpr int kPasses = kKeys / 16;
+inline constexpr uint64_t kAllPresent = 0x3F3F3F3F3F3F3F3F;
+
+template <int kKeyDim>
+struct Shared {
+  static constexpr bool kHasTail = kKeyDim > kValueDim;
+
+  uint8_t buffers[kStages][kBufferBytes];
+  uint8_t query_tail[kHasTail ? kRows * tile::kLineBytes : 16];
+  float factors[kStages][kRows];  ///< What the output is multiplied by, before a block or at its end.
+  Header headers[kStages + kBatch];
+  tile::BarrierRing<kStages> keys_ready;
+  tile::BarrierRing<kStages> weights_ready;
+  TileTable<kHasTail ? 24 : 128> tiles;
+
+  FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (kStages + kBatch)]; }
+  FOVEAL_DEVICE Flags flags(Position position) {
+    return core::bit_cast<Flags>(warp_uniform(*reinterpret_cast<const uint32_t*>(&header(position).flags)));
+  }
+  FOVEAL_DEVICE KeyBuffer keys(Position position) const {
+    return {shared_address(buffers[position.stage()])};
+  }
+  FOVEAL_DEVICE tile::Chunked weights(Position position) const {
+    return {keys(position).line(0, kWeightsPanel)};
+  }
+};
+
+FOVEAL_DEVICE int first_row_of_warp() { return tile::kWarpRows * warp_in_group(); }
+
+}  // namespace foveal::cuda::sm90::latent

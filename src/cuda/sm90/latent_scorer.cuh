@@ -1,0 +1,169 @@
+// The latent kernel's first warpgroup: from queries and keys to weights.
+#pragma once
+
+#include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/latent_pipeline.cuh"
+#include "cuda/tile/row_softmax.cuh"
+
+namespace foveal::cuda::sm90::latent {
+
+template <DType kType, int kKeyDim>
+class Scorer {
+ public:
+  FOVEAL_DEVICE Scorer(const core::AttentionProblem& problem, const core::Partials& partials)
+      : problem_(problem), partials_(partials) {}
+
+  FOVEAL_DEVICE void run() {
+    float final_factors[2] = {0, 0};
+    for (int index = 0; index < warp_uniform(shared().tiles.size()); ++index) {
+      const core::Tile& tile = shared().tiles[index];
+      Queries queries;
+      take_queries(queries, final_factors);
+      tile::RowSoftmax softmax;
+      score_tile(tile, queries, softmax);
+      tile::finish_rows(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(), softmax,
+                        final_factors);
+    }
+    shared().keys_ready.wait(position_, "keys_ready (end)");
+    store_factors(position_, final_factors);
+    release(position_);
+    position_.advance();
+  }
+
+ private:
+  static constexpr int kRegisterSteps = kValueDim / 16;
+  static constexpr int kTailSteps = (kKeyDim - kValueDim) / 16;
+  using Queries = uint32_t[kRegisterSteps][4];
+  using Scores = float[kKeys / 2];
+
+  static FOVEAL_DEVICE Shared<kKeyDim>& shared() { return dynamic_shared<Shared<kKeyDim>>(); }
+  static FOVEAL_DEVICE tile::Swizzled<kRows> query_tail() { return {shared_address(shared().query_tail)}; }
+  static FOVEAL_DEVICE void release(Position position) { shared().weights_ready[position].arrive_as_warp(); }
+
+  static FOVEAL_DEVICE int own_row(const core::Tile& tile, int half) {
+    return tile.rows.begin + first_row_of_warp() + tile::fragment_row(half);
+  }
+
+  static FOVEAL_DEVICE void store_factors(Position position, const float (&factors)[2]) {
+    // Thread t of an accumulator holds the same rows as thread t of the scorer.
+    if (lane_index() % 4 == 0) {
+      reinterpret_cast<float2*>(shared().factors[position.stage()])[threadIdx.x / 4] = {factors[0],
+                                                                                        factors[1]};
+    }
+  }
+
+  FOVEAL_DEVICE void take_queries(Queries& queries, const float (&final_factors)[2]) {
+    const bool in_second = warp_index() * tile::kWarpRows >= kQueryRowsPerBuffer;
+    const auto move_to_second = [&] {
+      release(position_);
+      shared().keys_ready.wait(position_ + 1, "keys_ready (queries)");
+    };
+    shared().keys_ready.wait(position_, "keys_ready (queries)");
+    if (in_second) move_to_second();
+    const KeyBuffer source = shared().keys(position_ + in_second);
+    const int first_row = warp_index() * tile::kWarpRows % kQueryRowsPerBuffer;
+    const SharedAddress to_tail =
+        query_tail().line(warp_index() * tile::kWarpRows, 0) - source.line(first_row, kWeightsPanel);
+#pragma unroll
+    for (int step = 0; step < kTailSteps; ++step) {
+      const SharedAddress address = source.fragment(first_row, kRegisterSteps + step);
+      uint32_t fragment[4];
+      ptx::load_matrices(fragment, address);
+      ptx::store_matrices(address + to_tail, fragment);
+    }
+#pragma unroll
+    for (int step = 0; step < kRegisterSteps; ++step)
+      ptx::load_matrices(queries[step], source.fragment(first_row, step));
+    if (!in_second) move_to_second();
+    store_factors(position_ + 1, final_factors);
+    release(position_ + 1);
+    position_.advance(2);
+    if constexpr (kTailSteps > 0) {
+      ptx::fence_async_proxy();
+      ptx::sync_threads(kScorers, kWarpgroupSize);
+    }
+  }
+
+  FOVEAL_DEVICE void score_tile(const core::Tile& tile, const Queries& queries, tile::RowSoftmax& softmax) {
+    const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
+    // Weights are held back until the next scores are issued, so that their product runs under the next
+    // softmax.
+    bool holds_weights = false;
+    const auto release_weights = [&] {
+      if (holds_weights) release(position_ + -1);
+      holds_weights = false;
+    };
+    for (bool is_last = false; !is_last; position_.advance()) {
+      if (!__all_sync(kAllLanes, shared().keys_ready.is_complete(position_))) {
+        release_weights();
+        shared().keys_ready.wait(position_, "keys_ready");
+      }
+      const Header& header = shared().header(position_);
+      if (__any_sync(kAllLanes, header.present != 0)) {
+        Scores scores;
+        issue_scores(scores, queries);
+        release_weights();
+        const bool needs_mask =
+            __any_sync(kAllLanes, header.present != kAllPresent || header.flags.is_on_edge);
+        is_last = __any_sync(kAllLanes, header.flags.is_last);
+        ptx::wgmma_wait();
+        ptx::pin(scores);
+        if (needs_mask) mask(scores, tile, header);
+        float rescale[2];
+        softmax.update(scores, scale, rescale);
+        store_factors(position_, rescale);
+        store_weights(scores);
+      } else {
+        release_weights();
+        is_last = __any_sync(kAllLanes, header.flags.is_last);
+      }
+      holds_weights = true;
+    }
+    release(position_ + -1);
+  }
+
+  FOVEAL_DEVICE void issue_scores(Scores& scores, const Queries& queries) const {
+    const KeyBuffer keys = shared().keys(position_);
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kRegisterSteps; ++step) {
+      ptx::wgmma_from_registers<kType>(scores, queries[step], keys.column_step(step), step > 0);
+    }
+#pragma unroll
+    for (int step = 0; step < kTailSteps; ++step) {
+      ptx::wgmma<kType>(scores, query_tail().column_step(step), keys.column_step(kRegisterSteps + step));
+    }
+    ptx::wgmma_commit();
+  }
+
+  FOVEAL_DEVICE void mask(Scores& scores, const core::Tile& tile, const Header& header) const {
+    const uint64_t present = header.present >> 8 * (lane_index() % 4);
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      if ((present >> (i / 4 % 2 * 32 + i / 8 * 2 + i % 2) & 1) == 0) scores[i] = -core::kInfinity;
+    }
+    if (!header.flags.is_on_edge) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      tile::mask_row(scores, half, header.first_key, tile::visible_keys(problem_, tile, own_row(tile, half)));
+    }
+  }
+
+  FOVEAL_DEVICE void store_weights(const Scores& weights) const {
+    if constexpr (kTailSteps > 0)
+      ptx::sync_threads(kScorers, kWarpgroupSize);  // All have read the keys' tail.
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      uint32_t fragment[4];
+      tile::pack_fragment<kType>(fragment, weights, step);
+      ptx::store_matrices(shared().weights(position_).fragment(first_row_of_warp(), step), fragment);
+    }
+    ptx::fence_async_proxy();
+  }
+
+  const core::AttentionProblem& problem_;
+  const core::Partials& partials_;
+  Position position_;
+};
+
+}  // namespace foveal::cuda::sm90::latent
