@@ -96,7 +96,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .slack_percent = is_bound_by_memory ? 10 : 0,
           .least_piece = 2,
           .invariant_piece = problem.is_sparse ? 2048 : 1024,
-          .schedule = Schedule::kPersistent};
+          // A token's KV heads usually adjoin, so decoding reads them at the same time.
+          .schedule = is_bound_by_memory ? Schedule::kPerHead : Schedule::kPersistent};
 }
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
