@@ -23,6 +23,30 @@ FOVEAL_DEVICE void copy_box(SharedAddress target, const CUtensorMap& map, Shared
       : "memory");
 }
 
+/// How long L2 keeps what a copy reads.
+struct CachePolicy {
+  uint64_t bits;
+};
+
+FOVEAL_DEVICE CachePolicy cache_policy(bool read_once) {
+  CachePolicy policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
+  }
+  return policy;
+}
+
+FOVEAL_DEVICE void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, int x, int y,
+                            int z, int w, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy.bits)
+      : "memory");
+}
+
 /// Keeps the barrier's phase open until this thread's earlier `copy_async`s have landed. It is no arrival, so
 /// one barrier can serve both kinds of copy.
 FOVEAL_DEVICE void mbarrier_expect_copies(SharedAddress barrier) {

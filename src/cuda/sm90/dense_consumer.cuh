@@ -75,7 +75,6 @@ class Consumer {
     softmax_ = {};
     scale_ = kPlain ? job.scale : 1;
     wait_for_queries(position);
-    if constexpr (kReadsSharedQueries) ptx::fence_async_proxy();
 #pragma unroll
     for (int i = 0; i < kRegisterSteps; ++i)
       ptx::load_matrices(queries_[i], query_matrix().fragment(warp_row(), i));

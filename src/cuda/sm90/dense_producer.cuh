@@ -8,6 +8,52 @@
 
 namespace foveal::cuda::sm90::dense {
 
+/// A worker's items, with the thin ones spread evenly among the others. Thin items wait for memory and the
+/// others for arithmetic; each worker has its own phase, so that the card always has both to do.
+class ItemOrder {
+ public:
+  /// By the whole warp.
+  explicit FOVEAL_DEVICE ItemOrder(const core::PlanView& plan) {
+    const core::Range list = plan.lists[blockIdx.x].items;
+    next_thin_ = next_wide_ = plan.items + list.begin;
+    left_ = list.size();
+    int thin = 0;
+#pragma unroll 1
+    for (int i = lane_index(); i < left_; i += kWarpSize) thin += is_thin(next_thin_[i]) ? 1 : 0;
+    count_ = left_;
+    thin_count_ = __reduce_add_sync(kAllLanes, thin);
+    constexpr uint32_t kGoldenRatio = 0x9E3779B9;
+    credit_ = static_cast<int>(__umulhi(blockIdx.x * kGoldenRatio, count_));
+  }
+
+  FOVEAL_DEVICE bool empty() const { return left_ == 0; }
+
+  FOVEAL_DEVICE const core::WorkItem& next() {
+    --left_;
+    credit_ += thin_count_;
+    if (credit_ < count_) return take(next_wide_, false);
+    credit_ -= count_;
+    return take(next_thin_, true);
+  }
+
+ private:
+  static FOVEAL_DEVICE bool is_thin(const core::WorkItem& item) {
+    return item.rows.begin == 0 && item.rows.end <= kConsumerRows;
+  }
+
+  static FOVEAL_DEVICE const core::WorkItem& take(const core::WorkItem*& cursor, bool thin) {
+    while (is_thin(*cursor) != thin) ++cursor;
+    return *cursor++;
+  }
+
+  const core::WorkItem* next_thin_;
+  const core::WorkItem* next_wide_;
+  int left_;
+  int count_;
+  int thin_count_;
+  int credit_;  ///< Below `count_`; a thin item is due whenever it gets there.
+};
+
 template <DType kType, class Shape>
 class Producer {
  public:
@@ -17,7 +63,8 @@ class Producer {
   FOVEAL_DEVICE void run() const {
     const int warp = warp_index() % kConsumerWarps;
     if (warp == 0) {
-      if (lane_index() == 0) post_jobs();
+      ItemOrder order(arguments_.plan);
+      if (lane_index() == 0) post_jobs(order);
     } else if (warp == 1) {
       load_queries();
     } else if (warp == 2) {
@@ -33,17 +80,16 @@ class Producer {
   static constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
   using JobPosition = typename Shared<Shape>::JobPosition;
 
-  FOVEAL_DEVICE void post_jobs() const {
-    const core::Range items = arguments_.plan.lists[blockIdx.x].items;
+  FOVEAL_DEVICE void post_jobs(ItemOrder& order) const {
     JobPosition position;
     const auto free_slot = [&]() -> Job& {
       shared_.job_barriers.free.wait_for_last_lap(position, "job free");
       return shared_.jobs[position.stage()];
     };
 #pragma unroll 1
-    for (int index = items.begin; index < items.end; ++index) {
+    while (!order.empty()) {
       Job& job = free_slot();
-      job.tile = core::resolve(problem_, arguments_.plan.items[index]);
+      job.tile = core::resolve(problem_, order.next());
       if (job.tile.rows.empty()) continue;
       describe(job);
       shared_.job_barriers.ready[position].arrive();
@@ -131,7 +177,7 @@ class Producer {
         }
         const tile::Swizzled<kBlock> matrix = buffers[position.stage()].matrix();
         if (has_boxes) {
-          copy_boxes<kWidth>(matrix, map, box, job.tile.kv_head, barriers.ready[position]);
+          copy_boxes<kWidth>(matrix, map, box, job.tile, barriers.ready[position]);
         } else {
           copy_rows<kWidth>(matrix, cache, job.tile, first_key, note, barriers.ready[position]);
         }
@@ -149,10 +195,12 @@ class Producer {
 
   template <int kWidth>
   FOVEAL_DEVICE void copy_boxes(tile::Swizzled<kBlock> matrix, const CUtensorMap& map, core::Place box,
-                                int kv_head, tile::Barrier& ready) const {
+                                const core::Tile& tile, tile::Barrier& ready) const {
     __syncwarp();
     if (ptx::elect_one()) ready.arrive_expecting(Buffer<kBlock, kWidth>::kBytes);
-    const int head = warp_uniform(kv_head);
+    const int head = warp_uniform(tile.kv_head);
+    const bool only_tile = tile.request.queries * problem_.group.value() <= Shape::kRows;
+    const ptx::CachePolicy policy = ptx::cache_policy(warp_uniform(only_tile));
 #pragma unroll 1
     for (int row = 0, lane = 0; row < kBlock; row += arguments_.box_rows, ++lane) {
       const core::Place place{__shfl_sync(kAllLanes, box.page, lane), __shfl_sync(kAllLanes, box.row, lane)};
@@ -160,7 +208,7 @@ class Producer {
 #pragma unroll
       for (int panel = 0; panel < kWidth / tile::kPanelColumns; ++panel) {
         ptx::copy_box(matrix.line(row, panel), map, ready.address(), panel * tile::kPanelColumns, place.row,
-                      head, place.page);
+                      head, place.page, policy);
       }
     }
   }
