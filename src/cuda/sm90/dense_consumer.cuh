@@ -27,8 +27,7 @@ class Consumer {
       const tile::RowSoftmax previous = softmax_;
       if (active) {
         open(job, position);
-        step(job, pending, false);
-        pack_weights();
+        step<Shape::kBlock, true>(job, pending, false);
       } else if (pending) {
         drain();
       }
@@ -51,6 +50,8 @@ class Consumer {
   static constexpr int kRegisterSteps = Shape::kRegisterPanels * tile::kPanelColumns / 16;
   static constexpr int kValueSteps = Shape::kBlock / 16;
   static constexpr bool kReadsSharedQueries = kRegisterSteps < kKeySteps;
+  /// The others lack the registers, or would gain too little for the code.
+  static constexpr bool kHasShortStep = kPlain && Shape::kValueWidth <= 128;
 
   /// The warpgroups take turns at the tensor cores, so that one's softmax runs under another's products.
   FOVEAL_DEVICE void wait_for_turn() const { ptx::sync_threads(1 + index_, 2 * kWarpgroupSize); }
@@ -72,7 +73,6 @@ class Consumer {
   FOVEAL_DEVICE void release_queries() const { shared_.query_barriers[index_].free[{}].arrive_as_warp(); }
 
   FOVEAL_DEVICE void open(const Job& job, JobPosition position) {
-    softmax_ = {};
     scale_ = kPlain ? job.scale : 1;
     wait_for_queries(position);
 #pragma unroll
@@ -82,57 +82,66 @@ class Consumer {
 
   /// The steps after a job's first.
   FOVEAL_DEVICE void continue_job(const Job& job, int blocks) {
-    accumulate_ = false;
     if (!kReadsSharedQueries || blocks == 1) release_queries();
+    const bool ends_short = kHasShortStep && index_ < warp_uniform(job.short_consumers);
 #pragma unroll 1
-    for (int left = blocks - 1; left > 0; --left) {
-      if (step(job, true, kReadsSharedQueries && left == 1)) tile::scale_rows(sums_, rescale_);
-      pack_weights();
-      accumulate_ = true;
-    }
+    for (int left = blocks - 1; left > int{ends_short}; --left)
+      step<Shape::kBlock, false>(job, true, left == 1);
+    if (ends_short) step<Shape::kShortBlock, false>(job, true, true);
   }
 
-  /// Returns whether the sums need `rescale_`. If nothing is `pending`, the sums become garbage.
-  FOVEAL_DEVICE bool step(const Job& job, bool pending, bool releases_queries) {
+  /// Scores a block's first `kKeys`. If nothing is `pending`, the sums become garbage.
+  template <int kKeys, bool kOpensJob>
+  FOVEAL_DEVICE void step(const Job& job, bool pending, bool is_last_use_of_queries) {
     const BlockPosition previous = block_ + -1;
     shared_.key_barriers.ready.wait(block_, "keys ready");
     const BlockNote<Shape::kBlock>& note = shared_.notes[block_.stage()];
     const Masking masking = note.masking;
+    float scores[kKeys / 2];
     wait_for_turn();
-    issue_scores();
+    issue_scores(scores);
     issue_values(previous);
     pass_turn();
 
     ptx::wgmma_wait<1>();
-    ptx::pin(scores_);
-    if (releases_queries) release_queries();
+    ptx::pin(scores);
+    if (kReadsSharedQueries && is_last_use_of_queries) release_queries();
     const int first_key = kPlain ? 0 : note.first_key;
-    if constexpr (!kPlain) tile::modify_scores(scores_, problem_, job.tile, first_row(job.tile), first_key);
-    if (masking != Masking::kNone) mask(job.tile, note);
+    if constexpr (!kPlain) tile::modify_scores(scores, problem_, job.tile, first_row(job.tile), first_key);
+    if (masking != Masking::kNone) mask(scores, job.tile, note);
     shared_.key_barriers.free[block_].arrive_as_warp();
-    const bool outgrown = softmax_.update(scores_, scale_, rescale_);
-    if constexpr (!kPlain) tile::drop_weights(scores_, problem_, job.tile, first_row(job.tile), first_key);
-    ptx::pin(scores_);
+    float rescale[2];
+    bool outgrown = false;
+    if constexpr (kOpensJob) {
+      softmax_.restart(scores, scale_);
+    } else {
+      outgrown = softmax_.update_without_peak(scores, scale_, rescale);
+    }
+    if constexpr (!kPlain) tile::drop_weights(scores, problem_, job.tile, first_row(job.tile), first_key);
+    ptx::pin(scores);
 
     // For the next step. Here, its loop also keeps ptxas from moving the wait below above the softmax.
     shared_.value_barriers.ready.wait(block_, "values ready");
     ptx::wgmma_wait<0>();
     ptx::pin(sums_);
     if (pending) shared_.value_barriers.free[previous].arrive_as_warp();
+    if (outgrown) tile::scale_rows(sums_, rescale);
+    pack_weights(scores);
+    accumulate_ = !kOpensJob;
     block_.advance();
-    return outgrown;
   }
 
-  FOVEAL_DEVICE void issue_scores() {
+  template <int kCount>
+  FOVEAL_DEVICE void issue_scores(float (&scores)[kCount]) {
     const tile::Swizzled<Shape::kBlock> keys = shared_.keys[block_.stage()].matrix();
     ptx::pin(sums_);
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kKeySteps; ++i) {
       if (i < kRegisterSteps) {
-        ptx::wgmma_from_registers<kType>(scores_, queries_[i], keys.column_step(i), i > 0);
+        ptx::wgmma_from_registers<kType>(scores, queries_[i], keys.column_step(i), i > 0);
       } else {
-        ptx::wgmma<kType>(scores_, query_matrix().column_step(i), keys.column_step(i), i > 0);
+        ptx::wgmma<kType>(scores, query_matrix().column_step(i), keys.column_step(i), i > 0);
       }
     }
     ptx::wgmma_commit();
@@ -148,23 +157,32 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  FOVEAL_DEVICE void mask(const core::Tile& tile, const BlockNote<Shape::kBlock>& note) {
+  template <int kCount>
+  FOVEAL_DEVICE void mask(float (&scores)[kCount], const core::Tile& tile,
+                          const BlockNote<Shape::kBlock>& note) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row(tile) + tile::fragment_row(half);
-      tile::mask_row(scores_, half, note.first_key, tile::visible_keys(problem_, tile, row));
+      tile::mask_row(scores, half, note.first_key, tile::visible_keys(problem_, tile, row));
     }
     if (note.masking != Masking::kHoles) return;
 #pragma unroll
-    for (int i = 0; i < Shape::kBlock / 2; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const uint32_t present = note.present[i / 16] >> tile::fragment_column(0);
-      if ((present >> (i / 4 % 4 * 8 + i % 2) & 1) == 0) scores_[i] = -core::kInfinity;
+      if ((present >> (i / 4 % 4 * 8 + i % 2) & 1) == 0) scores[i] = -core::kInfinity;
     }
   }
 
-  FOVEAL_DEVICE void pack_weights() {
+  template <int kCount>
+  FOVEAL_DEVICE void pack_weights(const float (&scores)[kCount]) {
 #pragma unroll
-    for (int i = 0; i < kValueSteps; ++i) tile::pack_fragment<kType>(weights_[i], scores_, i);
+    for (int i = 0; i < kValueSteps; ++i) {
+      if (i < kCount / 8) {
+        tile::pack_fragment<kType>(weights_[i], scores, i);
+      } else {
+        for (uint32_t& pair : weights_[i]) pair = 0;
+      }
+    }
   }
 
   /// The last product of a job after which this warpgroup has nothing to score.
@@ -216,10 +234,8 @@ class Consumer {
   BlockPosition block_;  ///< The next one to score.
   bool accumulate_ = false;
   float scale_ = 1;
-  float rescale_[2];
   tile::RowSoftmax softmax_;
   uint32_t queries_[kRegisterSteps][4];
-  float scores_[Shape::kBlock / 2];
   uint32_t weights_[kValueSteps][4] = {};
   float sums_[Shape::kValueWidth / 2] = {};
 };

@@ -22,6 +22,7 @@ struct TileShape {
   static constexpr int kStages = kRingStages;  ///< Of the keys' ring, and of the values'.
   /// Of the queries; wgmma reads the others from shared memory.
   static constexpr int kRegisterPanels = kPanels;
+  static constexpr int kShortBlock = core::round_up(kBlock / 2, 16);
   static constexpr int kRows = kConsumers * kConsumerRows;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;
 };
@@ -42,7 +43,8 @@ struct Job {
   core::Range unmasked;  ///< The keys that every row sees.
   core::Range readable;  ///< The keys that some query of the request sees: their values are numbers.
   int first_key;
-  int blocks;  ///< 0 ends the list.
+  int blocks;           ///< 0 ends the list.
+  int short_consumers;  ///< So many warpgroups see no more than `kShortBlock` keys of the last block.
   float scale;
 };
 

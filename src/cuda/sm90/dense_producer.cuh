@@ -106,6 +106,16 @@ class Producer {
     job.readable = visibility.keys_of_any(tile.request, {0, tile.request.queries});
     job.first_key = tile.keys.begin & -arguments_.key_alignment;
     job.blocks = core::greater(core::ceil_div(tile.keys.end - job.first_key, kBlock), 1);
+    job.short_consumers = 0;
+#pragma unroll 1
+    for (int consumer = 1; consumer <= Shape::kConsumers && job.blocks > 1; ++consumer) {
+      const core::Range rows{tile.rows.begin,
+                             tile.rows.begin + core::lesser(tile.rows.size(), consumer * kConsumerRows)};
+      const int end =
+          core::lesser(visibility.keys_of_any(tile.request, problem_.queries_of(rows)).end, tile.keys.end);
+      if (end - job.first_key <= (job.blocks - 1) * kBlock + Shape::kShortBlock)
+        job.short_consumers = consumer;
+    }
     job.scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
   }
 

@@ -13,33 +13,53 @@ class RowSoftmax {
   /// whether sums of earlier weights must be multiplied by `rescale`. That is rare: a maximum may go stale.
   template <int kCount>
   FOVEAL_DEVICE bool update(float (&scores)[kCount], float scale, float (&rescale)[2]) {
-    float largest[2] = {scores[0], scores[2]};
-#pragma unroll
-    for (int i = 1; i < kCount; ++i) largest[half_of(i)] = fmaxf(largest[half_of(i)], scores[i]);
     bool outgrown = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      peak_[half] = fmaxf(peak_[half], largest[half] * scale);
+      peak_[half] = fmaxf(peak_[half], largest(scores, half) * scale);
       outgrown |= peak_[half] > max_[half] + core::kRescaleThreshold;
       rescale[half] = 1;
     }
     outgrown = __any_sync(kAllLanes, outgrown);
     if (outgrown) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float max = quad_max(peak_[half]);
-        rescale[half] = core::rescale_factor(max_[half], max);
-        sum_[half] *= rescale[half];
-        max_[half] = max;
-      }
+      for (int half = 0; half < 2; ++half) rescale[half] = raise(half, peak_[half]);
     }
-    const float shift[2] = {core::softmax_shift(max_[0]), core::softmax_shift(max_[1])};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = core::power_of_two(fmaf(scores[i], scale, -shift[half_of(i)]));
-      sum_[half_of(i)] += scores[i];
-    }
+    exponentiate(scores, scale);
     return outgrown;
+  }
+
+  /// `update` for a kernel that reports no peak, in half the comparisons on Hopper. `rescale` is set only if
+  /// it is needed.
+  template <int kCount>
+  FOVEAL_DEVICE bool update_without_peak(float (&scores)[kCount], float scale, float (&rescale)[2]) {
+    bool outgrown = false;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // Floats from zero up are ordered like integers, of which one instruction compares three.
+      int bound = 0;
+#pragma unroll
+      for (int i = 2 * half; i < kCount; i += 4)
+        bound = __vimax3_s32(bound, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+      outgrown |= __int_as_float(bound) * scale > max_[half] + core::kRescaleThreshold;
+    }
+    outgrown = __any_sync(kAllLanes, outgrown);
+    if (outgrown) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        rescale[half] = raise(half, fmaxf(max_[half], largest(scores, half) * scale));
+    }
+    exponentiate(scores, scale);
+    return outgrown;
+  }
+
+  /// Forgets the rows so far and takes the first scores of new ones, without a peak.
+  template <int kCount>
+  FOVEAL_DEVICE void restart(float (&scores)[kCount], float scale) {
+    *this = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) max_[half] = quad_max(largest(scores, half) * scale);
+    exponentiate(scores, scale);
   }
 
   /// Of a whole row. All lanes call it.
@@ -48,21 +68,57 @@ class RowSoftmax {
   }
 
  private:
+  template <int kCount>
+  static FOVEAL_DEVICE float largest(const float (&scores)[kCount], int half) {
+    float even = scores[2 * half];
+    float odd = scores[2 * half + 1];
+#pragma unroll
+    for (int i = 4 + 2 * half; i < kCount; i += 4) {
+      even = fmaxf(even, scores[i]);
+      odd = fmaxf(odd, scores[i + 1]);
+    }
+    return fmaxf(even, odd);
+  }
+
+  /// Moves a row's maximum up to the largest of its lanes' `peak`s. Returns the factor for earlier sums.
+  FOVEAL_DEVICE float raise(int half, float peak) {
+    const float max = quad_max(peak);
+    const float factor = core::rescale_factor(max_[half], max);
+    sum_[half] *= factor;
+    max_[half] = max;
+    return factor;
+  }
+
+  template <int kCount>
+  FOVEAL_DEVICE void exponentiate(float (&scores)[kCount], float scale) {
+    const float shift[2] = {core::softmax_shift(max_[0]), core::softmax_shift(max_[1])};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = core::power_of_two(fmaf(scores[i], scale, -shift[half_of(i)]));
+      sum_[half_of(i)] += scores[i];
+    }
+  }
+
   float max_[2] = {-core::kInfinity, -core::kInfinity};
   // These two cover this lane's columns alone.
   float sum_[2] = {0, 0};
   float peak_[2] = {-core::kInfinity, -core::kInfinity};
 };
 
+/// A bit for each of this lane's first 32 columns, set if the column is below `limit`.
+FOVEAL_DEVICE uint32_t columns_below(int limit) {
+  const int reach = core::greater(limit, fragment_column(0)) - fragment_column(0);
+  return __funnelshift_lc(~0U, 0, 2 * (reach >> 3) + core::lesser(reach & 7, 2));
+}
+
 /// Gives -inf to the scores of one half's row outside `visible`. Column 0 is key `first_key`.
 template <int kCount>
 FOVEAL_DEVICE void mask_row(float (&scores)[kCount], int half, int first_key, core::Range visible) {
-  const int offset = first_key + fragment_column(0) - visible.begin;
-  const auto size = static_cast<uint32_t>(visible.size());
+  static_assert(kCount <= 64);
+  const uint32_t seen = columns_below(visible.end - first_key) & ~columns_below(visible.begin - first_key);
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const bool hidden = static_cast<uint32_t>(offset + 8 * (i / 4) + i % 2) >= size;
-    if (half_of(i) == half && hidden) scores[i] = -core::kInfinity;
+  for (int column = 0; column < kCount / 2; ++column) {
+    if ((seen & 1U << column) == 0) scores[4 * (column / 2) + 2 * half + column % 2] = -core::kInfinity;
   }
 }
 
