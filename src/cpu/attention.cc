@@ -10,8 +10,6 @@ namespace {
 
 /// Threads take lists as they become free, which makes up for unequal cores and for tiles of unequal rows.
 constexpr int kListsPerThread = 4;
-/// With so few rows to a KV head, a call is bound by reading memory.
-constexpr int kDecodeRows = 32;
 
 int64_t mean_rows(const core::AttentionProblem& problem) {
   return core::ceil_div<int64_t>(problem.batch.tokens, std::max(problem.batch.requests, 1)) *
@@ -20,8 +18,7 @@ int64_t mean_rows(const core::AttentionProblem& problem) {
 
 /// How many neighbouring lists a thread runs side by side: in decoding, one for each KV head.
 int lists_together(const core::AttentionProblem& problem) {
-  const bool tokens_are_outermost = problem.k.head_stride < problem.k.row_stride;
-  return tokens_are_outermost && mean_rows(problem) <= kDecodeRows ? problem.kv_heads : 1;
+  return mean_rows(problem) <= kDecodeRows ? problem.kv_heads : 1;
 }
 
 const char* refusal(const core::AttentionProblem& /*problem*/, const core::Target& /*target*/) {

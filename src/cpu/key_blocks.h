@@ -44,19 +44,31 @@ struct KeyBlock {
     keys.begin = key;
   }
 
-  /// Lists the rows of some heads, in the order of their addresses if tokens are outermost.
+  /// Lists the rows of some heads, in spans that are as long as the layout allows.
   void prefetch(const core::KvCache& cache, core::Range heads, Prefetcher& prefetcher) const {
     const core::PackedLayout layout = core::packed_layout(cache.format);
     const int scales_apart = cache.is_packed() && layout.scales_follow_page ? layout.scale_bytes : 0;
     const int64_t bytes = cache.is_packed() ? layout.token_bytes() - scales_apart
                                             : cache.width * core::element_bytes(cache.type);
-    const int adjoining = cache.head_stride == bytes && scales_apart == 0 ? heads.size() : 1;
-    for (int key = 0; key < count; ++key) {
-      for (int head = heads.begin; head < heads.end; head += adjoining) {
-        prefetcher.add(cache.row(places[key], head), bytes * adjoining);
-        if (scales_apart > 0) prefetcher.add(cache.scales(places[key], head), scales_apart);
+    const int adjoining_heads = cache.head_stride == bytes && scales_apart == 0 ? heads.size() : 1;
+    const bool rows_adjoin = cache.row_stride == bytes * adjoining_heads;
+    for (int key = 0, rows = 0; key < count; key += rows) {
+      rows = rows_adjoin ? neighbours_from(key) : 1;
+      for (int head = heads.begin; head < heads.end; head += adjoining_heads) {
+        prefetcher.add(cache.row(places[key], head), bytes * adjoining_heads * rows);
+        if (scales_apart > 0) prefetcher.add(cache.scales(places[key], head), int64_t{scales_apart} * rows);
       }
     }
+  }
+
+ private:
+  /// How many keys, starting with `first`, lie in consecutive rows of one page.
+  int neighbours_from(int first) const {
+    int end = first + 1;
+    while (end < count && places[end].page == places[first].page &&
+           places[end].row == places[end - 1].row + 1)
+      ++end;
+    return end - first;
   }
 };
 

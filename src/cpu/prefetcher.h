@@ -4,10 +4,24 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 namespace foveal::cpu {
 
 inline constexpr int kCacheLine = 64;
+
+/// Takes a number, since a line may start before the cache does.
+inline void prefetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+}
+
+/// Requests that an inner loop makes, one a turn.
+struct Trickle {
+  uintptr_t address;
+  uintptr_t step;
+
+  void fetch() { prefetch_line(std::exchange(address, address + step)); }
+};
 
 class Prefetcher {
  public:
@@ -42,10 +56,21 @@ class Prefetcher {
         if (next_ == count_) break;
         span = spans_[next_++];
       }
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): a line may start before the cache does.
-      __builtin_prefetch(reinterpret_cast<const void*>(span.begin), 0, 2);
+      prefetch_line(span.begin);
     }
     current_ = span;
+  }
+
+  /// Like `fetch`, but leaves what it can to a loop of `turns`, which is smoother still.
+  Trickle fetch_during(int lines, int turns) {
+    if (static_cast<int64_t>(current_.end - current_.begin) <= int64_t{lines} * kCacheLine) {
+      fetch(lines);
+      return {reinterpret_cast<uintptr_t>(this), 0};
+    }
+    if (lines > turns) fetch(lines - turns);
+    const int bytes = std::min(lines, turns) * kCacheLine;
+    return {std::exchange(current_.begin, current_.begin + bytes),
+            static_cast<uintptr_t>((bytes + turns - 1) / turns)};
   }
 
  private:

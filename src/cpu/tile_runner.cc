@@ -13,6 +13,8 @@ using core::Range;
 
 /// Narrow panels go over a block several times, which must find it in L1.
 constexpr int kNarrowBlockKeys = 24;
+/// A block of several KV heads and the one that is being prefetched must fit in L2.
+constexpr int kDecodeBlockKeys = 48;
 
 int converted_floats(const core::AttentionProblem& problem) {
   return problem.key_dim + (problem.is_latent ? 0 : problem.value_dim);
@@ -129,7 +131,8 @@ void TileRunner::start_panels() {
 
 void TileRunner::gather(Range& keys, KeyBlock& block) const {
   const core::Request& request = tile_.request;
-  const int limit = cutter().is_wide() ? converted_keys_ : kNarrowBlockKeys;
+  const int wide_limit = tile_.rows.size() > kDecodeRows ? converted_keys_ : kDecodeBlockKeys;
+  const int limit = cutter().is_wide() ? wide_limit : kNarrowBlockKeys;
   block.count = 0;
   while (block.count == 0 && !keys.empty()) {
     // A block comes from one cache.

@@ -10,11 +10,14 @@
 
 namespace foveal::cpu {
 
+/// With so few rows to a KV head, reading memory takes much of the time.
+inline constexpr int kDecodeRows = 32;
+
 /// The most rows in a tile. It follows from the head sizes alone, so it is the same for every batch.
 int largest_tile(const core::AttentionProblem& problem);
 
 /// Tiles that differ only in their KV head run together, block by block. A token's heads lie side by side in
-/// most caches, so that reads memory in order.
+/// most caches, so that reads memory in order; and they share the search for each key.
 class TileRunner {
  public:
   TileRunner(Scratch& scratch, const core::AttentionProblem& problem, const core::Partials& partials);
@@ -26,7 +29,7 @@ class TileRunner {
 
  private:
   static constexpr int kMaxPanels = 64;
-  static constexpr int kMaxHeads = 32;
+  static constexpr int kMaxHeads = 16;
 
   struct Panel {
     QueryPanel queries;

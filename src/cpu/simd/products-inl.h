@@ -80,13 +80,14 @@ void narrow_products(const QueryPanel& panel, BlockRows keys, float* scores, Pre
   const int64_t depth = panel.depth;
   const int lines = prefetcher.share(kKeys * kRows * panel.depth);
   for (int first = 0; first < keys.count; first += kKeys) {
-    prefetcher.fetch(lines);
+    Trickle trickle = prefetcher.fetch_during(lines, panel.depth / kLanes);
     const uint8_t* rows[kKeys];  // The last tile repeats its last key.
     FOVEAL_UNROLL
     for (int key = 0; key < kKeys; ++key) rows[key] = keys[std::min(first + key, keys.count - 1)];
     Vector dots[kKeys * kRows];
     set_to_zero(dots);
     for (int64_t d = 0; d < depth; d += kLanes) {
+      trickle.fetch();
       Vector elements[kKeys];
       FOVEAL_UNROLL
       for (int key = 0; key < kKeys; ++key) elements[key] = load_as<kType>(rows[key], d);
@@ -136,12 +137,13 @@ struct ValueProduct {
 
   /// A block is summed on its own and then added, which keeps long sums accurate.
   template <DType kType, int kRows, int kVectors>
-  HWY_INLINE void tile(int first_row, int64_t column) const {
+  HWY_INLINE void tile(int first_row, int64_t column, Trickle trickle) const {
     Vector block[kRows * kVectors];
     set_to_zero(block);
     const float* key_weights = weights + first_row;
 #pragma GCC unroll 2
     for (int key = 0; key < values.count; ++key, key_weights += pitch) {
+      trickle.fetch();
       Vector elements[kVectors];
       FOVEAL_UNROLL
       for (int v = 0; v < kVectors; ++v) {
@@ -175,8 +177,7 @@ struct ValueProduct {
   HWY_NOINLINE int strip(int column) const {
     const int lines = prefetcher.share(kRows * kVectors * kLanes * values.count);
     for (int row = 0; row < sums.rows; row += kRows) {
-      prefetcher.fetch(lines);
-      tile<kType, kRows, kVectors>(row, column);
+      tile<kType, kRows, kVectors>(row, column, prefetcher.fetch_during(lines, values.count));
     }
     return column + kVectors * kLanes;
   }
