@@ -39,6 +39,12 @@ def why_no_gpu():
     return None if torch.cuda.is_available() else "this PyTorch has no CUDA"
 
 
+def pytest_collection_finish(session):
+    """Starting CUDA takes long when many workers do it at once, and is no part of the first test's time."""
+    if any(item.get_closest_marker("gpu") for item in session.items) and not why_no_gpu():
+        sys.modules["torch"].ones(1, device="cuda").item()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") is None:
         return
