@@ -40,6 +40,7 @@ class Accumulator {
       if (unfilled == 0) shared().weights_ready.wait(position_, "weights_ready");
       const auto work_ahead = [&] {
         if (kQuantised && unfilled <= 2) loader.expand(position_ + 2);
+        if (!kQuantised && unfilled <= 3) loader.complete(position_ + 3);
         loader.prepare(position_ + kStages);
       };
       if (unfilled == 0 && __any_sync(kAllLanes, shared().header(position_).present != 0)) {

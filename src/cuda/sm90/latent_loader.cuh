@@ -26,32 +26,33 @@ class Loader {
     tile_ += key_ == kQueriesNext ? 1 : 0;
   }
 
+  /// As soon as the buffer is free.
   FOVEAL_DEVICE void load(Position position) {
+    ++next_in_batch_;
     const Flags flags = shared().flags(position);
-    const int finder = 8 * next_in_batch_++ + lane_index() / 16;
     if (kQuantised && flags.encoding != tile::Encoding::k16Bit) {
       tile::visit_quantised<kKeyDim>(flags.encoding, [&]<tile::Encoding kEncoding>() {
 #pragma unroll
         for (int pass = 0; pass < kPasses; ++pass) {
-          source_.copy_quantised<kEncoding>(rows(position, pass), finder + 2 * pass, kKeyDim);
+          source_.copy_quantised<kEncoding>(rows(position, pass), finder_of(pass), kKeyDim);
         }
       });
-    } else if (flags.content <= Content::kQueries) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) {
-        if (16 * pass >= kQueryRowsPerBuffer && flags.content == Content::kQueries) break;
-        source_.copy(rows(position, pass), finder + 2 * pass, kKeyDim);
-      }
+    } else {
+      copy_passes<0, kEarlyPasses>(position, flags.content);
     }
-    if constexpr (kQuantised) {
-      ptx::commit_copies();
-    } else if (flags.content != Content::kNothing) {
-      shared().keys_ready[position].arrive_after_copies();
-      shared().keys_ready[position].arrive_as_warp();
-    }
+    if constexpr (kQuantised) ptx::commit_copies();
   }
 
-  /// Makes ready the last but one buffer that was loaded.
+  /// Copies the rest of the last buffer that was loaded, if the cache is 16-bit.
+  FOVEAL_DEVICE void complete(Position position) const {
+    const Content content = shared().flags(position).content;
+    if (content == Content::kNothing) return;
+    copy_passes<kEarlyPasses, kPasses>(position, content);
+    shared().keys_ready[position].arrive_after_copies();
+    shared().keys_ready[position].arrive_as_warp();
+  }
+
+  /// Makes ready the last but one buffer that was loaded, if a cache is quantised.
   static FOVEAL_DEVICE void expand(Position position) {
     const Flags flags = shared().flags(position);
     if (flags.content == Content::kNothing) return;
@@ -72,6 +73,10 @@ class Loader {
   using RowLoader = tile::RowLoader<kType, kKeys, kKeyDim>;
   static constexpr int kQueriesNext = -1;
 
+  /// A warp that starts many copies stalls until the first have landed. So that this doesn't hold up the next
+  /// product, most rows of a 16-bit buffer are copied once that product has been issued.
+  static constexpr int kEarlyPasses = kQuantised ? kPasses : 1;
+
   struct Batch {
     int size;
     int next_key;
@@ -91,6 +96,20 @@ class Loader {
   static FOVEAL_DEVICE RowLoader rows(Position position, int pass) {
     return RowLoader(shared().keys(position), 2 * warp_index() - kLoaderWarps + lane_index() / 16)
         .below(16 * pass);
+  }
+
+  FOVEAL_DEVICE int finder_of(int pass) const {
+    return 8 * (next_in_batch_ - 1) + 2 * pass + lane_index() / 16;
+  }
+
+  template <int kFirst, int kEnd>
+  FOVEAL_DEVICE void copy_passes(Position position, Content content) const {
+#pragma unroll
+    for (int pass = kFirst; pass < kEnd; ++pass) {
+      const bool has_rows =
+          content == Content::kKeys || (content == Content::kQueries && 16 * pass < kQueryRowsPerBuffer);
+      if (has_rows) source_.copy(rows(position, pass), finder_of(pass), kKeyDim);
+    }
   }
 
   FOVEAL_DEVICE Batch find_queries(Position position) {
