@@ -11,7 +11,7 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kWarps = 16;
+constexpr int kWarps = 12;  // Two blocks then leave a thread 80 registers; with 64, sm_80 and sm_120 spill.
 constexpr int kBlocksPerProcessor = 2;
 constexpr int kGroupPieces = 8;
 constexpr int kSpanColumns = 4 * kWarpSize;
