@@ -32,6 +32,7 @@ constexpr Variants variants() {
            {launch_dense<DType::kBFloat16, General, false>, launch_dense<DType::kBFloat16, Plain, true>}}};
 }
 
+// Key and value width, consumers, keys in a block, stages and query panels in registers.
 // General scores need more registers, so their blocks are shorter.
 constexpr Variants kVariants[] = {
     variants<TileShape<64, 64, 3, 96, 4, 1>, TileShape<64, 64, 3, 64, 4, 1>>(),

@@ -49,7 +49,6 @@ class Consumer {
   static constexpr int kKeySteps = Shape::kKeyWidth / 16;
   static constexpr int kRegisterSteps = Shape::kRegisterPanels * tile::kPanelColumns / 16;
   static constexpr int kValueSteps = Shape::kBlock / 16;
-  static constexpr bool kReadsSharedQueries = kRegisterSteps < kKeySteps;
   /// The others lack the registers, or would gain too little for the code.
   static constexpr bool kHasShortStep = kPlain && Shape::kValueWidth <= 128;
 
@@ -82,7 +81,7 @@ class Consumer {
 
   /// The steps after a job's first.
   FOVEAL_DEVICE void continue_job(const Job& job, int blocks) {
-    if (!kReadsSharedQueries || blocks == 1) release_queries();
+    if (!Shape::kReadsSharedQueries || blocks == 1) release_queries();
     const bool ends_short = kHasShortStep && index_ < warp_uniform(job.short_consumers);
 #pragma unroll 1
     for (int left = blocks - 1; left > int{ends_short}; --left)
@@ -105,7 +104,7 @@ class Consumer {
 
     ptx::wgmma_wait<1>();
     ptx::pin(scores);
-    if (kReadsSharedQueries && is_last_use_of_queries) release_queries();
+    if (Shape::kReadsSharedQueries && is_last_use_of_queries) release_queries();
     const int first_key = kPlain ? 0 : note.first_key;
     if constexpr (!kPlain) tile::modify_scores(scores, problem_, job.tile, first_row(job.tile), first_key);
     if (masking != Masking::kNone) mask(scores, job.tile, note);

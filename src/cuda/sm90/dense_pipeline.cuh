@@ -22,6 +22,7 @@ struct TileShape {
   static constexpr int kStages = kRingStages;  ///< Of the keys' ring, and of the values'.
   /// Of the queries; wgmma reads the others from shared memory.
   static constexpr int kRegisterPanels = kPanels;
+  static constexpr bool kReadsSharedQueries = kRegisterPanels * tile::kPanelColumns < kKeyWidth;
   static constexpr int kShortBlock = core::round_up(kBlock / 2, 16);
   static constexpr int kRows = kConsumers * kConsumerRows;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupSize;

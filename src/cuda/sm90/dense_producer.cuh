@@ -138,26 +138,41 @@ class Producer {
     barrier.arrive_as_warp();
   }
 
+  /// Null past the tile's end. `row` counts from its start.
+  FOVEAL_DEVICE const uint8_t* query_source(const core::Tile& tile, int row) const {
+    const core::QueryRow query = problem_.query_row(tile.request, tile.kv_head, tile.rows.begin + row);
+    return row < tile.rows.size() ? problem_.q.row(query.token, query.head) : nullptr;
+  }
+
+  FOVEAL_DEVICE void prefetch_queries(const core::Tile& tile) const {
+#pragma unroll 1
+    for (int first = 0; first < Shape::kRows; first += kWarpSize) {
+      const uint8_t* const source = query_source(tile, first + lane_index());
+#pragma unroll
+      for (int column = 0; column < Shape::kKeyWidth; column += tile::kPanelColumns) {
+        if (source != nullptr && column < problem_.key_dim) ptx::prefetch_to_l2(source + 2 * column);
+      }
+    }
+  }
+
   FOVEAL_DEVICE void load_queries() const {
     shared_.for_each_job([&](const Job& job, JobPosition position) {
-      const core::Tile& tile = job.tile;
-      const tile::RingPosition<1> turn{position.count};
+      // Such a buffer is free only one step before it is needed again.
+      if constexpr (Shape::kReadsSharedQueries) prefetch_queries(job.tile);
+      const tile::RingPosition<1> lap{position.count};
+      const int rows = warp_uniform(job.tile.rows.size());
 #pragma unroll 1
       for (int consumer = 0; consumer < Shape::kConsumers; ++consumer) {
         RingBarriers<1>& barriers = shared_.query_barriers[consumer];
-        barriers.free.wait_for_last_lap(turn, "queries free");
-        const int rows = warp_uniform(tile.rows.size()) - consumer * kConsumerRows;
+        barriers.free.wait_for_last_lap(lap, "queries free");
+        const int first_row = consumer * kConsumerRows;
 #pragma unroll 1
-        for (int first = 0; first < kConsumerRows && rows > 0; first += kWarpSize) {
-          const int own = first + lane_index();
-          const core::QueryRow row =
-              problem_.query_row(tile.request, tile.kv_head, tile.rows.end - rows + own);
+        for (int row = 0; row < kConsumerRows && first_row < rows; row += kWarpSize) {
           for_32_rows<Shape::kKeyWidth>(
-              shared_.queries[consumer].matrix(), first,
-              own < rows ? problem_.q.row(row.token, row.head) : nullptr,
+              shared_.queries[consumer].matrix(), row, query_source(job.tile, first_row + row + lane_index()),
               [&](auto loader, const uint8_t* source) { loader.copy(source, problem_.key_dim); });
         }
-        arrive_after_copies(barriers.ready[turn]);
+        arrive_after_copies(barriers.ready[lap]);
       }
     });
   }
