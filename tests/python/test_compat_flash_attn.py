@@ -158,8 +158,18 @@ def test_latent_cache_as_sglang_calls_it(device):
     whole, rows = torch.cat([qv, q], -1), cache[table, 0]
     requests = [(whole[:2], rows[0], rows[0, ..., :512]), (whole[2:], rows[1, :31], rows[1, :31, :, :512])]
     assert_attends(flash_attn.flash_attn_with_kvcache(**arguments), requests, causal=True)
-    with pytest.raises(NotImplementedError, match="qv"):
-        flash_attn.flash_attn_with_kvcache(**arguments | {"k_cache": cache.clone()[..., 512:]})
+
+
+def test_qv_appends_to_separate_caches_and_warns_of_the_copy(device):
+    (q, qv), caches = normal(device, 2, 1, 2, HEADS, DIM), normal(device, 2, 1, 50, KV_HEADS, DIM)
+    new = normal(device, 2, 1, 2, KV_HEADS, DIM)
+    with pytest.warns(UserWarning, match="qv.*copies"):
+        result = flash_attn.flash_attn_with_kvcache(
+            q, *caches, *new, qv=qv, cache_seqlens=7, return_softmax_lse=True
+        )
+    assert torch.equal(caches[:, :, 7:9], new)
+    k, v = caches[:, 0, :9]
+    assert_attends(result, [(torch.cat([q, qv], -1)[0], torch.cat([k, v], -1), v)])
 
 
 def test_qv_with_separate_keys_and_values(device):

@@ -12,6 +12,7 @@ Arguments that may stand by position are FlashAttention 2's, in its order. All t
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -208,7 +209,9 @@ def flash_attn_with_kvcache(
             call.q = rotary.apply(call.q, cu_seqlens_q, advances=causal or call.options["window"] is not None)
         writes = [(k_cache, k, slots), (v_cache, v, slots)]
 
-    call.absorb_qv(is_cache=True)
+    is_copied = call.absorb_qv(is_cache=True)
+    if is_copied and k is not None and v is not None:
+        writes.append((call.k, torch.cat([v, k], dim=-1), slots))
     if cache_leftpad is not None:
         call.skip_left_padding(cache_leftpad)
     if writes:
@@ -273,26 +276,34 @@ class _Call:
             refuse(f"{self.function} with dropout", return_attn_probs=returns_probabilities)
             self.options.update(dropout=dropout, seed=dropout_seed(self.q.device))
 
-    def absorb_qv(self, *, is_cache: bool) -> None:
-        """q.k + qv.v is latent attention of (qv, q) over rows of (v, k)."""
+    def absorb_qv(self, *, is_cache: bool) -> bool:
+        """q.k + qv.v is latent attention of (qv, q) over rows of (v, k). True if those rows are a copy."""
         if self.qv is None or self.v is None:
-            return
+            return False
         k, v = self.k, self.v
         expected = (*self.q.shape[:-1], v.shape[-1])
         if self.qv.shape != expected:
             raise ValueError(f"qv has shape {list(self.qv.shape)}; expected {list(expected)}")
-        if _keys_follow_values(k, v):
-            self.k = v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
-        elif is_cache:
-            raise UnsupportedArgumentError(
-                f"{self.function}: `qv` needs keys and values that are slices of one cache, "
-                "each value just before its key"
+        if k.shape[:-1] != v.shape[:-1] or k.dtype != v.dtype:
+            raise ValueError(
+                f"the values are {v.dtype} {list(v.shape)}; "
+                f"expected the keys' {k.dtype} {list(k.shape)}, but for the last axis"
             )
-        else:
+        is_copied = not _keys_follow_values(k, v)
+        if is_copied and is_cache:
+            warnings.warn(
+                f"{self.function}: with `qv`, each call copies the whole cache, unless values and keys are "
+                "the slices cache[..., :Dv] and cache[..., Dv:] of one tensor",
+                stacklevel=3,
+            )
+        if is_copied:
             self.k = torch.cat([v, k], dim=-1)
+        else:
+            self.k = v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
         self.q = torch.cat([_widened(self.qv), self.q], dim=-1)
         self.v = None
         self.options["value_dim"] = v.shape[-1]
+        return is_copied
 
     def table_or_requests(self) -> Tensor:
         table: Tensor | None = self.options["page_table"]
@@ -363,9 +374,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 def _keys_follow_values(k: Tensor, v: Tensor) -> bool:
     return (
-        k.dtype == v.dtype
-        and k.shape[:-1] == v.shape[:-1]
-        and k.stride(-1) == v.stride(-1) == 1
+        k.stride(-1) == v.stride(-1) == 1
         and all(size == 1 or k.stride(axis) == v.stride(axis) for axis, size in enumerate(k.shape))
         and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
         and k.storage_offset() == v.storage_offset() + v.shape[-1]
