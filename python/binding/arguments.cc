@@ -10,24 +10,26 @@ namespace {
 
 using api::fail;
 
-nb::object to_index(const char* name, nb::handle value) {
+nb::object to_index(const char* name, nb::handle value, const char* expected) {
   PyObject* const index = PyNumber_Index(value.ptr());
   if (index != nullptr) return nb::steal(index);
   PyErr_Clear();
-  fail<TypeError>(name, ": got ", class_name(value), "; expected an integer");
+  fail<TypeError>(name, ": got ", class_name(value), "; expected ", expected);
 }
 
-int64_t to_integer(const char* name, nb::handle value) {
+int64_t to_integer(const char* name, nb::handle value, const char* expected = "an integer") {
   int overflow = 0;
-  const int64_t number = PyLong_AsLongLongAndOverflow(to_index(name, value).ptr(), &overflow);
+  const int64_t number = PyLong_AsLongLongAndOverflow(to_index(name, value, expected).ptr(), &overflow);
   return overflow == 0 ? number : overflow * std::numeric_limits<int64_t>::max();
 }
 
-double to_real(const char* name, nb::handle value) {
+double to_real(const char* name, nb::handle value, const char* expected = "a number") {
+  // A tensor of one element serves as a number, unless it needs a gradient.
+  if (PyFloat_Check(value.ptr()) == 0 && is_tensor(value)) Tensors().view(name, value);
   const double number = PyFloat_AsDouble(value.ptr());
   if (number != -1 || PyErr_Occurred() == nullptr) return number;
   PyErr_Clear();
-  fail<TypeError>(name, ": got ", class_name(value), "; expected a number");
+  fail<TypeError>(name, ": got ", class_name(value), "; expected ", expected);
 }
 
 bool is_list(nb::handle value) { return PyList_Check(value.ptr()) != 0 || PyTuple_Check(value.ptr()) != 0; }
@@ -93,27 +95,28 @@ bool Arguments::flag(const char* name) {
   if (PyBool_Check(value.ptr()) == 0 && (is_tensor(value) || PyNumber_Check(value.ptr()) == 0)) {
     fail<TypeError>(name, ": got ", class_name(value), "; expected True or False");
   }
-  return to_real(name, value) != 0;
+  return PyObject_IsTrue(value.ptr()) == 1;
 }
 
 NumberOrTensor<int64_t> Arguments::integer_or_tensor(const char* name) {
   const nb::handle value = next();
   if (value.is_none()) return {};
   if (is_tensor(value)) return tensors_.view(name, value);
-  return to_integer(name, value);
+  return to_integer(name, value, "an integer or a tensor");
 }
 
 NumberOrTensor<double> Arguments::real_or_tensor(const char* name) {
   const nb::handle value = next();
   if (value.is_none()) return {};
   if (is_tensor(value)) return tensors_.view(name, value);
-  return to_real(name, value);
+  return to_real(name, value, "a number or a tensor");
 }
 
 NumberOrTensor<int64_t> Arguments::seed() {
   const nb::handle value = next();
   if (is_tensor(value)) return tensors_.view("seed", value);
-  return static_cast<int64_t>(PyLong_AsUnsignedLongLongMask(to_index("seed", value).ptr()));
+  return static_cast<int64_t>(
+      PyLong_AsUnsignedLongLongMask(to_index("seed", value, "an integer or a tensor").ptr()));
 }
 
 Window Arguments::window() {
@@ -135,6 +138,13 @@ std::optional<DType> Arguments::dtype() {
   return dtype;
 }
 
+KvFormat Arguments::format(const char* name) {
+  const nb::handle value = next();
+  if (value.is_none()) return KvFormat::kPlain;
+  // The plain format, which comes first, is spelled None.
+  return static_cast<KvFormat>(1 + position_among(name, value, std::span(api::kFormatNames).subspan(1)));
+}
+
 const Plan* Arguments::plan() {
   static const nb::handle attribute = PyUnicode_InternFromString("_native");
   const nb::handle value = next();
@@ -149,7 +159,7 @@ const Plan* Arguments::plan() {
 size_t Arguments::position_among(const char* name, nb::handle value,
                                  std::span<const std::string_view> names) {
   if (PyUnicode_Check(value.ptr()) == 0) {
-    fail<TypeError>(name, ": got ", class_name(value), "; expected a name: ", api::list_of(names));
+    fail<TypeError>(name, ": got ", class_name(value), "; expected a string: ", api::list_of(names));
   }
   const char* const given = nb::borrow<nb::str>(value).c_str();
   const std::optional<size_t> position = api::named<size_t>(given, names);

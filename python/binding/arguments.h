@@ -52,9 +52,7 @@ class Arguments {
     if (value.is_none()) return {};
     return static_cast<Enum>(position_among(name, value, names));
   }
-  KvFormat format(const char* name) {
-    return choice<KvFormat>(name, api::kFormatNames).value_or(KvFormat::kPlain);
-  }
+  KvFormat format(const char* name);
 
  private:
   nb::handle next();

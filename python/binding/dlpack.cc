@@ -79,20 +79,23 @@ bool is_supported(const View& view) {
   return dtype_of(view) && device_of(view) && view.rank <= Dims::kMaxRank;
 }
 
+std::optional<std::string> unknown_type(const View& view) {
+  if (dtype_of(view)) return {};
+  constexpr std::array kFamilies = {"int", "uint", "float"};  // Indexed by code.
+  const auto [code, bits, lanes] = view.dtype;
+  if (code < kFamilies.size() && lanes == 1) return api::text(kFamilies[code], int{bits});
+  return api::text("a type of ", bits * lanes, " bits with DLPack code ", int{code});
+}
+
 Tensor to_tensor(const char* name, const View& view) {
-  const std::optional<DType> dtype = dtype_of(view);
   const std::optional<Device> device = device_of(view);
-  if (!dtype) {
-    fail<TypeError>(name, ": got a type of ", view.dtype.bits, " bits with DLPack code ", view.dtype.code,
-                    "; expected ", api::list_of(api::kDTypeNames));
-  }
   if (!device)
     fail(name, ": got a tensor on DLPack device type ", view.device_type, "; expected cpu or cuda");
   if (view.rank > Dims::kMaxRank) fail(name, ": got ", view.rank, " axes; expected at most ", Dims::kMaxRank);
   Dims shape;
   for (int axis = 0; axis < view.rank; ++axis) shape.push_back(view.shape[axis]);
-  Tensor tensor(view.data != nullptr ? static_cast<char*>(view.data) + view.byte_offset : nullptr, *dtype,
-                shape, *device);
+  Tensor tensor(view.data != nullptr ? static_cast<char*>(view.data) + view.byte_offset : nullptr,
+                dtype_of(view).value_or(kStandInType), shape, *device);
   for (int axis = 0; axis < view.rank && view.strides != nullptr; ++axis)
     tensor.strides[axis] = view.strides[axis];
   return tensor;

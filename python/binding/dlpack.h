@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "foveal/tensor.h"
 
@@ -60,12 +61,17 @@ struct ExchangeApi {
 inline constexpr int32_t kCpu = 1;
 inline constexpr int32_t kCuda = 2;
 
+/// What a tensor of an unknown type is viewed as. No argument takes it, so each says what it does expect.
+inline constexpr DType kStandInType = DType::kBool;
+
 /// Null if the capsule holds another major version, or lacks a function that Foveal needs.
 const ExchangeApi* exchange_api(nanobind::handle capsule);
 
 /// Whether Foveal knows the view's type and device, and has room for its axes.
 bool is_supported(const View& view);
-/// Throws, naming the argument, unless it is.
+/// The name of the view's type, if Foveal doesn't know it.
+std::optional<std::string> unknown_type(const View& view);
+/// Throws, naming the argument, for an unknown device or too many axes.
 Tensor to_tensor(const char* name, const View& view);
 
 struct Imported {

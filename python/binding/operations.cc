@@ -209,8 +209,7 @@ nb::object top_k(Arguments& in, Purpose purpose) {
 }
 
 /// Its arguments are `like`, the rate, the seed, and then each axis's first position and size.
-nb::object dropout_mask(const nb::args& values) {
-  Arguments in(values);
+nb::object dropout_mask(Arguments& in, Purpose purpose) {
   const Device device = in.tensor("like").device;
   DropoutMaskOptions options{.dropout = in.optional_real("dropout").value_or(0), .seed = in.seed()};
   Dims shape;
@@ -222,7 +221,7 @@ nb::object dropout_mask(const nb::args& values) {
   Tensor mask(nullptr, DType::kBool, shape, device);
   api::DropoutMaskCall call(mask, options);
   nb::object object = in.tensors().allocate(mask);
-  finish(call, Purpose::kRun, in.tensors(), {});
+  finish(call, purpose, in.tensors(), {});
   return in.tensors().hand_over(std::move(object));
 }
 
@@ -231,7 +230,11 @@ using Operation = nb::object (*)(Arguments&, Purpose);
 void define(nb::module_& module, const std::string& name, Operation operation, Purpose purpose) {
   module.def(name.c_str(), [operation, purpose](const nb::args& values) {
     Arguments in(values);
-    return operation(in, purpose);
+    try {
+      return operation(in, purpose);
+    } catch (const TypeError& error) {
+      throw TypeError(in.tensors().with_true_type(error.what()));
+    }
   });
 }
 
@@ -253,7 +256,7 @@ void bind_operations(nb::module_& module) {
   }
   define(module, "plan_sparse_attention", sparse_attention, Purpose::kPlan);
   define(module, "plan_attention", attention, Purpose::kPlan);
-  module.def("dropout_mask", dropout_mask);
+  define(module, "dropout_mask", dropout_mask, Purpose::kRun);
   module.def("is_index_tensor", [](nb::handle object) {
     if (!is_tensor(object)) return false;
     const DType dtype = Tensors().view("indices", object).dtype;

@@ -117,10 +117,9 @@ std::string class_name(nb::handle object) { return nb::str(object.type().attr("_
 Device device_from_index(int index) { return index < 0 ? Device{} : Device{DeviceKind::kCuda, index}; }
 
 Tensor read_description(const char* name, nb::handle description) {
-  const nb::str given(description.attr("dtype"));
-  const std::optional<DType> dtype = api::named<DType>(given.c_str(), api::kDTypeNames);
-  if (!dtype) fail<TypeError>(name, ": got ", given.c_str(), "; expected ", api::list_of(api::kDTypeNames));
-  return {reinterpret_cast<void*>(nb::cast<uintptr_t>(description.attr("address"))), *dtype,
+  const nb::str type(description.attr("dtype"));
+  return {reinterpret_cast<void*>(nb::cast<uintptr_t>(description.attr("address"))),
+          api::named<DType>(type.c_str(), api::kDTypeNames).value_or(dlpack::kStandInType),
           to_dims(name, nb::getattr(description, "shape")),
           to_dims(name, nb::getattr(description, "strides")),
           device_from_index(nb::cast<int>(description.attr("device")))};
@@ -144,15 +143,28 @@ Tensor Tensors::view(const char* name, nb::handle object, Access access) {
   if (PyTuple_Check(description.ptr()) != 0) {
     tensor = read_description(name, description);
     is_writable = nb::cast<bool>(description.attr("writable"));
+    if (tensor.dtype == dlpack::kStandInType) {
+      stand_ins_.push_back({name, nb::str(description.attr("dtype")).c_str()});
+    }
   } else {
     const dlpack::Imported imported = dlpack::read_capsule(name, description);
     tensor = dlpack::to_tensor(name, *imported.view);
     is_writable = imported.is_writable;
+    if (const auto type = dlpack::unknown_type(*imported.view)) stand_ins_.push_back({name, *type});
     keep_alive(description);
   }
   if (access == Access::kWrite && !is_writable)
     fail(name, ": got a read-only tensor; expected a writable one");
   return tensor;
+}
+
+std::string Tensors::with_true_type(std::string message) const {
+  for (const auto& [name, type] : stand_ins_) {
+    const std::string start = api::text(name, ": got ", dlpack::kStandInType, ";");
+    if (message.starts_with(start))
+      return message.replace(0, start.size(), api::text(name, ": got ", type, ";"));
+  }
+  return message;
 }
 
 nb::object Tensors::allocate(Tensor& tensor) {

@@ -32,6 +32,8 @@ class Tensors {
   /// The view is valid while both the object and these tensors live.
   Tensor view(const char* name, nb::handle object, Access access = Access::kRead);
   void keep_alive(nb::object object) { kept_.push_back(std::move(object)); }
+  /// Makes the refusal of a `dlpack::kStandInType` name the type that was given.
+  std::string with_true_type(std::string message) const;
 
   /// Gives memory to a contiguous view, and returns the object that holds it.
   nb::object allocate(Tensor& tensor);
@@ -43,9 +45,15 @@ class Tensors {
   void* stream(Device device) const;
 
  private:
+  struct StandIn {
+    const char* name;
+    std::string type;
+  };
+
   nb::handle first_;
   const Kind* kind_ = nullptr;
   std::vector<nb::object> kept_;
+  std::vector<StandIn> stand_ins_;
 };
 
 }  // namespace foveal::binding

@@ -80,7 +80,7 @@ void read_q_offset(Call& call, const NumberOrTensor<int64_t>& q_offset, core::Ba
     batch.has_q_offset = true;
     batch.q_offset = std::clamp(*number, -kFarthestPosition, kFarthestPosition);
   } else if (const auto* tensor = std::get_if<Tensor>(&q_offset)) {
-    require_shape("q_offset", call.input("q_offset", *tensor), {batch.requests});
+    if (call.input("q_offset", *tensor).rank() > 0) require_shape("q_offset", *tensor, {batch.requests});
     batch.q_offsets = request_indices("q_offset", *tensor);
   }
 }

@@ -38,11 +38,12 @@ void read_key_scale(Call& call, const NumberOrTensor<double>& k_scale, const Ten
     problem.k_scale_constant = require_finite("k_scale", *number);
   } else if (const auto* tensor = std::get_if<Tensor>(&k_scale)) {
     require_type("k_scale", call.input("k_scale", *tensor).dtype, {DType::kFloat32});
-    if (tensor->shape != leading(k.shape, k.rank() - 1)) {
+    const Dims shape = leading(k.shape, axes.token_axes(), {1});
+    if (tensor->rank() > 0 && tensor->shape != shape) {
       require_shape("k_scale", *tensor, leading(k.shape, axes.token_axes()));
     }
-    const Tensor column(tensor->data, DType::kFloat32, leading(k.shape, axes.token_axes(), {1}),
-                        leading(tensor->strides, axes.token_axes(), {1}));
+    const Dims strides = tensor->rank() > 0 ? tensor->strides : Dims{0, 0};
+    const Tensor column(tensor->data, DType::kFloat32, shape, leading(strides, axes.token_axes(), {1}));
     problem.k_scale = cache_view("k_scale", column, {axes.has_pages, false}, KvFormat::kPlain);
   }
 }

@@ -105,7 +105,7 @@ core::IndexArray request_indices(const char* name, const Tensor& tensor) {
   const Dims strides = byte_strides(tensor);
   const int bytes = core::element_bytes(tensor.dtype);
   return {address_of(tensor.data),
-          {strides[0] / bytes, tensor.rank() > 1 ? strides[1] / bytes : 0, 0},
+          {tensor.rank() > 0 ? strides[0] / bytes : 0, tensor.rank() > 1 ? strides[1] / bytes : 0, 0},
           tensor.dtype == DType::kInt64};
 }
 

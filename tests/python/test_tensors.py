@@ -113,6 +113,36 @@ def test_an_input_that_needs_a_gradient_raises(device, torch, name):
             assert_same_bits(foveal.sparse_attention(**case), expected)
 
 
+def test_a_number_that_needs_a_gradient_raises(torch):
+    with pytest.raises(ValueError, match=r"scale.*gradient"):
+        foveal.sparse_attention(**sparse_case(), scale=torch.tensor(0.1, requires_grad=True))
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, Foreign, to_torch], ids=["numpy", "dlpack", "torch"])
+def test_an_unknown_type_is_named_beside_those_that_the_argument_takes(torch, wrap):
+    with pytest.raises(TypeError, match=r"^lengths: got uint16; expected int32 or int64$"):
+        foveal.top_k(np.zeros((1, 4), FP32), 1, lengths=wrap(np.ones(1, np.uint16)))
+    mask = foveal.dropout_mask(0, 0, requests=1, heads=1, queries=1, keys=2, like=wrap(np.zeros(1)))
+    assert mask.all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "option", "value"),
+    [("attention", {"causal": True}, "q_offset", np.int32(2)), ("index_scores", {}, "k_scale", FP32.type(4))],
+)
+def test_a_tensor_without_axes_serves_as_a_number(device, name, options, option, value):
+    case = put(call_of(name, FP16) | options, device)
+    expected = results_of(name, case | {option: value.item()})
+    assert_same_bits(results_of(name, case | {option: put(np.array(value), device)}), expected)
+
+
+def test_key_scales_may_be_a_column(device):
+    case = put(call_of("index_scores"), device)
+    scales = put(normal(np.random.default_rng(0), case["k"].shape[:-1], FP32), device)
+    expected = results_of("index_scores", case | {"k_scale": scales})
+    assert_same_bits(results_of("index_scores", case | {"k_scale": scales[..., None]}), expected)
+
+
 def test_calls_from_several_threads(device):
     cases = [dense_case(keys=[700, 9], data_seed=seed, batch_invariant=True) for seed in range(4)]
     expected = [run(device, foveal.attention, **case) for case in cases]
