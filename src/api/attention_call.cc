@@ -84,6 +84,11 @@ void AttentionCall::prepare() {
     scratch_offset_ = reserve(kernel_->scratch_bytes(problem_, target()));
 }
 
+void AttentionCall::check_contents(HostCopies& copies) const {
+  PlannedCall::check_contents(copies);
+  if (has_work() && !plan_offset_) check_plan(problem_, layout_, given_plan_->memory, copies);
+}
+
 void AttentionCall::launch(uint8_t* workspace) {
   if (!has_work()) {
     for (const Result& each : results()) {

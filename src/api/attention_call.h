@@ -47,6 +47,7 @@ class AttentionCall final : public PlannedCall {
  private:
   void add_results();
   void prepare() override;
+  void check_contents(HostCopies& copies) const override;
   void launch(uint8_t* workspace) override;
 
   std::optional<size_t> plan_offset_;  ///< None if the given plan serves.

@@ -1,6 +1,7 @@
 #include "api/contents.h"
 
 #include <algorithm>
+#include <span>
 
 #include "api/device.h"
 #include "api/messages.h"
@@ -94,9 +95,14 @@ void HostCopies::fetch(core::IndexArray& array, int64_t rows, int64_t columns) {
                                          {rows, columns}, {array.strides[0], array.strides[1]}));
   const auto bytes = static_cast<size_t>(extent.end - extent.begin);
   const std::intptr_t before = reinterpret_cast<std::intptr_t>(array.data) - extent.begin;
+  array.data = static_cast<char*>(fetch(static_cast<const char*>(array.data) - before, bytes)) + before;
+}
+
+void* HostCopies::fetch(const void* data, size_t bytes) {
+  if (target_.device.kind == DeviceKind::kCpu) return const_cast<void*>(data);
   void* const copy = copies_.emplace_back(core::ceil_div(bytes, sizeof(int64_t))).data();
-  copy_and_wait(target_.device, copy, static_cast<const char*>(array.data) - before, bytes, target_.stream);
-  array.data = static_cast<const char*>(copy) + before;
+  copy_and_wait(target_.device, copy, data, bytes, target_.stream);
+  return copy;
 }
 
 void check_contents(core::AttentionProblem problem, HostCopies& copies) {
@@ -140,6 +146,24 @@ void check_contents(core::IndexProblem problem, HostCopies& copies) {
 
 void check_contents(core::TopKProblem problem, HostCopies& copies) {
   check_row_lengths("lengths", problem.lengths, problem.scores, problem.rows, problem.columns, copies);
+}
+
+void check_plan(core::AttentionProblem problem, const core::PlanLayout& layout, const void* memory,
+                HostCopies& copies) {
+  if (!problem.batch.is_ragged()) return;
+  check_batch(problem.batch, problem.k, copies);
+  const core::PlanView plan = layout.view(copies.fetch(memory, layout.plan_bytes()));
+  int64_t covered = 0;
+  for (const core::WorkList& list : std::span(plan.lists, static_cast<size_t>(plan.workers))) {
+    for (int index = list.items.begin; index < list.items.end; ++index) {
+      const core::WorkItem& item = plan.items[index];
+      if (item.is_first_piece) covered += core::resolve(problem, item).rows.size();
+    }
+  }
+  if (const int64_t rows = int64_t{problem.batch.tokens} * problem.heads; covered != rows) {
+    fail("plan: got one made for other values of cu_seqlens_q, which covers ", covered,
+         " query rows; expected one for all ", rows);
+  }
 }
 
 }  // namespace foveal::api

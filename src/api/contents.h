@@ -5,6 +5,7 @@
 
 #include "core/attention_problem.h"
 #include "core/kernel.h"
+#include "core/plan_layout.h"
 #include "core/selection_problem.h"
 
 namespace foveal::api {
@@ -16,6 +17,8 @@ class HostCopies {
 
   /// Points an array of so many rows and columns at host memory.
   void fetch(core::IndexArray& array, int64_t rows, int64_t columns = 1);
+  /// Returns the same bytes in host memory.
+  void* fetch(const void* data, size_t bytes);
 
  private:
   const core::Target& target_;
@@ -26,5 +29,9 @@ class HostCopies {
 void check_contents(core::AttentionProblem problem, HostCopies& copies);
 void check_contents(core::IndexProblem problem, HostCopies& copies);
 void check_contents(core::TopKProblem problem, HostCopies& copies);
+
+/// A plan follows key lengths that have changed, but not query offsets: it would leave rows unwritten.
+void check_plan(core::AttentionProblem problem, const core::PlanLayout& layout, const void* memory,
+                HostCopies& copies);
 
 }  // namespace foveal::api

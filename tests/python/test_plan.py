@@ -222,6 +222,18 @@ def test_a_plan_for_other_shapes_raises(device, change):
         foveal.attention(**other, plan=plan)
 
 
+@pytest.mark.parametrize("schedule", ["grid", "persistent", "per_head"])
+@pytest.mark.parametrize("splits", [None, 2])
+def test_a_plan_for_other_query_offsets_raises(device, monkeypatch, schedule, splits):
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    case = put(dense_case(queries=[90, 1, 0], splits=splits), device)
+    plan = foveal.plan(**case, schedule=schedule)
+    foveal.attention(**case, plan=plan)
+    for other in ([0, 89, 91, 91], [0, 90, 90, 90], [1, 90, 91, 91]):
+        with pytest.raises(ValueError, match=r"plan.*cu_seqlens_q"):
+            foveal.attention(**case | {"cu_seqlens_q": put(ints(other), device)}, plan=plan)
+
+
 def test_a_dense_plan_in_a_sparse_call_raises(device):
     plan = foveal.plan(**put(dense_case(), device))
     with pytest.raises(ValueError, match="plan"):
