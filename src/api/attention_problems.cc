@@ -11,6 +11,9 @@ namespace foveal::api {
 namespace {
 
 constexpr int kDefaultValueDim = 512;
+/// A cap beyond these changes no result, but the kernels' products with it would overflow.
+constexpr float kSmallestCap = 1e-20F;
+constexpr float kLargestCap = 1e20F;
 
 /// What the two calls share before their caches are known.
 core::AttentionProblem start_problem(Call& call, const Tensor& q, std::optional<double> scale,
@@ -168,7 +171,10 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
   read_q_offset(call, options.q_offset, batch);
   problem.visibility = make_visibility(options);
 
-  if (options.softcap != 0) problem.scores.softcap = require_positive("softcap", options.softcap);
+  if (options.softcap != 0) {
+    problem.scores.softcap =
+        std::clamp(require_positive("softcap", options.softcap), kSmallestCap, kLargestCap);
+  }
   if (options.alibi_slopes) {
     problem.scores.alibi_slopes =
         head_values(call, "alibi_slopes", *options.alibi_slopes, problem.heads, batch.requests);

@@ -199,6 +199,11 @@ def test_soft_caps(device, softcap, dtype, queries):
     check(device, dense_case(queries=queries, heads=4, dtype=dtype, causal=True, softcap=softcap))
 
 
+@pytest.mark.parametrize("softcap", [1e-42, 3e38])
+def test_soft_caps_at_the_ends_of_fp32(softcap):
+    check("cpu", dense_case(softcap=softcap))
+
+
 @decode_and_prefill
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("shape", [(4,), (3, 4)], ids=str)
