@@ -272,6 +272,7 @@ def test_append_replays_in_a_graph():
         ("rotary_cos", {"rotary_cos": torch.ones(4, 8), "rotary_sin": torch.ones(4, 8)}),
         ("v has shape", {"v": normal("cpu", 1, 1, KV_HEADS, DIM)}),
         ("alibi_slopes", {"alibi_slopes": torch.ones(HEADS + 1)}),
+        ("page_table", {"cache_seqlens": 15, "page_table": ints("cpu", [[0, 7]])}),
     ],
 )
 def test_a_refusal_names_the_argument_and_leaves_the_cache_alone(name, change):
@@ -281,3 +282,18 @@ def test_a_refusal_names_the_argument_and_leaves_the_cache_alone(name, change):
     with pytest.raises(ValueError, match=name):
         flash_attn.flash_attn_with_kvcache(normal("cpu", 1, 2, HEADS, DIM), k_cache, v_cache, **arguments)
     assert not caches.any()
+
+
+def test_options_that_are_switched_off_by_none():
+    q, (k, v) = normal("cpu", 1, 2, HEADS, DIM), normal("cpu", 2, 1, 9, KV_HEADS, DIM)
+    off = {"softcap": None, "num_splits": None, "window_size": (None, None), "only_qv": False}
+    assert torch.equal(flash_attn.flash_attn_func(q, k, v, **off), flash_attn.flash_attn_func(q, k, v))
+    with pytest.raises(TypeError, match="v is a NoneType"):
+        flash_attn.flash_attn_func(q, k, None)
+
+
+def test_append_takes_a_strided_last_axis():
+    caches = torch.zeros(2, 1, 16, KV_HEADS, DIM, dtype=torch.bfloat16)
+    new = normal("cpu", 2, 1, 2, KV_HEADS, 2 * DIM)[..., ::2]
+    flash_attn.flash_attn_with_kvcache(normal("cpu", 1, 2, HEADS, DIM), *caches, *new, cache_seqlens=3)
+    assert torch.equal(caches[:, :, 3:5], new)

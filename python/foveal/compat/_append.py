@@ -69,6 +69,7 @@ def new_slots(
 
 
 def write(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
+    rows = rows if rows.stride(-1) == 1 else rows.contiguous()
     foveal.write_cache(cache, rows.flatten(0, -3), slots.flatten())
 
 

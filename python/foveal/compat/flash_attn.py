@@ -30,7 +30,7 @@ __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache
 # These steer FlashAttention's kernels and leave its result alone.
 _HINTS = frozenset({"fa_version", "ver", "scheduler_metadata", "pack_gqa", "sm_margin"})
 # Features that Foveal lacks, with the value that switches each off. Any other keyword must be None.
-_SWITCHED_OFF = {"attention_chunk": 0, "cp_world_size": 1, "cp_rank": 0}
+_SWITCHED_OFF = {"attention_chunk": 0, "cp_world_size": 1, "cp_rank": 0, "only_qv": False}
 
 
 def flash_attn_func(
@@ -56,10 +56,12 @@ def flash_attn_func(
     """
     del deterministic  # Every call is.
     require_axes("q", q, "batch, queries, heads, dim")
+    require_axes("k", k, "batch, keys, heads, dim")
+    require_axes("v", v, "batch, keys, heads, dim")
     call = _Call("flash_attn_func", q, k, v, keywords)
     call.set_scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
     call.set_dropout(dropout_p, return_attn_probs)
-    call.options["splits"] = num_splits if num_splits > 0 else None
+    call.options["splits"] = _positive_or_none(num_splits)
     call.absorb_qv(is_cache=False)
     return call.run(return_softmax_lse, return_attn_probs)
 
@@ -102,6 +104,9 @@ def flash_attn_varlen_func(
     if table is not None and cu_seqlens_k is not None:
         seqused_k = cu_seqlens_k.diff() if seqused_k is None else seqused_k
         cu_seqlens_k = None
+    key_axes = "batch or pages, keys, heads, dim" if cu_seqlens_k is None else "keys, heads, dim"
+    require_axes("k", k, key_axes)
+    require_axes("v", v, key_axes)
 
     call = _Call("flash_attn_varlen_func", q, k, v, keywords)
     call.set_scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -184,7 +189,7 @@ def flash_attn_with_kvcache(
         cu_seqlens_q=cu_seqlens_q,
         seqlens_k=cache_seqlens,
         page_table=table,
-        splits=num_splits if num_splits > 0 else None,
+        splits=_positive_or_none(num_splits),
     )
 
     writes = []
@@ -262,12 +267,12 @@ class _Call:
         softcap: float,
         slopes: Tensor | None,
     ) -> None:
-        sides = None if window is None else tuple(max(side, -1) for side in window)
+        sides = None if window is None else tuple(-1 if side is None else max(side, -1) for side in window)
         self.options.update(
             scale=scale,
             causal=causal,
             window=None if sides == (-1, -1) else sides,
-            softcap=softcap if softcap > 0 else None,
+            softcap=_positive_or_none(softcap),
             alibi_slopes=slopes,
         )
 
@@ -331,8 +336,11 @@ class _Call:
 
     def check(self) -> None:
         """Raises now what `run` would raise after the cache has changed."""
-        if not is_traced(self.q):
-            foveal.workspace_size(foveal.attention, self.q, self.k, self.v, **self.options)
+        if is_traced(self.q):
+            return
+        foveal.workspace_size(foveal.attention, self.q, self.k, self.v, **self.options)
+        if self.q.is_cpu:  # Planning checks the lengths and the table too.
+            foveal.plan(self.q, self.k, self.v, **self.options)
 
     def run(self, returns_lse: bool, returns_probabilities: bool = False) -> Any:
         out, lse = foveal.attention(self.q, self.k, self.v, **self.options)
@@ -342,6 +350,10 @@ class _Call:
             lse = torch.logaddexp(lse, self.options["sink"])
         lse = exported_lse(lse.transpose(-2, -1))
         return (out, lse, out.new_empty(0)) if returns_probabilities else (out, lse)
+
+
+def _positive_or_none(value: float | None) -> float | None:
+    return value if value is not None and value > 0 else None
 
 
 def _either(**spellings: Tensor | None) -> Tensor | None:
