@@ -72,6 +72,8 @@ def _record(
             value = arguments[key] = torch.stack(value)
         elif key == "window" and value is not None:
             arguments[key] = [-1 if side is None else side for side in value]
+        elif key == "dtype" and isinstance(value, str):
+            arguments[key] = getattr(torch, value)
         elif key == "seed" and value >= 2**63:  # A schema's integers are signed.
             arguments[key] = value % 2**64 - 2**64
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():

@@ -100,3 +100,9 @@ def test_the_measures_of_accuracy_catch_faults(fault):
     else:
         with pytest.raises(AssertionError):
             assert_close((out, lse), expected)
+
+
+def test_accuracy_takes_no_bare_array_for_a_pair():
+    out = np.zeros((2, 4), FP32)
+    with pytest.raises(TypeError, match="result: got ndarray"):
+        reference.accuracy(out, (out, out))

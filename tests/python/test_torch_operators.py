@@ -92,6 +92,12 @@ def test_compile(case):
     assert_same(compiled(), operation(**arguments))
 
 
+def test_a_traced_call_takes_a_type_by_name():
+    arguments = tensors(CASES["read_heads"][1], "cpu") | {"dtype": "float32"}
+    compiled = torch.compile(lambda: foveal.read_cache(**arguments), fullgraph=True, backend="eager")
+    assert_same(compiled(), foveal.read_cache(**arguments))
+
+
 @pytest.mark.parametrize("name", sorted({name for name, _ in CASES.values()} | {"write_cache"}))
 def test_an_operator_has_every_argument(name):
     import foveal.torch_operators

@@ -1,6 +1,7 @@
 """The accuracy that Foveal promises, and how it is measured."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,6 +53,9 @@ def lse_errors(actual: Tensor, expected: Tensor) -> Array:
 
 def accuracy(result: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> Accuracy:
     """Compares `(out, lse, ...)` from an operation with `(out, lse, ...)` from its reference."""
+    for name, given in (("result", result), ("expected", expected)):
+        if not isinstance(given, Sequence):
+            raise TypeError(f"{name}: got {type(given).__name__}; expected a tuple (out, lse, ...)")
     out = to_numpy(result[0])
     error = errors(out, expected[0])
     distance, size = float(np.linalg.norm(error)), float(np.linalg.norm(floats(expected[0])))
