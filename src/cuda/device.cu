@@ -99,7 +99,10 @@ const std::vector<Card>& cards() {
 
 int exchange_device(int index) {
   const int previous = current_device();
-  if (previous != index) check(cudaSetDevice(index), "cudaSetDevice");
+  // A new thread has no context until it sets a device, and tensor maps need one.
+  thread_local bool has_context = false;
+  if (previous != index || !has_context) check(cudaSetDevice(index), "cudaSetDevice");
+  has_context = true;
   return previous;
 }
 
