@@ -90,6 +90,7 @@ def test_plan_draws_every_key_once(schedule, tmp_path):
         ("plan indexer/prefill-32k", "is not a dense case"),
         ("plan --keys 5,6,7 --queries 1,2", "--queries gives 2 requests, and --keys 3"),
         ("plan --keys 5 --heads 3 --kv-heads 2", "heads"),
+        ("plan --keys 1000 --heads 1000000000000000", "allocate"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message, capsys, tmp_path, monkeypatch):
@@ -97,3 +98,10 @@ def test_bad_arguments_are_named(arguments, message, capsys, tmp_path, monkeypat
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["bench", "plan"])
+def test_too_many_threads(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--threads", "100000"])
+    assert "--threads: expected at most 1024" in capsys.readouterr().err

@@ -19,6 +19,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(_COMMANDS[arguments.command].run(arguments))
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, MemoryError) as error:
         print(f"foveal {arguments.command}: {error}", file=sys.stderr)
         return 2

@@ -2,10 +2,18 @@
 
 from argparse import ArgumentTypeError
 
+_MOST_THREADS = 1024  # OpenMP ends the process if it cannot start them.
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) == 0:
         raise ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def threads(text: str) -> int:
+    if positive(text) > _MOST_THREADS:
+        raise ArgumentTypeError(f"expected at most {_MOST_THREADS}, got {text}")
     return int(text)
 
 

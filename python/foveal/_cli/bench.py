@@ -11,7 +11,7 @@ from foveal._bench.machines import Cpu, Gpu
 from foveal._bench.results import Results
 from foveal._bench.runner import Runner
 from foveal._cli import bench_report
-from foveal._cli.arguments import positive
+from foveal._cli.arguments import threads
 from foveal._cli.svg import check_svg_name
 
 _STANDARD_OUTPUT = "-"
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--schedules", action="store_true", help="also time each of the three schedules")
     add("--no-peers", action="store_true", help="don't run other libraries")
     add("--no-ceilings", action="store_true", help="don't measure the most that the device can do")
-    add("--threads", type=positive, default=2, help="for the CPU cases (default: 2)")
+    add("--threads", type=threads, default=2, help="for the CPU cases (default: 2)")
     add("--load", type=Path, nargs="+", metavar="FILE", help="report earlier runs' JSON, and measure nothing")
     add("--update", type=Path, nargs="+", default=[], metavar="FILE.md", help="rewrite these pages' tables")
 

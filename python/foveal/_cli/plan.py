@@ -14,7 +14,7 @@ from foveal._bench.machines import use_threads
 from foveal._bench.runner import SCHEDULES
 from foveal._bench.shapes import LATENT_VALUE_DIM, Dense
 from foveal._bench.workloads import DenseWorkload
-from foveal._cli.arguments import lengths, positive
+from foveal._cli.arguments import lengths, positive, threads
 from foveal._cli.placement import best_device, placed
 from foveal._cli.svg import COLOURS, Picture, check_svg_name
 
@@ -46,7 +46,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--head-size", type=positive, default=128, help="(default: 128)")
     add("--latent", action="store_true", help="latent attention: one KV head, of sizes 576 and 512")
     add("--schedule", choices=("auto", *SCHEDULES), default="auto")
-    add("--threads", type=positive, help="plan for so many CPU threads (default: for the best device)")
+    add("--threads", type=threads, help="plan for so many CPU threads (default: for the best device)")
     add("-o", "--output", type=Path, default="foveal-plan.svg", metavar="FILE.svg")
 
 
