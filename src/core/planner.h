@@ -1,11 +1,13 @@
 // The one planning algorithm, for a CPU thread and for a GPU block.
 //
 //   units, by request, KV head and row      0 1 2 3 4 5 6 7 8
-//   dealt back and forth to three teams     [0 5 6] [1 4 7] [2 3 8]
-//   laid end to end, and cut by cost        [0 5 6 1] [1 4 7] [7 2 3 8]
+//   dealt in pairs to three teams           [0 1 6] [2 3 7] [4 5 8]
+//   laid end to end, and cut by cost        [0 1 6 2] [2 3 7] [7 4 5 8]
+//   each list back in the order of dealing  [0 1 6 2] [2 3 7] [4 5 8 7]
 //
-// Dealing makes neighbouring tiles run at the same time, so they share keys in L2, and it evens out costs
-// that rise or fall. Where it leaves the teams unequal, the cuts move, into a tile's keys if that pays.
+// Dealing makes neighbouring tiles run at the same time, so they share keys in L2. A pair is a late and an
+// early band of rows, so under a causal mask all pairs cost the same and the teams stay in step. Where the
+// teams end up unequal, the cuts move, into a tile's keys if that pays.
 #pragma once
 
 #include "core/attention_problem.h"
@@ -144,14 +146,27 @@ class Planner {
     return team * (units_ / layout_.teams) + lesser(team, units_ % layout_.teams);
   }
 
+  FOVEAL_HD int dealt_team(int position) const {
+    const int fewest = units_ / layout_.teams;
+    const int longer = units_ % layout_.teams;
+    return position < longer * (fewest + 1) ? position / (fewest + 1) : (position - longer) / fewest;
+  }
+
+  /// Full rounds go back and forth, which evens out costs that rise or fall with the request.
   FOVEAL_HD int dealt_unit(int position) const {
     const int teams = layout_.teams;
-    const int full_rounds = units_ / teams;
-    const int longer = units_ % teams;
-    const int team = position < longer * (full_rounds + 1) ? position / (full_rounds + 1)
-                                                           : (position - longer) / full_rounds;
-    const int round = position - dealt_start(team);
-    return round * teams + ((full_rounds - round) % 2 == 0 ? team : teams - 1 - team);
+    const int team = dealt_team(position);
+    const int turn = position - dealt_start(team);
+    const int first = turn / 2 * 2 * teams;
+    const int pairs = clamp_to_int(units_ - first - teams, 0, teams);
+    const int seat = pairs == teams && turn / 2 % 2 == 1 ? teams - 1 - team : team;
+    return first + seat + lesser(seat, pairs) + turn % 2;
+  }
+
+  /// Late bands are the longer ones under a causal mask. They go first if no team gets a pair.
+  FOVEAL_HD int nth_band(int n, int bands) const {
+    if (units_ <= layout_.teams) return bands - 1 - n;
+    return n % 2 == 0 ? bands - 1 - n / 2 : n / 2;
   }
 
   FOVEAL_HD Unit unit_at(int position) const {
@@ -164,8 +179,7 @@ class Planner {
     const int rows = rows_of(unit.request);
     const int bands = ceil_div(rows, band_rows());
     const int within = number - static_cast<int>(scratch_.first_unit[unit.request_index]);
-    // Later rows first: under a causal mask they are the longer ones.
-    unit.first_row = (bands - 1 - within % bands) * band_rows();
+    unit.first_row = nth_band(within % bands, bands) * band_rows();
     unit.pieces = pieces.count();
     unit.piece = within / bands % unit.pieces;
     unit.first_head = within / bands / unit.pieces * layout_.head_lanes;
@@ -235,6 +249,15 @@ class Planner {
     return {scratch_.cuts[team].position + team, end.position + team + (end.block > 0 ? 1 : 0)};
   }
 
+  /// Where the item of `index` goes. A list that starts late in one team's deal puts that part last.
+  FOVEAL_HD int place_in_list(int index, int team) const {
+    const Range items = items_of(team);
+    const int start = scratch_.cuts[team].position;
+    const int late = start == 0 ? 0 : dealt_start(dealt_team(start - 1) + 1) - start;
+    if (late >= items.size()) return index;
+    return index - late + (index - items.begin < late ? items.size() : 0);
+  }
+
   FOVEAL_HD void write_lists(int team) const {
     if (team == 0) *plan_.merge_count = 0;
     const Range items = items_of(team);
@@ -278,6 +301,7 @@ class Planner {
     if (!items_of(team).contains(index)) return;
     Unit unit = unit_at(index - team);
     const int first_team = apply_cuts(unit, index - team, team);
+    const int place = place_in_list(index, team);
     for (int lane = 0; lane < layout_.lanes(); ++lane) {
       WorkItem item;
       item.request = unit.request_index;
@@ -290,7 +314,7 @@ class Planner {
       item.partial_row = WorkItem::kWhole;
       if (unit.pieces > 1)
         reserve_partials(unit, first_partial_row(unit, item, first_team, lane), item, executor);
-      plan_.items[lane * layout_.items_per_lane() + index] = item;
+      plan_.items[lane * layout_.items_per_lane() + place] = item;
     }
   }
 
