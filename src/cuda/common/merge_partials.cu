@@ -1,7 +1,8 @@
 // Joins the pieces of split tiles.
 //
 // Pieces are summed in groups of eight, and the groups are folded in order. A warp does all of that for 128
-// columns of a row; when there are few rows, a block's warps take a group each. Both ways give the same bits.
+// columns of a row. Where that would leave most of a block's warps waiting, they take a group each. Both ways
+// give the same bits.
 #include "core/plan.h"
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
@@ -54,7 +55,11 @@ FOVEAL_DEVICE Sum sum_group(const core::Partials& partials, const Span& span, in
   const int first = group * kGroupPieces;
   const int own_piece = first + lane_index() % kGroupPieces;
   core::SoftmaxState own;
-  if (own_piece < span.item.pieces) own = partials.states[span.partial_row(own_piece)];
+  if (own_piece < span.item.pieces) {
+    // Copied as a struct, it is read a byte at a time.
+    const float4 state = *reinterpret_cast<const float4*>(partials.states + span.partial_row(own_piece));
+    own = {state.x, state.y, state.z};
+  }
   float4 values[kGroupPieces] = {};
 #pragma unroll
   for (int i = 0; i < kGroupPieces; ++i) {
@@ -163,19 +168,28 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerProcessor) void merge_
     const core::Partials partials, const SpanGrid grid) {
   // The attention kernel has waited for the plan, so the plan may be read while that kernel still runs.
   const auto spans = static_cast<unsigned>(grid.count(min(*plan.merge_count, plan.merge_capacity)));
-  const bool as_block = spans <= 2 * gridDim.x;
-  unsigned index = as_block ? blockIdx.x : blockIdx.x * kWarps + warp_index();
-  Span span{};
-  if (index < spans) span = grid.at(plan, static_cast<int>(index));
+  // Neighbouring spans are equally long, so they go to different blocks.
+  const auto span_of = [&](unsigned first, int warp) {
+    const unsigned index = first + warp * gridDim.x;
+    return index < spans ? grid.at(plan, static_cast<int>(index)) : Span{};
+  };
+  __shared__ bool is_shared[kWarps];
+  const int own_warp = warp_index();
+  Span span = span_of(blockIdx.x, own_warp);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  while (index < spans) {
-    if (span.row < span.item.rows.size()) {
-      as_block ? merge_as_block(problem, partials, span) : merge_as_warp(problem, partials, span);
+  for (unsigned first = blockIdx.x; first < spans; span = span_of(first += kWarps * gridDim.x, own_warp)) {
+    const int groups = span.row < span.item.rows.size() ? span.groups() : 0;
+    const int busy_warps = __syncthreads_count(groups > 1) / kWarpSize;
+    const bool shares = groups > 2 * max(busy_warps, 1);
+    if (lane_index() == 0) is_shared[own_warp] = shares;
+    if (groups > 0 && !shares) merge_as_warp(problem, partials, span);
+    if (__syncthreads_or(shares) == 0) continue;
+#pragma unroll 1
+    for (int warp = 0; warp < kWarps; ++warp) {
+      if (is_shared[warp]) merge_as_block(problem, partials, span_of(first, warp));
     }
-    index += as_block ? gridDim.x : gridDim.x * kWarps;
-    if (index < spans) span = grid.at(plan, static_cast<int>(index));
   }
 }
 
