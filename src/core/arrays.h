@@ -25,11 +25,12 @@ struct IndexArray {
   FOVEAL_HD int64_t offset(int i, int j = 0, int k = 0) const {
     return i * strides[0] + j * strides[1] + k * strides[2];
   }
+  FOVEAL_HD const uint8_t* address(int i, int j = 0, int k = 0) const {
+    return static_cast<const uint8_t*>(data) + offset(i, j, k) * (is_int64 ? 8 : 4);
+  }
   FOVEAL_HD IndexEntry fetch(int i, int j = 0, int k = 0) const {
-    const int words = is_int64 ? 2 : 1;
-    const auto* const entry = static_cast<const uint8_t*>(data) + offset(i, j, k) * 4 * words;
-    return {*reinterpret_cast<const AliasedInt*>(entry),
-            reinterpret_cast<const AliasedInt*>(entry)[words - 1]};
+    const auto* const words = reinterpret_cast<const AliasedInt*>(address(i, j, k));
+    return {words[0], words[is_int64 ? 1 : 0]};
   }
   FOVEAL_HD int64_t value(IndexEntry entry) const {
     return is_int64 ? int64_t{entry.high} << 32 | static_cast<uint32_t>(entry.low) : entry.low;

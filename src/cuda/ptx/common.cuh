@@ -32,9 +32,24 @@ FOVEAL_DEVICE T warp_uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+/// The address that `lane` holds. By the whole warp.
+template <class T>
+FOVEAL_DEVICE T* from_lane(T* own, int lane) {
+  return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane));
+}
+
+/// The thread's index, read anew. What is computed from it then stays where it is used, instead of holding a
+/// register throughout a loop.
+FOVEAL_DEVICE unsigned fresh_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 FOVEAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 FOVEAL_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpSize % 4); }
+/// These two are shuffles, so the whole warp must call them.
 FOVEAL_DEVICE int warp_index() { return warp_uniform(static_cast<int>(threadIdx.x / kWarpSize)); }
 FOVEAL_DEVICE int warpgroup_index() { return warp_uniform(static_cast<int>(threadIdx.x / kWarpgroupSize)); }
 

@@ -26,8 +26,22 @@ FOVEAL_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+template <int kPending>
+FOVEAL_DEVICE void wait_for_copies_if(bool wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p cp.async.wait_group %0; }" ::"n"(kPending),
+               "r"(uint32_t{wanted})
+               : "memory");
+}
+
 FOVEAL_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Leaves `value` as it is unless `wanted`, without a branch.
+FOVEAL_DEVICE void load_global_if(bool wanted, int32_t& value, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
+               : "+r"(value)
+               : "l"(address), "r"(uint32_t{wanted}));
 }
 
 template <class T>

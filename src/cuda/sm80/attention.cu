@@ -73,6 +73,12 @@ AttentionLayout lay_out(const core::AttentionProblem& problem, const core::Targe
   layout.sources[Source::kKeys] = describe(problem.k, shape, problem.q.type);
   layout.sources[Source::kValues] = describe(problem.v, shape, problem.q.type);
   layout.sources[Source::kExtra] = describe(problem.extra, shape, problem.q.type);
+  const auto is_plain = [](const Source& source) {
+    return source.is_copied && source.encoding == tile::Encoding::k16Bit;
+  };
+  layout.has_plain_windows = problem.has_plain_scores() && is_plain(layout.sources[Source::kKeys]) &&
+                             is_plain(layout.sources[Source::kValues]) &&
+                             (problem.extra_lists.count == 0 || is_plain(layout.sources[Source::kExtra]));
   return layout;
 }
 

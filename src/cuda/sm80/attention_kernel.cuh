@@ -49,18 +49,18 @@ __global__ __launch_bounds__(kMostWarps* kWarpSize,
       if (!control.is_done) control.facts = study(problem, plan.items[control.items.begin++]);
     }
     __syncthreads();
-    if (control.is_done) return;
-    if (control.facts.tile.rows.empty()) continue;
+    if (__any_sync(kAllLanes, control.is_done)) return;
+    if (__any_sync(kAllLanes, control.facts.tile.rows.empty())) continue;
 
-    KeyStream<kType, kShapeIndex> stream(problem, layout, control.facts.tile, control.stream);
+    KeyStream<kType, kShapeIndex> stream(problem, layout, control.facts, control.stream);
     WarpRows<kType, kShapeIndex> rows(problem, layout, control.facts);
+    const uint32_t own_work = __any_sync(kAllLanes, rows.has_rows()) ? ~0U : Contents::kEnd;
     while (true) {
-      stream.advance();
-      const BufferNote& note = stream.note();
-      if (note.is_end) break;
-      if (!rows.has_rows()) continue;
-      if (note.has_keys) rows.weigh(stream.buffer(), note);
-      if (note.has_values) rows.accumulate(stream.buffer());
+      const Contents contents{stream.advance().bits & own_work};
+      if (contents.has(Contents::kKeys))
+        rows.weigh(stream.buffer(), contents.has(Contents::kNote), stream.note());
+      if (contents.has(Contents::kValues)) rows.accumulate(stream.buffer());
+      if (__any_sync(kAllLanes, contents.has(Contents::kEnd))) break;
     }
     if (rows.has_rows()) rows.finish(partials, stream.memory());
   }

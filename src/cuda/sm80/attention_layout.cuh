@@ -65,6 +65,7 @@ struct AttentionLayout {
   int queries_offset;
   int exchange_offset;
   int shared_bytes;
+  bool has_plain_windows;  ///< Scores are plain, and all rows are copied as they are.
   Source sources[Source::kCount];
 };
 

@@ -5,7 +5,8 @@
 //   buffers                                    K0 V0 K1 V1 ..., or K0 K1 ... if values are part of the keys
 //
 // Blocks start at multiples of their size, so none spans two index lists. Keys outside the tile or without a
-// place are rows of zeros, and a block that has no others is skipped.
+// place are rows of zeros, and a block that has no others is skipped. Most windows are plain: all their keys
+// are there, 16-bit and seen by every row. Their buffers take a short path, and have no notes.
 #pragma once
 
 #include "core/plan.h"
@@ -14,19 +15,34 @@
 
 namespace foveal::cuda::sm80 {
 
-/// What a buffer holds.
-struct alignas(16) BufferNote {
+/// What a buffer holds, in one byte.
+struct Contents {
+  enum Bit : uint32_t { kKeys = 1, kValues = 2, kEnd = 4, kNote = 8 };
+  static constexpr int kEncodingShift = 4;
+
+  uint32_t bits;
+
+  FOVEAL_DEVICE bool has(Bit bit) const { return (bits & bit) != 0; }
+  FOVEAL_DEVICE tile::Encoding encoding() const {
+    return static_cast<tile::Encoding>(bits >> kEncodingShift & 7);
+  }
+};
+
+struct alignas(16) BlockNote {
   uint64_t present;  ///< Bit i: whether key `first_key + i` is there.
   int first_key;
-  uint32_t has_keys : 1;
-  uint32_t has_values : 1;
-  uint32_t is_end : 1;
-  uint32_t encoding : 29;
+};
+
+/// A tile, and what follows from it for all its blocks of keys.
+struct TileFacts {
+  core::Tile tile;
+  core::Range unmasked;  ///< The keys that all rows see.
+  float scale;           ///< What the softmax multiplies scores by.
 };
 
 struct StreamControl {
-  BufferNote notes[kMostWarps][kMostBuffers];  ///< A warp reads its own before the block's barrier.
-  uint32_t present[kMostWarps];                ///< Of the window.
+  BlockNote notes[kMostBuffers];
+  uint32_t present[kMostWarps];  ///< Of the window.
 };
 
 /// All threads of the block call every method.
@@ -45,28 +61,33 @@ class KeyStream {
   static constexpr uint64_t kAllPresent = ~uint64_t{0} >> (64 - kKeys);
 
   FOVEAL_DEVICE KeyStream(const core::AttentionProblem& problem, const AttentionLayout& layout,
-                          const core::Tile& tile, StreamControl& control)
+                          const TileFacts& facts, StreamControl& control)
       : problem_(problem),
         layout_(layout),
-        tile_(tile),
+        facts_(facts),
+        tile_(facts.tile),
         control_(control),
-        next_key_(tile.keys.begin / kKeys * kKeys) {
+        next_key_(tile_.keys.begin / kKeys * kKeys) {
     fetch_entry(own_key());
-    if (lane_index() < kMostBuffers) note(lane_index()) = {};
   }
 
   /// Gives up the current buffer for refilling and waits for the next. The first few hold nothing.
-  FOVEAL_DEVICE void advance() {
+  FOVEAL_DEVICE Contents advance() {
     const int freed = current_;
     current_ = current_ + 1 < layout_.buffers ? current_ + 1 : 0;
-    wait_for_oldest();
-    expand(static_cast<tile::Encoding>(note().encoding), buffer());
+    const Contents contents{history_ >> 8 * (layout_.buffers - 2)};
+    static_assert(kMostBuffers == 4);
+    ptx::wait_for_copies<2>();
+    ptx::wait_for_copies_if<1>(layout_.buffers < 4);
+    ptx::wait_for_copies_if<0>(layout_.buffers < 3);
+    expand(contents.encoding(), buffer());
     __syncthreads();
     refill(freed);
     ptx::commit_copies();
+    return contents;
   }
 
-  FOVEAL_DEVICE const BufferNote& note() const { return note(current_); }
+  FOVEAL_DEVICE const BlockNote& note() const { return control_.notes[current_]; }
   FOVEAL_DEVICE tile::Swizzled<kKeys> buffer() const { return buffer(current_); }
 
   /// Once the stream has ended, the buffers are free for other uses.
@@ -82,25 +103,20 @@ class KeyStream {
   };
 
   template <int kColumns>
-  using Loader = tile::RowLoader<kType, kKeys, kColumns, kRowLanes>;
+  static FOVEAL_DEVICE auto loader(tile::Swizzled<kKeys> target, int row) {
+    return tile::RowLoader<kType, kKeys, kColumns, kRowLanes>(target, row, fresh_thread_index());
+  }
 
   static FOVEAL_DEVICE tile::Swizzled<kKeys> buffer(int index) { return {memory() + index * kBufferBytes}; }
-  FOVEAL_DEVICE BufferNote& note(int index) const { return control_.notes[threadIdx.x / kWarpSize][index]; }
   FOVEAL_DEVICE RowAddresses* table() const {
     return reinterpret_cast<RowAddresses*>(&dynamic_shared<uint8_t>() + layout_.table_offset);
   }
 
-  FOVEAL_DEVICE void wait_for_oldest() const {
-    static_assert(kMostBuffers == 4);
-    ptx::wait_for_copies<2>();
-    if (layout_.buffers < 4) ptx::wait_for_copies<1>();
-    if (layout_.buffers < 3) ptx::wait_for_copies<0>();
-    __syncwarp();
-  }
-
   /// Windows start at multiples of the number of threads, a power of two.
   static FOVEAL_DEVICE uint32_t window_position(uint32_t key) { return key & (blockDim.x - 1); }
-  FOVEAL_DEVICE uint32_t own_key() const { return next_key_ - window_position(next_key_) + threadIdx.x; }
+  FOVEAL_DEVICE uint32_t own_key() const {
+    return next_key_ - window_position(next_key_) + fresh_thread_index();
+  }
 
   /// A key past 2^31 turns negative, and so lies outside the tile.
   FOVEAL_DEVICE void fetch_entry(uint32_t key) {
@@ -120,48 +136,91 @@ class KeyStream {
                                                         : problem_.v.row(place, tile_.kv_head)};
     }
     const uint32_t present = __ballot_sync(kAllLanes, place.exists());
-    __syncthreads();  // Others may still be skipping through the last window.
-    table()[threadIdx.x] = addresses;
-    if (lane_index() == 0) control_.present[threadIdx.x / kWarpSize] = present;
+    table()[fresh_thread_index()] = addresses;
+    if (lane_index() == 0) control_.present[fresh_thread_index() / kWarpSize] = present;
     fetch_entry(own_key() + blockDim.x);
-    __syncthreads();
+    const bool is_plain = layout_.has_plain_windows & place.exists() & facts_.unmasked.contains(key);
+    if (__syncthreads_and(is_plain) != 0) plain_buffers_ = blockDim.x / kKeys * (problem_.is_latent ? 1 : 2);
   }
 
   FOVEAL_DEVICE Source::Index source_of(int key) const {
     return problem_.is_extra(tile_.request, key) ? Source::kExtra : Source::kKeys;
   }
 
-  /// Moves past the next block that has any key.
-  FOVEAL_DEVICE BufferNote next_block() {
-    while (next_key_ < static_cast<uint32_t>(tile_.keys.end)) {
+  /// Moves past the next block that has any key, unless it opens a plain window. No bit is set if there is
+  /// none.
+  FOVEAL_DEVICE BlockNote next_block() {
+    for (bool has_skipped = false; next_key_ < static_cast<uint32_t>(tile_.keys.end); has_skipped = true) {
       const auto first_key = static_cast<int>(next_key_);
       const uint32_t position = window_position(next_key_);
-      if (position == 0 || first_key <= tile_.keys.begin) open_window();
+      if (position == 0 || first_key <= tile_.keys.begin) {
+        if (has_skipped) __syncthreads();  // Others may still be skipping through the last window.
+        open_window();
+        if (plain_buffers_ > 0) break;
+      }
       const uint32_t* const words = control_.present + position / kWarpSize;
       const uint64_t present = kKeys > kWarpSize
                                    ? uint64_t{words[1]} << kWarpSize | words[0]
                                    : words[0] >> (kKeys < kWarpSize ? position % kWarpSize : 0) & kAllPresent;
       next_key_ += kKeys;
-      if (present != 0) return {present, first_key, true, problem_.is_latent};
+      if (present != 0) return {present, first_key};
     }
-    return {.is_end = true};
+    return {};
   }
 
   FOVEAL_DEVICE void refill(int index) {
-    BufferNote next = values_due_ ? BufferNote{.has_values = true} : next_block();
-    const Source& source = layout_.sources[values_due_ ? Source::kValues : source_of(next.first_key)];
-    if (!next.is_end) {
-      load(source, buffer(index));
-      next.encoding = static_cast<uint32_t>(source.encoding);
-      values_due_ = !next.has_values;
+    const bool values_due = (history_ & (Contents::kKeys | Contents::kValues)) == Contents::kKeys;
+    history_ = history_ << 8 | (values_due ? Contents::kValues
+                                           : Contents::kKeys | (problem_.is_latent ? Contents::kValues : 0));
+    // Without the votes, the compiler moves much of the long path ahead of the branch.
+    if (__all_sync(kAllLanes, plain_buffers_ == 0)) {
+      const BlockNote note = values_due ? BlockNote{} : next_block();
+      if (__all_sync(kAllLanes, plain_buffers_ == 0)) return refill_with_care(index, values_due, note);
     }
-    if (lane_index() == 0) note(index) = next;
+    --plain_buffers_;
+    next_key_ += values_due ? 0 : kKeys;
+    copy_plain(buffer(index), values_due);
   }
 
-  /// The keys or values of the last block that `next_block` gave.
-  FOVEAL_DEVICE void load(const Source& source, tile::Swizzled<kKeys> target) const {
-    const RowAddresses* const rows = table() + window_position(next_key_ - kKeys);
-    const auto elements = [&](int row) { return values_due_ ? rows[row].value_or_scales : rows[row].key; };
+  FOVEAL_DEVICE void refill_with_care(int index, bool values_due, BlockNote note) {
+    if (!values_due && note.present == 0) {
+      history_ = history_ >> 8 << 8 | Contents::kEnd;
+      return;
+    }
+    const Source& source = layout_.sources[values_due ? Source::kValues : source_of(note.first_key)];
+    load(source, buffer(index), values_due);
+    history_ |= Contents::kNote | static_cast<uint32_t>(source.encoding) << Contents::kEncodingShift;
+    if (fresh_thread_index() == 0) control_.notes[index] = note;
+  }
+
+  /// Of the last block that was begun.
+  FOVEAL_DEVICE const RowAddresses* block_rows() const {
+    return table() + window_position(next_key_ - kKeys);
+  }
+
+  FOVEAL_DEVICE void copy_plain(tile::Swizzled<kKeys> target, bool values_due) const {
+    const auto* const starts = &block_rows()->key + (values_due ? 1 : 0);
+    const int columns = values_due ? problem_.value_dim : problem_.key_dim;
+    const unsigned thread = fresh_thread_index();
+#pragma unroll 1
+    for (int row = thread / kRowLanes; row < kPassRows; row += blockDim.x / kRowLanes) {
+      // A read after a copy would wait for it to be issued.
+      const uint8_t* sources[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) sources[pass] = starts[2 * (row + pass * kPassRows)];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        __builtin_assume(sources[pass] != nullptr);
+        const int below = pass * kPassRows;
+        const tile::RowLoader<kType, kKeys, kWidth, kRowLanes> upper(target, row + below % 8, thread);
+        upper.below(below / 8 * 8).copy(sources[pass], columns);
+      }
+    }
+  }
+
+  FOVEAL_DEVICE void load(const Source& source, tile::Swizzled<kKeys> target, bool values_due) const {
+    const RowAddresses* const rows = block_rows();
+    const auto elements = [&](int row) { return values_due ? rows[row].value_or_scales : rows[row].key; };
     const int columns = source.cache.width;
     if (!source.is_copied) {
       for_own_rows(
@@ -169,24 +228,13 @@ class KeyStream {
     } else if (source.encoding != tile::Encoding::k16Bit) {
       visit_encoding(source.encoding, [&]<tile::Encoding kEncoding, int kColumns>() {
         for_own_rows([&](int row) {
-          Loader<kColumns>(target, row)
+          loader<kColumns>(target, row)
               .template copy_quantised<kEncoding>(elements(row), rows[row].value_or_scales,
                                                   kEncoding == tile::Encoding::kE4m3 ? columns : kColumns);
         });
       });
-    } else if (columns != kWidth) {
-      for_own_rows([&](int row) { Loader<kWidth>(target, row).copy(elements(row), columns); });
     } else {
-#pragma unroll 1
-      for (int row = first_own_row(); row < kPassRows; row += blockDim.x / kRowLanes) {
-        // A read after a copy would wait for it to be issued.
-        const uint8_t* starts[kPasses];
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) starts[pass] = elements(row + pass * kPassRows);
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass)
-          Loader<kWidth>(target, row + pass * kPassRows).copy(starts[pass]);
-      }
+      for_own_rows([&](int row) { loader<kWidth>(target, row).copy(elements(row), columns); });
     }
   }
 
@@ -194,8 +242,9 @@ class KeyStream {
   static FOVEAL_DEVICE void expand(tile::Encoding encoding, tile::Swizzled<kKeys> target) {
     constexpr int kBatch = 4;
     if (encoding == tile::Encoding::k16Bit) return;
+    __syncwarp();
     visit_encoding(encoding, [&]<tile::Encoding kEncoding, int kColumns>() {
-      for_own_rows([&](int row) { Loader<kColumns>(target, row).template expand<kEncoding, kBatch>(); });
+      for_own_rows([&](int row) { loader<kColumns>(target, row).template expand<kEncoding, kBatch>(); });
     });
   }
 
@@ -212,7 +261,7 @@ class KeyStream {
     visit.template operator()<kE4m3, kWidth>();
   }
 
-  static FOVEAL_DEVICE int first_own_row() { return static_cast<int>(threadIdx.x / kRowLanes); }
+  static FOVEAL_DEVICE int first_own_row() { return static_cast<int>(fresh_thread_index() / kRowLanes); }
 
   template <class Body>
   static FOVEAL_DEVICE void for_own_rows(const Body& body) {
@@ -225,7 +274,7 @@ class KeyStream {
                                         tile::Swizzled<kKeys> target, int row) {
     const int columns = elements != nullptr ? source.cache.width : 0;
 #pragma unroll 1
-    for (int column = threadIdx.x % kRowLanes; column < kWidth; column += kRowLanes) {
+    for (int column = fresh_thread_index() % kRowLanes; column < kWidth; column += kRowLanes) {
       float value = 0;
       if (column < columns) {
         value = source.cache.is_packed() ? core::packed_element(source.packing, elements, scales, column)
@@ -238,13 +287,15 @@ class KeyStream {
 
   const core::AttentionProblem& problem_;
   const AttentionLayout& layout_;
+  const TileFacts& facts_;
   const core::Tile& tile_;
   StreamControl& control_;
   core::IndexEntry entry_;  ///< Of this thread's key in the next window.
   uint32_t next_key_;
 
   int current_ = 0;
-  bool values_due_ = false;
+  int plain_buffers_ = 0;  ///< That the window has left.
+  uint32_t history_ = 0;   ///< The contents of the buffers, the last one filled lowest.
 };
 
 }  // namespace foveal::cuda::sm80

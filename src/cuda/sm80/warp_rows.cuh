@@ -10,13 +10,6 @@
 
 namespace foveal::cuda::sm80 {
 
-/// A tile, and what follows from it for all its blocks of keys.
-struct TileFacts {
-  core::Tile tile;
-  core::Range unmasked;  ///< The keys that all rows see.
-  float scale;           ///< What the softmax multiplies scores by.
-};
-
 template <DType kType, int kShapeIndex>
 class WarpRows {
   static constexpr Shape kShape = kShapes[kShapeIndex];
@@ -54,17 +47,19 @@ class WarpRows {
     return row_warp() * kFragments * tile::kWarpRows < tile_.rows.size();
   }
 
-  /// Turns a block of keys into weights.
-  FOVEAL_DEVICE void weigh(Buffer keys, const BufferNote& note) {
+  /// Turns a block of keys into weights. Without a note, its scores are plain and all rows see it whole.
+  FOVEAL_DEVICE void weigh(Buffer keys, bool has_note, const BlockNote& note) {
     Scores scores;
     multiply_keys(keys, scores);
     if constexpr (kColumnWarps > 1) add_other_columns(scores[0]);
-    if (!problem_.has_plain_scores()) [[unlikely]] {
+    if (has_note) [[unlikely]] {
+      if (!problem_.has_plain_scores()) {
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f)
-        tile::modify_scores(scores[f], problem_, tile_, first_row(f), note.first_key);
+        for (int f = 0; f < kFragments; ++f)
+          tile::modify_scores(scores[f], problem_, tile_, first_row(f), note.first_key);
+      }
+      mask(scores, note);
     }
-    mask(scores, note);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       float rescale[2];
@@ -223,7 +218,7 @@ class WarpRows {
     }
   }
 
-  FOVEAL_DEVICE void mask(Scores& scores, const BufferNote& note) const {
+  FOVEAL_DEVICE void mask(Scores& scores, const BlockNote& note) const {
     if (note.first_key < facts_.unmasked.begin || note.first_key > facts_.unmasked.end - kKeys) [[unlikely]] {
 #pragma unroll
       for (int row = 0; row < 2 * kFragments; ++row) {

@@ -127,9 +127,8 @@ class Producer {
 #pragma unroll 2
     for (int pass = 0; pass < rows; pass += kRowsAtOnce) {
       const int row = pass + lane_index() / kRowLanes;
-      const auto address = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(source), row);
       visit(tile::RowLoader<kType, kRows, kWidth, kRowLanes>(matrix, first_row + row),
-            reinterpret_cast<const uint8_t*>(address));
+            from_lane(source, row));
     }
   }
 

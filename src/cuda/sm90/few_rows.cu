@@ -33,6 +33,7 @@ __global__ __launch_bounds__(kBlockThreads,
                              1) void few_rows_kernel(const __grid_constant__ core::AttentionProblem problem,
                                                      const __grid_constant__ core::PlanView plan,
                                                      const __grid_constant__ core::Partials partials,
+                                                     const __grid_constant__ Gathers gathers,
                                                      bool quantised) {
   constexpr int kWarps = kWarpgroupSize / kWarpSize;
   auto& shared = dynamic_shared<Shared<S>>();
@@ -49,7 +50,7 @@ __global__ __launch_bounds__(kBlockThreads,
     shared.tiles.template for_each_round<false>(problem, plan, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kLoaderRegisters>();
-    Loader<S> loader(problem, quantised);
+    Loader<S> loader(problem, gathers, quantised);
     shared.tiles.template for_each_round<true>(problem, plan, [&] { loader.run(); });
   }
 }
@@ -85,21 +86,27 @@ const char* refusal(const core::AttentionProblem& problem, const core::Target& t
 }
 
 core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& target) {
+  // A token's KV heads usually adjoin, so they are best read at the same time.
+  const bool heads_fill_card = target.processors % problem.kv_heads <= target.processors / 16;
   return {.tile_rows = typical_rows(problem) <= kNarrowRows ? kNarrowRows : kWideRows,
           .key_block = kKeys,
           .workers = target.processors,
           .item_cost = 1,
           .split_cost = 2,
           .slack_percent = 4,
-          .invariant_piece = problem.is_latent && !problem.is_sparse ? 512 : 256};
+          .invariant_piece = problem.is_sparse   ? 192
+                             : problem.is_latent ? 512
+                                                 : 256,
+          .schedule = heads_fill_card ? Schedule::kPerHead : Schedule::kPersistent};
 }
 
 template <class S>
 void run_shape(const core::AttentionProblem& problem, const core::PlanView& plan,
                const core::Partials& partials, const core::Target& target) {
   static_assert(S::kStages >= 2 && sizeof(Shared<S>) <= kSharedLimit);
+  const Gathers gathers(problem);
   launch<few_rows_kernel<S>>({static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<S>)}, target,
-                             problem, plan, partials, is_quantised(problem));
+                             problem, plan, partials, gathers, gathers.is_quantised());
 }
 
 template <DType kType, int kRows, size_t... kIndices>

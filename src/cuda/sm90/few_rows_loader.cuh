@@ -9,8 +9,8 @@ namespace foveal::cuda::sm90::few_rows {
 template <class S>
 class Loader {
  public:
-  FOVEAL_DEVICE Loader(const core::AttentionProblem& problem, bool quantised)
-      : problem_(problem), quantised_(quantised), turn_(warpgroup_index() - 1) {}
+  FOVEAL_DEVICE Loader(const core::AttentionProblem& problem, const Gathers& gathers, bool quantised)
+      : problem_(problem), gathers_(gathers), quantised_(quantised), turn_(warpgroup_index() - 1) {}
 
   FOVEAL_DEVICE void run() {
     tile_count_ = warp_uniform(shared().tiles.size());
@@ -45,10 +45,11 @@ class Loader {
   static constexpr int kLag = (S::kStages - 1) / 2;
 
   static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
-  static FOVEAL_DEVICE int own_row() { return tile::kWarpRows * warp_in_group() + lane_index(); }
-  static FOVEAL_DEVICE bool finds_one_of(core::Range block) {
-    return lane_index() < tile::kWarpRows && own_row() < block.size();
+  /// Past the block for a lane that finds none.
+  static FOVEAL_DEVICE int own_row() {
+    return lane_index() < tile::kWarpRows ? tile::kWarpRows * warp_in_group() + lane_index() : kKeys;
   }
+  FOVEAL_DEVICE Stretch own_block() const { return {gathers_, shared().tiles[tile_], key_, kKeys}; }
 
   /// Calls `visit(loader, lane that found the row)` for each of the warp's `kWarpShare` rows that this lane
   /// helps with.
@@ -65,17 +66,13 @@ class Loader {
   FOVEAL_DEVICE void step() {
     if (tile_ == tile_count_) return;
     const core::Tile& tile = shared().tiles[tile_];
-    key_ = warp_uniform(block_at<kKeys>(tile, key_).end);
+    key_ = warp_uniform(own_block().keys().end);
     position_.advance();
     if (key_ == warp_uniform(tile.keys.end) && ++tile_ < tile_count_) key_ = shared().tiles[tile_].keys.begin;
   }
 
   FOVEAL_DEVICE void fetch_entry() {
-    if (tile_ == tile_count_) return;
-    const core::Tile& tile = shared().tiles[tile_];
-    if (finds_one_of(block_at<kKeys>(tile, key_)))
-      entry_ = problem_.fetch_entry(tile.request, key_ + own_row());
-    __syncwarp();
+    if (tile_ < tile_count_) entry_ = own_block().fetch_entry(problem_, own_row());
   }
 
   template <int kWidth>
@@ -102,14 +99,13 @@ class Loader {
 
   FOVEAL_DEVICE void load() {
     const core::Tile& tile = shared().tiles[tile_];
-    const core::Range block = block_at<kKeys>(tile, key_);
-    const core::KvCache& cache = cache_of(problem_, tile, key_);
-    const tile::Encoding encoding = tile::encoding_of(cache);
+    const Stretch stretch = own_block();
+    const core::Range block = stretch.keys();
+    const tile::Encoding encoding = stretch.encoding();
     const int key_columns = S::kIsLatent ? S::kKeyDim : problem_.key_dim;
-    const bool on_edge = is_on_edge(problem_, tile, block);
-    const core::Place place =
-        finds_one_of(block) ? problem_.place(tile.request, key_ + own_row(), entry_) : core::Place{};
-    const RowSource keys(cache, place, tile.kv_head);
+    const bool on_edge = stretch.is_on_edge(block);
+    const core::Place place = stretch.place(problem_, own_row(), entry_);
+    const RowSource keys(stretch.cache(), place, tile.kv_head);
     const unsigned present = __ballot_sync(kAllLanes, place.exists());
 
     shared().keys_free.wait_for_last_lap(position_, "keys_free");
@@ -156,6 +152,7 @@ class Loader {
   }
 
   const core::AttentionProblem& problem_;
+  const Gathers& gathers_;
   bool quantised_;
   uint32_t turn_;
   Position position_;

@@ -56,7 +56,7 @@ struct Shared {
   Header headers[S::kStages];
   tile::BarrierRing<S::kStages> keys_ready;
   tile::BarrierRing<S::kStages> keys_free;
-  TileTable<56> tiles;
+  TileTable<42> tiles;
 
   FOVEAL_DEVICE tile::Swizzled<kKeys> keys(Position position) const {
     return {shared_address(buffers[position.stage()])};

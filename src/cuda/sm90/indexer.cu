@@ -1,6 +1,6 @@
 // The lightning indexer's scores on Hopper: 64 keys (M) times 128 heads of one to four tokens (N).
 //
-//   loader     | keys 0 | keys 1 | keys 2 | ...            cp.async into a ring, a thread a key
+//   loader     | keys 0 | keys 1 | keys 2 | ...            cp.async into a ring
 //   scorer 0   | product | sum over heads  .. | product | ...
 //   scorer 1             | product | sum over heads  .. | ...
 //   scorer 2                       | product | sum over heads ...
@@ -8,32 +8,14 @@
 // Each scorer keeps its own tokens' queries, so a key is loaded once for all three. When one scorer holds the
 // whole tile, as in decoding, they all take the same tokens and share out the keys instead.
 #include "cuda/backend.h"
-#include "cuda/common/index_schedule.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/tile/barrier.cuh"
+#include "cuda/sm90/indexer_loader.cuh"
 #include "cuda/tile/head_sum.cuh"
-#include "cuda/tile/swizzle.cuh"
 
 namespace foveal::cuda::sm90 {
+namespace indexer {
 namespace {
-
-using tile::kChunkBytes;
-using tile::kLineBytes;
-
-constexpr int kScorers = 3;
-constexpr int kThreads = (kScorers + 1) * kWarpgroupSize;
-constexpr int kMaxDim = 128;
-constexpr int kProductKeys = 64;
-constexpr int kColumns = 128;
-constexpr int kQuad = 4;
-/// The columns are so ordered that those of one lane are neighbouring heads of one token.
-constexpr int kLaneHeads = kColumns / kQuad;
-
-static_assert(kKeyBlock == kWarpgroupSize && kColumns == kWarpgroupSize, "a thread loads a row");
-
-using Rows = tile::Swizzled<kWarpgroupSize>;
 
 /// How a quad of lanes is divided among a scorer's tokens.
 struct QuadShare {
@@ -45,96 +27,6 @@ struct QuadShare {
   FOVEAL_DEVICE int token(int quad_lane) const { return quad_lane >> lane_bits; }
   FOVEAL_DEVICE int part(int quad_lane) const { return quad_lane - (token(quad_lane) << lane_bits); }
 };
-
-/// A score is `scale * sum + bias`. The bias is -inf for a key whose page isn't there.
-struct alignas(8) KeyTerms {
-  float scale;
-  float bias;
-};
-
-template <DType kType>
-struct SharedMemory {
-  static constexpr int kPanels = kMaxDim * core::element_bytes(kType) / kLineBytes;
-  static constexpr int kStages = kPanels == 1 ? 8 : 3;
-  using Position = tile::RingPosition<kStages>;
-
-  uint8_t queries[kScorers][kPanels * Rows::kPanelBytes];
-  uint8_t keys[kStages][kPanels * Rows::kPanelBytes];
-  KeyTerms terms[kStages][kKeyBlock];
-  float weights[kScorers][kQuad][kLaneHeads];
-  IndexSchedule schedule;
-  tile::BarrierRing<kStages> keys_ready;
-  tile::BarrierRing<kStages> keys_free;
-};
-
-FOVEAL_DEVICE int thread_in_warpgroup() { return static_cast<int>(threadIdx.x % kWarpgroupSize); }
-
-/// Each thread of a warpgroup names the source of one row, or null for zeros; its warp copies `kBytes` a
-/// lane.
-template <int kPanels, int kBytes>
-FOVEAL_DEVICE void copy_rows(Rows rows, const uint8_t* own_source, int row_bytes) {
-  constexpr int kRowLanes = kLineBytes / kBytes;
-  constexpr int kUnroll = kBytes == kChunkBytes ? kRowLanes : 1;
-  const int byte = lane_index() % kRowLanes * kBytes;
-#pragma unroll kUnroll
-  for (int first = 0; first < kWarpSize; first += kWarpSize / kRowLanes) {
-    const int owner = first + lane_index() / kRowLanes;
-    const auto* const source = reinterpret_cast<const uint8_t*>(
-        __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_source), owner));
-    const int row = thread_in_warpgroup() / kWarpSize * kWarpSize + owner;
-    const SharedAddress target = rows.chunk(row, byte / kChunkBytes) + byte % kChunkBytes;
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const int offset = panel * kLineBytes + byte;
-      ptx::copy_async<kBytes>(target + panel * Rows::kPanelBytes, source + offset,
-                              source != nullptr && offset < row_bytes);
-    }
-  }
-}
-
-template <DType kType>
-FOVEAL_DEVICE void load_keys(const ScoreJob& job, bool whole_chunks, SharedMemory<kType>& shared) {
-  constexpr int kPanels = SharedMemory<kType>::kPanels;
-  const core::IndexProblem& problem = job.problem;
-  const int row_bytes = problem.dim * core::element_bytes(kType);
-  typename SharedMemory<kType>::Position position;
-  shared.schedule.for_each_segment(job, [&](const Segment& segment) {
-    const core::Request request = problem.batch.request(segment.request);
-    const auto end = static_cast<unsigned>(min(segment.end_key, request.keys));
-    const auto fetch_entry = [&](unsigned key) {
-      return key < end ? problem.batch.fetch_entry(problem.k, request, static_cast<int>(key))
-                       : core::IndexEntry{};
-    };
-    unsigned key = segment.first_key + thread_in_warpgroup();
-    core::IndexEntry entry = fetch_entry(key);
-    for (int block = 0; block < segment.blocks; ++block, key += kKeyBlock, position.advance()) {
-      const core::Place place =
-          key < end ? problem.batch.place(problem.k, request, static_cast<int>(key), entry) : core::Place{};
-      entry = fetch_entry(key + kKeyBlock);
-      const uint8_t* const source = place.exists() ? problem.k.row(place) : nullptr;
-
-      shared.keys_free.wait_for_last_lap(position, "keys_free");
-      const Rows rows{shared_address(shared.keys[position.stage()])};
-      if (whole_chunks) {
-        copy_rows<kPanels, kChunkBytes>(rows, source, row_bytes);
-      } else {
-        copy_rows<kPanels, 4>(rows, source, row_bytes);
-      }
-      KeyTerms& terms = shared.terms[position.stage()][thread_in_warpgroup()];
-      if (place.exists() && (problem.k.is_packed() || problem.k_scale.data != nullptr)) {
-        ptx::copy_async<4>(shared_address(&terms.scale),
-                           problem.k.is_packed() ? problem.k.scales(place) : problem.k_scale.row(place));
-      } else {
-        terms.scale = 1;
-      }
-      terms.bias = place.exists() ? 0 : -core::kInfinity;
-      shared.keys_ready[position].arrive_after_copies();
-      shared.keys_ready[position].arrive_as_warp();
-    }
-  });
-  ptx::commit_copies();
-  ptx::wait_for_copies();
-}
 
 /// A warpgroup that multiplies keys by the queries of a few tokens.
 template <DType kType>
@@ -158,22 +50,32 @@ class Scorer {
     if (has_tokens)
       load_queries(segment.first_row + skipped_rows, tile_rows - skipped_rows, segment.first_key);
 
-    for (int left = warp_uniform(segment.blocks); left > 0; --left, position_.advance()) {
+    // A scorer that has a block to itself doesn't wait for the others' blocks, and frees it for all three.
+    const int blocks = warp_uniform(segment.blocks);
+    const int stride = shares_keys ? kScorers : 1;
+    const auto start = position_;
+    int block = shares_keys ? static_cast<int>((index_ + kScorers - start.count % kScorers) % kScorers) : 0;
+    for (skip(block); block < blocks; block += stride, skip(stride)) {
       shared_.keys_ready.wait(position_, "keys_ready");
-      if (shares_keys ? position_.count % kScorers == static_cast<unsigned>(index_) : has_tokens) {
+      if (has_tokens) {
 #pragma unroll
         for (int first = 0; first < kKeyBlock; first += kProductKeys) score_keys(first);
       }
-      shared_.keys_free[position_].arrive_as_warp();
-      out_ += kKeyBlock;
-      seen_before_ += kKeyBlock;
+      shared_.keys_free[position_].arrive_as_warp(stride);
     }
+    position_ = start + blocks;
   }
 
  private:
   static constexpr int kPanels = SharedMemory<kType>::kPanels;
 
   static FOVEAL_DEVICE int quad_lane() { return lane_index() % kQuad; }
+
+  FOVEAL_DEVICE void skip(int blocks) {
+    position_.advance(blocks);
+    out_ += blocks * kKeyBlock;
+    seen_before_ += blocks * kKeyBlock;
+  }
 
   FOVEAL_DEVICE void load_queries(int first_row, int rows, int first_key) {
     const core::IndexProblem& problem = job_.problem;
@@ -255,8 +157,7 @@ class Scorer {
 
 template <DType kType>
 __global__ void __launch_bounds__(kThreads, 1)
-    index_scores_kernel(const __grid_constant__ ScoreJob job, const QuadShare share,
-                        const bool whole_chunks) {
+    index_scores_kernel(const __grid_constant__ ScoreJob job, const QuadShare share, const Loading loading) {
   auto& shared = dynamic_shared<SharedMemory<kType>>();
   constexpr int kWarps = kWarpgroupSize / kWarpSize;
   if (threadIdx.x == kThreads - 1) {
@@ -269,7 +170,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   const int warpgroup = warpgroup_index();
   if (warpgroup == kScorers) {
-    load_keys(job, whole_chunks, shared);
+    Loader<kType>(job, shared).run(loading);
   } else {
     Scorer<kType> scorer(job, share, shared, warpgroup);
     shared.schedule.for_each_segment(job, [&](const Segment& segment) { scorer.run(segment); });
@@ -291,8 +192,7 @@ const char* refusal(const core::IndexProblem& problem, const core::Target& targe
 template <DType kType>
 void launch_scorer(const ScoreJob& job, const core::Target& target) {
   launch<index_scores_kernel<kType>>({dim3(target.processors), kThreads, sizeof(SharedMemory<kType>)}, target,
-                                     job, QuadShare(job.problem.heads),
-                                     job.problem.k.is_aligned(kChunkBytes));
+                                     job, QuadShare(job.problem.heads), loading_of(job.problem));
 }
 
 void score(const ScoreJob& job, const core::Target& target) {
@@ -307,11 +207,12 @@ void score(const ScoreJob& job, const core::Target& target) {
 }
 
 }  // namespace
+}  // namespace indexer
 
-const core::IndexKernel kIndexer = index_kernel<score>(
+const core::IndexKernel kIndexer = index_kernel<indexer::score>(
     {"sm90/indexer",
      "q and k of one type, e4m3 or 16-bit; up to 128 heads; sizes in multiples of 16 up to 128",
      DeviceKind::kCuda, 90, 90},
-    refusal);
+    indexer::refusal);
 
 }  // namespace foveal::cuda::sm90

@@ -7,27 +7,118 @@
 
 namespace foveal::cuda::sm90 {
 
-/// The block of at most `kKeys` that starts at `key`. It stays within one index list, so it has one format.
-/// A tile without keys still has one, empty, block.
-template <int kKeys>
-FOVEAL_DEVICE core::Range block_at(const core::Tile& tile, int key) {
-  const int limit =
-      key < tile.request.extra_begin ? min(tile.keys.end, tile.request.extra_begin) : tile.keys.end;
-  return {key, key + min(kKeys, limit - key)};
-}
+/// How the keys of one list lead to rows. Sparse, paged and contiguous calls all take this form, so that
+/// finding a row needs no branch: a loader's warps are few, and each branch costs them some thirty cycles.
+struct Gather {
+  core::KvCache cache;
+  int64_t entry_stride;  ///< In bytes, along the index list or the page table.
+  core::Divisor keys_per_entry;
+  unsigned entry_limit;
+  bool is_int64;
+  tile::Encoding encoding;
 
-/// Whether some of the tile's rows don't see all of the block.
-FOVEAL_DEVICE bool is_on_edge(const core::AttentionProblem& problem, const core::Tile& tile,
-                              core::Range block) {
-  if (problem.visibility.is_unbounded() || block.empty()) return false;
-  const core::Range seen_by_all = problem.visibility.keys_of_all(tile.request, problem.queries_of(tile.rows));
-  return block.begin < seen_by_all.begin || block.end > seen_by_all.end;
-}
+  Gather(const core::AttentionProblem& problem, const core::KvCache& source, const core::IndexLists& lists)
+      : cache(source), encoding(tile::encoding_of(source)) {
+    const core::IndexArray& entries = problem.is_sparse ? lists.indices : problem.batch.page_table;
+    is_int64 = entries.is_int64;
+    entry_stride = entries.strides[problem.is_sparse ? 2 : 1] * (is_int64 ? 8 : 4);
+    keys_per_entry = problem.is_sparse ? core::Divisor(1) : source.page_size;
+    entry_limit = static_cast<unsigned>(problem.is_sparse ? source.slots : source.pages);
+  }
+};
 
-FOVEAL_DEVICE const core::KvCache& cache_of(const core::AttentionProblem& problem, const core::Tile& tile,
-                                            int key) {
-  return problem.is_extra(tile.request, key) ? problem.extra : problem.k;
-}
+inline bool has_extra_cache(const core::AttentionProblem& problem) { return problem.extra_lists.count > 0; }
+
+/// For the keys before `Request::extra_begin`, and for the others.
+struct Gathers {
+  Gather of_list[2];
+
+  explicit Gathers(const core::AttentionProblem& problem)
+      : of_list{{problem, problem.k, problem.lists},
+                has_extra_cache(problem) ? Gather(problem, problem.extra, problem.extra_lists)
+                                         : Gather(problem, problem.k, problem.lists)} {}
+
+  bool is_quantised() const {
+    return of_list[0].encoding != tile::Encoding::k16Bit || of_list[1].encoding != tile::Encoding::k16Bit;
+  }
+};
+
+/// A tile, and what is the same for all its blocks.
+struct ListedTile : core::Tile {
+  const uint8_t* entries[2];  ///< Where each list's entry for key 0 is, or would be. Null if there is none.
+  core::Range unmasked;       ///< The keys that all rows see.
+
+  ListedTile() = default;
+  FOVEAL_DEVICE ListedTile(const core::AttentionProblem& problem, const core::Tile& tile) : core::Tile(tile) {
+    unmasked = keys.empty() ? keys : problem.visibility.keys_of_all(request, problem.queries_of(rows));
+    if (problem.visibility.is_unbounded()) unmasked = keys;
+    if (problem.is_sparse) {
+      const int outer = problem.q.batch_tokens.quotient(request.index);
+      const int inner = problem.q.batch_tokens.remainder(request.index);
+      entries[0] = problem.lists.indices.address(outer, inner);
+      entries[1] = problem.extra_lists.indices.address(outer, inner, -request.extra_begin);
+    } else {
+      const core::IndexArray& table = problem.batch.page_table;
+      entries[0] = entries[1] = table.present() ? table.address(request.index) : nullptr;
+    }
+  }
+};
+
+/// Some of a tile's keys. They stay within one index list, so they have one format.
+class Stretch {
+ public:
+  /// At most `most` keys from `first` on. A tile without keys still has one, empty, stretch.
+  FOVEAL_DEVICE Stretch(const Gathers& gathers, const ListedTile& tile, int first, int most) : tile_(tile) {
+    const core::Request& request = tile.request;
+    const bool is_second = first >= request.extra_begin;
+    gather_ = &gathers.of_list[is_second ? 1 : 0];
+    entries_ = is_second ? tile.entries[1] : tile.entries[0];
+    keys_ = {first,
+             first + min(most, min(tile.keys.end, is_second ? core::kMaxInt : request.extra_begin) - first)};
+    listed_keys_ = min(keys_.end, is_second ? core::kMaxInt : request.main_keys) - first;
+  }
+
+  FOVEAL_DEVICE core::Range keys() const { return keys_; }
+  FOVEAL_DEVICE const core::KvCache& cache() const { return gather_->cache; }
+  FOVEAL_DEVICE tile::Encoding encoding() const { return gather_->encoding; }
+
+  /// Whether some of the tile's rows don't see all of `block`.
+  FOVEAL_DEVICE bool is_on_edge(core::Range block) const {
+    return (block.begin < tile_.unmasked.begin) | (block.end > tile_.unmasked.end);
+  }
+
+  /// Starts reading what `place` needs for the `n`th key. A contiguous cache counts as one page.
+  FOVEAL_DEVICE core::IndexEntry fetch_entry(const core::AttentionProblem& problem, int n) const {
+    const bool is_listed = n < listed_keys_;
+    const int only_page = problem.batch.cu_seqlens_k.present() ? 0 : tile_.request.index;
+    core::IndexEntry entry{is_listed ? only_page : -1, 0};
+    const uint8_t* const address =
+        entries_ + gather_->keys_per_entry.quotient(key(n)) * gather_->entry_stride;
+    ptx::load_global_if(is_listed & (entries_ != nullptr), entry.low, address);
+    ptx::load_global_if(is_listed & gather_->is_int64, entry.high, address + 4);
+    return entry;
+  }
+
+  FOVEAL_DEVICE core::Place place(const core::AttentionProblem& problem, int n,
+                                  core::IndexEntry entry) const {
+    const int position = problem.is_sparse ? entry.low : key(n, tile_.request.first_key);
+    const int page = problem.is_sparse ? cache().page_size.quotient(position) : entry.low;
+    const bool exists = (static_cast<unsigned>(entry.low) < gather_->entry_limit) & (entry.high == 0);
+    return {exists ? page : -1, cache().page_size.remainder(position)};
+  }
+
+ private:
+  /// Past the stretch's end it may wrap round; such keys are never read.
+  FOVEAL_DEVICE int key(int n, int offset = 0) const {
+    return static_cast<int>(static_cast<unsigned>(keys_.begin) + n + offset);
+  }
+
+  const ListedTile& tile_;
+  const Gather* gather_;
+  const uint8_t* entries_;
+  core::Range keys_;
+  int listed_keys_;
+};
 
 /// A row's address, found by one lane and copied by others. It is null if there is no row.
 class RowSource {
@@ -36,9 +127,9 @@ class RowSource {
   FOVEAL_DEVICE explicit RowSource(const uint8_t* row) : row_(row) {}
 
   FOVEAL_DEVICE RowSource(const core::KvCache& cache, core::Place place, int head) {
-    if (!place.exists()) return;
-    row_ = cache.row(place, head);
-    to_scales_ = static_cast<int>(cache.scales(place, head) - row_);
+    const uint8_t* const row = cache.row(place, head);
+    row_ = place.exists() ? row : nullptr;
+    to_scales_ = static_cast<int>(cache.scales(place, head) - row);
   }
 
   FOVEAL_DEVICE bool exists() const { return row_ != nullptr; }
@@ -46,21 +137,17 @@ class RowSource {
   /// Starts copying the row that `lane` found. By the whole warp.
   template <class Loader>
   FOVEAL_DEVICE void copy(const Loader& loader, int lane, int columns) const {
-    loader.copy(row_of(lane), columns);
+    loader.copy(from_lane(row_, lane), columns);
   }
 
   template <tile::Encoding kEncoding, class Loader>
   FOVEAL_DEVICE void copy_quantised(const Loader& loader, int lane, int columns) const {
-    const uint8_t* const row = row_of(lane);
+    const uint8_t* const row = from_lane(row_, lane);
     const int to_scales = kEncoding == tile::Encoding::kV4Fp8 ? __shfl_sync(kAllLanes, to_scales_, lane) : 0;
     loader.template copy_quantised<kEncoding>(row, row + to_scales, columns);
   }
 
  private:
-  FOVEAL_DEVICE const uint8_t* row_of(int lane) const {
-    return reinterpret_cast<const uint8_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(row_), lane));
-  }
-
   const uint8_t* row_ = nullptr;
   int to_scales_ = 0;
 };
@@ -70,13 +157,6 @@ FOVEAL_DEVICE RowSource query_source(const core::AttentionProblem& problem, cons
   if (row >= tile.rows.size()) return {};
   const core::QueryRow query = problem.query_row(tile.request, tile.kv_head, tile.rows.begin + row);
   return RowSource(problem.q.row(query.token, query.head));
-}
-
-inline bool has_extra_cache(const core::AttentionProblem& problem) { return problem.extra_lists.count > 0; }
-
-inline bool is_quantised(const core::AttentionProblem& problem) {
-  return tile::encoding_of(problem.k) != tile::Encoding::k16Bit ||
-         (has_extra_cache(problem) && tile::encoding_of(problem.extra) != tile::Encoding::k16Bit);
 }
 
 /// The most dynamic shared memory that a Hopper block can have.

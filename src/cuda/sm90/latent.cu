@@ -28,37 +28,40 @@ constexpr int kAccumulatorRegisters = 160;
 template <DType kType, int kKeyDim, bool kQuantised>
 class Accumulator {
  public:
-  FOVEAL_DEVICE Accumulator(const core::AttentionProblem& problem, const core::Partials& partials)
-      : problem_(problem), partials_(partials), half_(warpgroup_index() - 1) {}
+  FOVEAL_DEVICE Accumulator(const core::AttentionProblem& problem, const Gathers& gathers,
+                            const core::Partials& partials)
+      : problem_(problem), gathers_(gathers), partials_(partials), half_(warpgroup_index() - 1) {}
 
   FOVEAL_DEVICE void run() {
-    Loader<kType, kKeyDim, kQuantised> loader(problem_);
+    Loader<kType, kKeyDim, kQuantised> loader(problem_, gathers_);
     Sums sums = {};
     position_.advance(-kStages);
     // The first lap only fills the ring.
     for (int unfilled = kStages;; position_.advance(), unfilled = max(unfilled - 1, 0)) {
-      if (unfilled == 0) shared().weights_ready.wait(position_, "weights_ready");
-      const auto work_ahead = [&] {
-        if (kQuantised && unfilled <= 2) loader.expand(position_ + 2);
-        if (!kQuantised && unfilled <= 3) loader.complete(position_ + 3);
-        loader.prepare(position_ + kStages);
-      };
-      if (unfilled == 0 && __any_sync(kAllLanes, shared().header(position_).present != 0)) {
-        rescale(sums);
+      if (unfilled == 0) ptx::sync_threads(handover(position_), kBlockThreads);
+      const float2 factors = own_factors();
+      const bool has_keys = (unfilled == 0) & (shared().header(position_).present != 0);
+      const bool is_outgrown = __any_sync(kAllLanes, (factors.x != 1) | (factors.y != 1));
+      if (__any_sync(kAllLanes, has_keys)) {
+        if (is_outgrown) tile::scale_rows(sums, {factors.x, factors.y});
         issue_values(sums);
-        work_ahead();
+        loader.finish_previous(position_ + kStages);
         ptx::wgmma_wait();
         ptx::pin(sums);
       } else {
-        work_ahead();
+        loader.finish_previous(position_ + kStages);
         if (unfilled == 0) {
-          const int tiles_done = shared().flags(position_).tiles_done;
+          const Facts& facts = shared().header(position_).facts;
+          const int tiles_done = warp_uniform<int>(facts.tiles_done);
+          const bool ends_round = __any_sync(kAllLanes, facts.ends_round);
           if (tiles_done != 0) finish(shared().tiles[tiles_done - 1], sums);
-          if (shared().flags(position_).content == Content::kEndOfRound) break;
+          if (ends_round) break;
         }
       }
-      ptx::sync_threads(kLoaders, kLoaderThreads);
-      loader.load(position_ + kStages);
+      if constexpr (decltype(loader)::kEarlyPasses > 0) {
+        ptx::sync_threads(kLoaders, kLoaderThreads);
+        loader.start(position_ + kStages);
+      }
     }
     position_.advance();
   }
@@ -71,12 +74,6 @@ class Accumulator {
   FOVEAL_DEVICE float2 own_factors() const {
     return reinterpret_cast<const float2*>(
         shared().factors[position_.stage()])[threadIdx.x % kWarpgroupSize / 4];
-  }
-
-  FOVEAL_DEVICE void rescale(Sums& sums) const {
-    const float2 factors = own_factors();
-    if (__any_sync(kAllLanes, factors.x != 1 || factors.y != 1))
-      tile::scale_rows(sums, {factors.x, factors.y});
   }
 
   FOVEAL_DEVICE void issue_values(Sums& sums) const {
@@ -104,6 +101,7 @@ class Accumulator {
   }
 
   const core::AttentionProblem& problem_;
+  const Gathers& gathers_;
   const core::Partials& partials_;
   int half_;
   Position position_;
@@ -112,13 +110,11 @@ class Accumulator {
 template <DType kType, int kKeyDim, bool kQuantised>
 __global__ __launch_bounds__(kBlockThreads,
                              1) void latent_kernel(const __grid_constant__ core::AttentionProblem problem,
+                                                   const __grid_constant__ Gathers gathers,
                                                    const __grid_constant__ core::PlanView plan,
                                                    const __grid_constant__ core::Partials partials) {
   auto& shared = dynamic_shared<Shared<kKeyDim>>();
-  if (threadIdx.x == 0) {
-    shared.keys_ready.init(kLoaderWarps + (kQuantised ? 0 : kLoaderThreads));
-    shared.weights_ready.init(kWarpgroupSize / kWarpSize);
-  }
+  if (threadIdx.x == 0) shared.keys_ready.init(kLoaderWarps + (kQuantised ? 0 : kLoaderThreads));
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
@@ -128,7 +124,7 @@ __global__ __launch_bounds__(kBlockThreads,
     shared.tiles.template for_each_round<false>(problem, plan, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kAccumulatorRegisters>();
-    Accumulator<kType, kKeyDim, kQuantised> accumulator(problem, partials);
+    Accumulator<kType, kKeyDim, kQuantised> accumulator(problem, gathers, partials);
     shared.tiles.template for_each_round<true>(problem, plan, [&] { accumulator.run(); });
   }
 }
@@ -157,10 +153,11 @@ void run_as(const core::AttentionProblem& problem, const core::PlanView& plan, c
             const core::Target& target) {
   static_assert(sizeof(Shared<kKeyDim>) <= kSharedLimit);
   const LaunchShape shape{static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<kKeyDim>)};
-  if (is_quantised(problem)) {
-    launch<latent_kernel<kType, kKeyDim, true>>(shape, target, problem, plan, partials);
+  const Gathers gathers(problem);
+  if (gathers.is_quantised()) {
+    launch<latent_kernel<kType, kKeyDim, true>>(shape, target, problem, gathers, plan, partials);
   } else {
-    launch<latent_kernel<kType, kKeyDim, false>>(shape, target, problem, plan, partials);
+    launch<latent_kernel<kType, kKeyDim, false>>(shape, target, problem, gathers, plan, partials);
   }
 }
 

@@ -7,161 +7,217 @@
 namespace foveal::cuda::sm90::latent {
 
 /// Fills the ring with a round's tiles: two buffers of queries, then the keys; at the end, one empty buffer.
-/// Finding a row takes a long chain of instructions, so each lane finds one for a batch of buffers: eight
-/// lanes a buffer, of which six have a row.
+/// A buffer is copied in passes of 16 rows. Each lane finds one row for a batch of buffers: eight lanes a
+/// buffer, of which six have a row.
 template <DType kType, int kKeyDim, bool kQuantised>
 class Loader {
  public:
-  FOVEAL_DEVICE explicit Loader(const core::AttentionProblem& problem) : problem_(problem) {}
+  /// The passes that start as soon as a buffer is free. The others wait until the next values are issued,
+  /// since a warp that starts many copies stalls until the first have landed.
+  static constexpr int kEarlyPasses = kQuantised ? 2 : 0;
 
-  /// Before the barrier that precedes `load(position)`.
-  FOVEAL_DEVICE void prepare(Position position) {
-    if (next_in_batch_ < batch_size_) return;
-    const Batch batch = key_ == kQueriesNext ? find_queries(position) : find_keys(position);
-    if (batch.next_key != kQueriesNext) fetch_entry(batch.next_key);
-    // Taken from one lane, all of the cursor can stay in uniform registers.
-    next_in_batch_ = 0;
-    batch_size_ = warp_uniform(batch.size);
-    key_ = warp_uniform(batch.next_key);
-    tile_ += key_ == kQueriesNext ? 1 : 0;
-  }
+  FOVEAL_DEVICE Loader(const core::AttentionProblem& problem, const Gathers& gathers)
+      : problem_(problem), gathers_(gathers) {}
 
-  /// As soon as the buffer is free.
-  FOVEAL_DEVICE void load(Position position) {
-    ++next_in_batch_;
-    const Flags flags = shared().flags(position);
-    if (kQuantised && flags.encoding != tile::Encoding::k16Bit) {
-      tile::visit_quantised<kKeyDim>(flags.encoding, [&]<tile::Encoding kEncoding>() {
-#pragma unroll
-        for (int pass = 0; pass < kPasses; ++pass) {
-          source_.copy_quantised<kEncoding>(rows(position, pass), finder_of(pass), kKeyDim);
-        }
-      });
-    } else {
-      copy_passes<0, kEarlyPasses>(position, flags.content);
+  /// Copies the rest of the buffer before `next`, and finds the rows of `next`.
+  FOVEAL_DEVICE void finish_previous(Position next) {
+    const Position newest = next + -1;
+    work<kEarlyPasses, kPasses>(newest);
+    if constexpr (kQuantised) {
+      if (filling<1>().content() != Content::kNothing) {
+        ptx::fence_async_proxy();
+        shared().keys_ready[newest + -1].arrive_as_warp();
+      }
+    } else if (filling<0>().content() != Content::kNothing) {
+      shared().keys_ready[newest].arrive_after_copies();
+      shared().keys_ready[newest].arrive_as_warp();
     }
-    if constexpr (kQuantised) ptx::commit_copies();
+    if (++in_batch_ >= batch_size_) find_batch(next);
+    fillings_ = fillings_ << 8 | batch_filling_;
   }
 
-  /// Copies the rest of the last buffer that was loaded, if the cache is 16-bit.
-  FOVEAL_DEVICE void complete(Position position) const {
-    const Content content = shared().flags(position).content;
-    if (content == Content::kNothing) return;
-    copy_passes<kEarlyPasses, kPasses>(position, content);
-    shared().keys_ready[position].arrive_after_copies();
-    shared().keys_ready[position].arrive_as_warp();
-  }
-
-  /// Makes ready the last but one buffer that was loaded, if a cache is quantised.
-  static FOVEAL_DEVICE void expand(Position position) {
-    const Flags flags = shared().flags(position);
-    if (flags.content == Content::kNothing) return;
-    ptx::wait_for_copies<1>();
-    __syncwarp();
-    if (flags.encoding != tile::Encoding::k16Bit) {
-      tile::visit_quantised<kKeyDim>(flags.encoding, [&]<tile::Encoding kEncoding>() {
-        const RowLoader first = rows(position, 0);
-#pragma unroll 1
-        for (int pass = 0; pass < kPasses; ++pass) first.below(16 * pass).template expand<kEncoding, 4>();
-      });
-    }
-    ptx::fence_async_proxy();
-    shared().keys_ready[position].arrive_as_warp();
-  }
+  /// Once both accumulators have finished with the buffer.
+  FOVEAL_DEVICE void start(Position next) const { work<0, kEarlyPasses>(next); }
 
  private:
   using RowLoader = tile::RowLoader<kType, kKeys, kKeyDim>;
   static constexpr int kQueriesNext = -1;
 
-  /// A warp that starts many copies stalls until the first have landed. So that this doesn't hold up the next
-  /// product, most rows of a 16-bit buffer are copied once that product has been issued.
-  static constexpr int kEarlyPasses = kQuantised ? kPasses : 1;
+  /// As many as the registers allow.
+  template <tile::Encoding kEncoding>
+  static constexpr int kChunksAtOnce = kEncoding == tile::Encoding::kV41Fp4 ? 2 : 4;
+
+  /// What goes into a buffer, in one byte.
+  struct Filling {
+    uint32_t bits;
+
+    FOVEAL_DEVICE explicit Filling(uint32_t bits) : bits(bits) {}
+    FOVEAL_DEVICE Filling(Content content, tile::Encoding encoding = tile::Encoding::k16Bit)
+        : bits(static_cast<uint32_t>(content) << 4 | static_cast<uint32_t>(encoding)) {}
+
+    FOVEAL_DEVICE Content content() const { return static_cast<Content>(bits >> 4); }
+    FOVEAL_DEVICE tile::Encoding encoding() const { return static_cast<tile::Encoding>(bits & 0xF); }
+    FOVEAL_DEVICE bool is_quantised() const { return kQuantised && encoding() != tile::Encoding::k16Bit; }
+  };
 
   struct Batch {
+    Filling filling;
     int size;
     int next_key;
   };
 
   static FOVEAL_DEVICE Shared<kKeyDim>& shared() { return dynamic_shared<Shared<kKeyDim>>(); }
-  static FOVEAL_DEVICE int thread() { return thread_index() - kWarpgroupSize; }
-  static FOVEAL_DEVICE int own_buffer() { return lane_index() / 8; }
-  static FOVEAL_DEVICE int own_row() {
-    return lane_index() % 8 / 2 * 16 + thread() / kWarpSize * 2 + lane_index() % 2;
-  }
-  static FOVEAL_DEVICE int own_key() { return own_buffer() * kKeys + own_row(); }
-  static FOVEAL_DEVICE bool finds_one_of(core::Range keys) {
-    return own_row() < kKeys && own_key() < keys.size();
+  /// Among the loaders.
+  static FOVEAL_DEVICE unsigned thread() { return fresh_thread_index() - kWarpgroupSize; }
+
+  /// Which row of a batch a lane finds.
+  struct Finder {
+    unsigned thread = Loader::thread();
+
+    FOVEAL_DEVICE int warp() const { return thread / kWarpSize; }
+    FOVEAL_DEVICE int buffer() const { return thread % kWarpSize / 8; }
+    FOVEAL_DEVICE int row() const { return thread % 8 / 2 * 16 + warp() * 2 + thread % 2; }
+    /// Past the batch for a lane that finds none.
+    FOVEAL_DEVICE int key() const { return row() < kKeys ? buffer() * kKeys + row() : kBatch * kKeys; }
+  };
+
+  static FOVEAL_DEVICE RowLoader rows(Position position, int pass, unsigned thread) {
+    return RowLoader(shared().keys(position), thread / RowLoader::kLanesPerRow, thread).below(16 * pass);
   }
 
-  static FOVEAL_DEVICE RowLoader rows(Position position, int pass) {
-    return RowLoader(shared().keys(position), 2 * warp_index() - kLoaderWarps + lane_index() / 16)
-        .below(16 * pass);
+  /// Of the newest buffer, or of the one so many before it.
+  template <int kAge>
+  FOVEAL_DEVICE Filling filling() const {
+    return Filling(fillings_ >> 8 * kAge & 0xFF);
   }
 
-  FOVEAL_DEVICE int finder_of(int pass) const {
-    return 8 * (next_in_batch_ - 1) + 2 * pass + lane_index() / 16;
+  FOVEAL_DEVICE int finder_of(int pass, unsigned thread) const {
+    return 8 * in_batch_ + 2 * pass + thread / 16 % 2;
   }
 
+  /// Copies these passes of the newest buffer. If a cache is quantised, it expands those of the one before.
   template <int kFirst, int kEnd>
-  FOVEAL_DEVICE void copy_passes(Position position, Content content) const {
+  FOVEAL_DEVICE void work(Position newest) const {
+    const unsigned own = thread();
+    if constexpr (kQuantised) {
+      if (filling<0>().bits == filling<1>().bits && filling<0>().is_quantised()) {
+        tile::visit_quantised<kKeyDim>(filling<0>().encoding(), [&]<tile::Encoding kEncoding>() {
+          for_each_landed<kFirst, kEnd>([&](int pass) {
+            rows(newest + -1, pass, own).template expand<kEncoding, kChunksAtOnce<kEncoding>>([&] {
+              copy<kEncoding>(newest, pass, own);
+            });
+          });
+        });
+        return;
+      }
+      for_each_landed<kFirst, kEnd>([&](int pass) {
+        copy_any(newest, pass, own);
+        if (!filling<1>().is_quantised()) return;
+        tile::visit_quantised<kKeyDim>(filling<1>().encoding(), [&]<tile::Encoding kEncoding>() {
+          rows(newest + -1, pass, own).template expand<kEncoding, 2>();
+        });
+      });
+    } else if (filling<0>().content() == Content::kKeys) {
 #pragma unroll
+      for (int pass = kFirst; pass < kEnd; ++pass)
+        source_.copy(rows(newest, pass, own), finder_of(pass, own), kKeyDim);
+    } else {
+#pragma unroll
+      for (int pass = kFirst; pass < kEnd; ++pass) copy_any(newest, pass, own);
+    }
+  }
+
+  /// Each pass is a group of copies. `step` starts the next, after the same pass of the last buffer has
+  /// landed.
+  template <int kFirst, int kEnd, class Step>
+  static FOVEAL_DEVICE void for_each_landed(const Step& step) {
+#pragma unroll 1
     for (int pass = kFirst; pass < kEnd; ++pass) {
-      const bool has_rows =
-          content == Content::kKeys || (content == Content::kQueries && 16 * pass < kQueryRowsPerBuffer);
-      if (has_rows) source_.copy(rows(position, pass), finder_of(pass), kKeyDim);
+      ptx::wait_for_copies<kPasses - 1>();
+      __syncwarp();
+      step(pass);
+      ptx::commit_copies();
     }
   }
 
-  FOVEAL_DEVICE Batch find_queries(Position position) {
+  template <tile::Encoding kEncoding>
+  FOVEAL_DEVICE void copy(Position newest, int pass, unsigned own) const {
+    source_.copy_quantised<kEncoding>(rows(newest, pass, own), finder_of(pass, own), kKeyDim);
+  }
+
+  FOVEAL_DEVICE void copy_any(Position newest, int pass, unsigned own) const {
+    const Filling wanted = filling<0>();
+    if (wanted.is_quantised()) {
+      tile::visit_quantised<kKeyDim>(wanted.encoding(),
+                                     [&]<tile::Encoding kEncoding>() { copy<kEncoding>(newest, pass, own); });
+    } else if (wanted.content() == Content::kKeys ||
+               (wanted.content() == Content::kQueries && 16 * pass < kQueryRowsPerBuffer)) {
+      source_.copy(rows(newest, pass, own), finder_of(pass, own), kKeyDim);
+    }
+  }
+
+  FOVEAL_DEVICE void find_batch(Position first) {
+    const Batch batch = key_ == kQueriesNext ? find_queries(first) : find_keys(first);
+    // Taken from one lane, all of the cursor can stay in uniform registers.
+    in_batch_ = 0;
+    batch_filling_ = warp_uniform(batch.filling.bits);
+    batch_size_ = warp_uniform(batch.size);
+    key_ = warp_uniform(batch.next_key);
+    tile_ += key_ == kQueriesNext ? 1 : 0;
+  }
+
+  FOVEAL_DEVICE void fetch_entry(const ListedTile& tile, int key, Finder own) {
+    entry_ = Stretch(gathers_, tile, key, kBatch * kKeys).fetch_entry(problem_, own.key());
+  }
+
+  FOVEAL_DEVICE Batch find_queries(Position first) {
+    const Finder own;
+    constexpr int kBuffers = kRows / kQueryRowsPerBuffer;
     const int tiles_left = shared().tiles.size() - tile_;
-    if (thread() < kBatch) {
-      Flags flags;
-      if (tiles_left > 0) flags.content = Content::kQueries;
-      if (tiles_left == 0 && thread() == 0) flags.content = Content::kEndOfRound;
-      if (thread() == (tiles_left > 0 ? 1 : 0)) flags.tiles_done = static_cast<uint8_t>(tile_);
-      shared().header(position + thread()) = {0, 0, flags};
+    if (tiles_left < 0) return {Content::kNothing, kBatch, kQueriesNext};
+    if (own.thread < kBuffers) {
+      const bool takes_output = own.thread == (tiles_left > 0 ? 1 : 0);
+      shared().header(first + own.thread) = {
+          0, {.ends_round = tiles_left == 0, .tiles_done = static_cast<uint8_t>(takes_output ? tile_ : 0)}};
     }
-    if (tiles_left <= 0) return {kBatch, kQueriesNext};
-    const core::Tile& tile = shared().tiles[tile_];
-    source_ = query_source(problem_, tile, own_buffer() * kQueryRowsPerBuffer + own_row());
-    return {kRows / kQueryRowsPerBuffer, tile.keys.begin};
+    if (tiles_left == 0) return {Content::kEndOfRound, 1, kQueriesNext};
+    const ListedTile& tile = shared().tiles[tile_];
+    fetch_entry(tile, tile.keys.begin, own);
+    source_ = query_source(problem_, tile, own.buffer() * kQueryRowsPerBuffer + own.row());
+    return {Content::kQueries, kBuffers, tile.keys.begin};
   }
 
-  FOVEAL_DEVICE void fetch_entry(int key) {
-    const core::Tile& tile = shared().tiles[tile_];
-    if (finds_one_of(block_at<kBatch * kKeys>(tile, key)))
-      entry_ = problem_.fetch_entry(tile.request, key + own_key());
-  }
-
-  FOVEAL_DEVICE Batch find_keys(Position position) {
-    const core::Tile& tile = shared().tiles[tile_];
-    const core::Range keys = block_at<kBatch * kKeys>(tile, key_);
-    const core::KvCache& cache = cache_of(problem_, tile, key_);
-    source_ = {cache,
-               finds_one_of(keys) ? problem_.place(tile.request, key_ + own_key(), entry_) : core::Place{},
-               tile.kv_head};
+  FOVEAL_DEVICE Batch find_keys(Position first) {
+    const Finder own;
+    const ListedTile tile = shared().tiles[tile_];
+    const Stretch stretch(gathers_, tile, key_, kBatch * kKeys);
+    const core::Range keys = stretch.keys();
+    source_ = {stretch.cache(), stretch.place(problem_, own.key(), entry_), tile.kv_head};
+    fetch_entry(tile, keys.end, own);
 
     const unsigned present = __ballot_sync(kAllLanes, source_.exists());
-    if (lane_index() < kBatch) {
-      Header& header = shared().header(position + lane_index());
-      reinterpret_cast<uint8_t*>(&header.present)[thread() / kWarpSize] = present >> 8 * lane_index();
-      if (thread() < kBatch) {
-        const core::Range block = block_at<kKeys>(tile, key_ + min(thread() * kKeys, keys.size()));
-        header.first_key = block.begin;
-        header.flags = {Content::kKeys, tile::encoding_of(cache), block.end == tile.keys.end,
-                        is_on_edge(problem_, tile, block)};
-      }
-    }
-    return {max(core::ceil_div(keys.size(), kKeys), 1), keys.end == tile.keys.end ? kQueriesNext : keys.end};
+    Header& header = shared().header(first + own.buffer());
+    reinterpret_cast<uint8_t*>(&header.present)[own.warp()] = present >> 8 * own.buffer();
+    const int begin = keys.begin + min(own.buffer() * kKeys, keys.size());
+    const core::Range block{begin, begin + min(kKeys, keys.end - begin)};
+    const Facts facts{begin, block.end == tile.keys.end, stretch.is_on_edge(block)};
+    if (own.warp() == 0) header.facts = facts;
+
+    const auto buffers = static_cast<int>(static_cast<unsigned>(keys.size() + kKeys - 1) / kKeys);
+    return {
+        {Content::kKeys, stretch.encoding()}, buffers, keys.end == tile.keys.end ? kQueriesNext : keys.end};
   }
 
   const core::AttentionProblem& problem_;
+  const Gathers& gathers_;
   int tile_ = 0;  ///< With `key_`, where the next batch starts.
   int key_ = kQueriesNext;
   core::IndexEntry entry_;  ///< Of this lane's key in the next batch.
   RowSource source_;        ///< This lane's row in the present batch.
   int batch_size_ = 0;
-  int next_in_batch_ = 0;
+  int in_batch_ = 0;  ///< The newest buffer's place.
+  uint32_t batch_filling_ = 0;
+  uint32_t fillings_ = 0;  ///< The newest lowest.
 };
 
 }  // namespace foveal::cuda::sm90::latent

@@ -25,24 +25,24 @@ inline constexpr int kBufferBytes = (kWeightsPanel + 1) * KeyBuffer::kPanelBytes
 /// Rows are found for so many buffers at once.
 inline constexpr int kBatch = 4;
 
-enum class Content : uint8_t { kKeys, kQueries, kEndOfRound, kNothing };
+inline constexpr int kPasses = kKeys / 16;
 
-struct alignas(4) Flags {
-  Content content = Content::kNothing;
-  tile::Encoding encoding = tile::Encoding::k16Bit;
-  bool is_last : 1 = false;  ///< Of its tile's blocks.
-  bool is_on_edge : 1 = false;
+enum class Content : uint8_t { kNothing, kKeys, kQueries, kEndOfRound };
+
+struct alignas(8) Facts {
+  int first_key = 0;
+  bool is_last = false;  ///< Of its tile's blocks.
+  bool is_on_edge = false;
+  bool ends_round = false;
   uint8_t tiles_done = 0;  ///< If not 0, the output of tile `tiles_done - 1` leaves through this buffer.
 };
 
 /// What a buffer holds.
 struct alignas(16) Header {
   uint64_t present;  ///< Bit 8 w + 2 i + j says that row 16 i + 2 w + j, which loader warp w fills, is a key.
-  int first_key;
-  Flags flags;
+  Facts facts;
 };
 
-inline constexpr int kPasses = kKeys / 16;
 inline constexpr uint64_t kAllPresent = 0x3F3F3F3F3F3F3F3F;
 
 template <int kKeyDim>
@@ -54,13 +54,9 @@ struct Shared {
   float factors[kStages][kRows];  ///< What the output is multiplied by, before a block or at its end.
   Header headers[kStages + kBatch];
   tile::BarrierRing<kStages> keys_ready;
-  tile::BarrierRing<kStages> weights_ready;
-  TileTable<kHasTail ? 24 : 128> tiles;
+  TileTable<kHasTail ? 19 : 96> tiles;
 
   FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (kStages + kBatch)]; }
-  FOVEAL_DEVICE Flags flags(Position position) {
-    return core::bit_cast<Flags>(warp_uniform(*reinterpret_cast<const uint32_t*>(&header(position).flags)));
-  }
   FOVEAL_DEVICE KeyBuffer keys(Position position) const {
     return {shared_address(buffers[position.stage()])};
   }
@@ -68,6 +64,9 @@ struct Shared {
     return {keys(position).line(0, kWeightsPanel)};
   }
 };
+
+/// The named barrier at which the scorer hands a buffer to the accumulators.
+FOVEAL_DEVICE int handover(Position position) { return kFirstFreeBarrier + position.stage(); }
 
 FOVEAL_DEVICE int first_row_of_warp() { return tile::kWarpRows * warp_in_group(); }
 

@@ -38,7 +38,9 @@ class Scorer {
 
   static FOVEAL_DEVICE Shared<kKeyDim>& shared() { return dynamic_shared<Shared<kKeyDim>>(); }
   static FOVEAL_DEVICE tile::Swizzled<kRows> query_tail() { return {shared_address(shared().query_tail)}; }
-  static FOVEAL_DEVICE void release(Position position) { shared().weights_ready[position].arrive_as_warp(); }
+  static FOVEAL_DEVICE void release(Position position) {
+    ptx::arrive_threads(handover(position), kBlockThreads);
+  }
 
   static FOVEAL_DEVICE int own_row(const core::Tile& tile, int half) {
     return tile.rows.begin + first_row_of_warp() + tile::fragment_row(half);
@@ -93,33 +95,45 @@ class Scorer {
       if (holds_weights) release(position_ + -1);
       holds_weights = false;
     };
+    // A block that is ready in time, after one with keys, is scored before its header has been read.
+    bool is_ready = false;
     for (bool is_last = false; !is_last; position_.advance()) {
-      if (!__all_sync(kAllLanes, shared().keys_ready.is_complete(position_))) {
-        release_weights();
-        shared().keys_ready.wait(position_, "keys_ready");
-      }
       const Header& header = shared().header(position_);
-      if (__any_sync(kAllLanes, header.present != 0)) {
-        Scores scores;
-        issue_scores(scores, queries);
-        release_weights();
-        const bool needs_mask =
-            __any_sync(kAllLanes, header.present != kAllPresent || header.flags.is_on_edge);
-        is_last = __any_sync(kAllLanes, header.flags.is_last);
-        ptx::wgmma_wait();
-        ptx::pin(scores);
-        if (needs_mask) mask(scores, tile, header);
-        float rescale[2];
-        softmax.update(scores, scale, rescale);
-        store_factors(position_, rescale);
-        store_weights(scores);
-      } else {
-        release_weights();
-        is_last = __any_sync(kAllLanes, header.flags.is_last);
+      if (!is_ready) {
+        if (!__all_sync(kAllLanes, shared().keys_ready.is_complete(position_))) {
+          release_weights();
+          shared().keys_ready.wait(position_, "keys_ready");
+        }
+        if (__all_sync(kAllLanes, header.present == 0)) {
+          is_last = __any_sync(kAllLanes, header.facts.is_last);
+          release_weights();
+          release(position_);
+          continue;
+        }
       }
+      const Header seen = header;
+      Scores scores;
+      issue_scores(scores, queries);
+      release_weights();
+      const bool is_special =
+          __any_sync(kAllLanes, (seen.present != kAllPresent) | seen.facts.is_last | seen.facts.is_on_edge);
+      ptx::wgmma_wait();
+      ptx::pin(scores);
+      bool has_keys = true;
+      if (is_special) {
+        is_last = __any_sync(kAllLanes, header.facts.is_last);
+        has_keys = header.present != 0;
+        mask(scores, tile, header);
+      }
+      float rescale[2];
+      softmax.update(scores, scale, rescale);
+      store_factors(position_, rescale);
+      const bool next_is_ready = shared().keys_ready.is_complete(position_ + 1);
+      store_weights(scores);
       holds_weights = true;
+      is_ready = __all_sync(kAllLanes, next_is_ready & has_keys);
     }
-    release(position_ + -1);
+    release_weights();
   }
 
   FOVEAL_DEVICE void issue_scores(Scores& scores, const Queries& queries) const {
@@ -142,10 +156,11 @@ class Scorer {
     for (int i = 0; i < kKeys / 2; ++i) {
       if ((present >> (i / 4 % 2 * 32 + i / 8 * 2 + i % 2) & 1) == 0) scores[i] = -core::kInfinity;
     }
-    if (!header.flags.is_on_edge) return;
+    if (!header.facts.is_on_edge) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      tile::mask_row(scores, half, header.first_key, tile::visible_keys(problem_, tile, own_row(tile, half)));
+      tile::mask_row(scores, half, header.facts.first_key,
+                     tile::visible_keys(problem_, tile, own_row(tile, half)));
     }
   }
 

@@ -4,6 +4,7 @@
 
 #include "core/plan.h"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/sm90/key_blocks.cuh"
 
 namespace foveal::cuda::sm90 {
 
@@ -12,7 +13,7 @@ inline constexpr int kBlockThreads = 3 * kWarpgroupSize;
 inline constexpr int kLoaderThreads = 2 * kWarpgroupSize;
 inline constexpr int kLoaderWarps = kLoaderThreads / kWarpSize;
 
-enum BarrierName : int { kWholeBlock, kScorers, kLoaders };
+enum BarrierName : int { kWholeBlock, kScorers, kLoaders, kFirstFreeBarrier };
 
 /// Where a sparse tile ends without the invalid tail of its last list. By a whole warp.
 FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, const core::Tile& tile) {
@@ -41,7 +42,7 @@ FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, con
 template <int kCapacity>
 class TileTable {
  public:
-  FOVEAL_DEVICE const core::Tile& operator[](int index) const { return tiles_[index]; }
+  FOVEAL_DEVICE const ListedTile& operator[](int index) const { return tiles_[index]; }
 
   FOVEAL_DEVICE int size() const { return min(left_, kCapacity); }
 
@@ -74,7 +75,7 @@ class TileTable {
     bool ends_invalid = false;
     if (index < min(items.size() - done, kCapacity)) {
       const core::Tile tile = core::resolve(problem, plan.items[items.begin + done + index]);
-      tiles_[index] = tile;
+      tiles_[index] = {problem, tile};
       ends_invalid = problem.is_sparse && tile.keys.size() >= kLeastTrimmedKeys &&
                      !problem.place(tile.request, tile.keys.end - 1).exists();
     }
@@ -86,7 +87,7 @@ class TileTable {
     }
   }
 
-  core::Tile tiles_[kCapacity];
+  ListedTile tiles_[kCapacity];
   int done_;
   int left_;
 };

@@ -34,6 +34,11 @@ class Barrier {
     if (lane_index() == 0) arrive();
   }
 
+  FOVEAL_DEVICE void arrive_as_warp(int times) {
+    __syncwarp();
+    if (lane_index() == 0) ptx::mbarrier_arrive(address(), times);
+  }
+
   FOVEAL_DEVICE bool is_complete(uint32_t parity) const { return ptx::mbarrier_test(address(), parity); }
 
   /// With FOVEAL_BARRIER_TIMEOUT, a wait of two seconds prints `name` and traps.

@@ -56,8 +56,10 @@ class RowLoader {
  public:
   static constexpr int kLanesPerRow = kLanes;
 
-  FOVEAL_DEVICE RowLoader(Swizzled<kRows> matrix, int row)
-      : lines_(matrix.line(row, 0)), chunks_(matrix.chunk(row, lane())) {}
+  FOVEAL_DEVICE RowLoader(Swizzled<kRows> matrix, int row, unsigned thread = threadIdx.x)
+      : lane_(static_cast<int>(thread % kLanes)),
+        lines_(matrix.line(row, 0)),
+        chunks_(matrix.chunk(row, lane_)) {}
 
   /// The loader of the row that many further down; a multiple of 8.
   FOVEAL_DEVICE RowLoader below(int rows) const {
@@ -68,11 +70,11 @@ class RowLoader {
   }
 
   FOVEAL_DEVICE void copy(const uint8_t* source, int columns = kWidth) const {
-    const uint8_t* const own = source + lane() * kChunkBytes;
+    const uint8_t* const own = source + lane_ * kChunkBytes;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (!has_chunk(step, kChunks)) continue;
-      const bool present = source != nullptr && (columns == kWidth || 8 * (step * kLanes + lane()) < columns);
+      const bool present = source != nullptr && (columns == kWidth || 8 * (step * kLanes + lane_) < columns);
       ptx::copy_async(chunk(step), own + step * kLanes * kChunkBytes, present);
     }
   }
@@ -84,16 +86,16 @@ class RowLoader {
     constexpr core::PackedLayout kLayout = layout(kEncoding);
     constexpr int kLeadingChunks = kLayout.tail_offset() / kChunkBytes;
     const bool present = source != nullptr;
-    const uint8_t* const own = source + lane() * kChunkBytes;
+    const uint8_t* const own = source + lane_ * kChunkBytes;
 #pragma unroll
     for (int step = 0; step * kLanes < kLeadingChunks; ++step) {
       if (!has_chunk(step, kLeadingChunks)) continue;
-      const bool inside = columns == kWidth || kChunkBytes * (step * kLanes + lane()) < columns;
+      const bool inside = columns == kWidth || kChunkBytes * (step * kLanes + lane_) < columns;
       ptx::copy_async(staged<kEncoding>(step * kLanes * kChunkBytes, 0) - lines_ + unswizzled_chunk(),
                       own + step * kLanes * kChunkBytes, present && inside);
     }
     if constexpr (kLayout.scales_follow_page) {
-      if (lane() == 0)
+      if (lane_ == 0)
         ptx::copy_async<kLayout.scale_bytes>(staged<kEncoding>(kLayout.code_bytes(), 0), scales, present);
     }
     if constexpr (kLayout.codes < kWidth) {
@@ -105,6 +107,12 @@ class RowLoader {
   /// By the whole warp, after `wait_for_copies` and `__syncwarp`. It reads `kBatch` chunks' codes at a time.
   template <Encoding kEncoding, int kBatch = 8>
   FOVEAL_DEVICE void expand() const {
+    expand<kEncoding, kBatch>([] {});
+  }
+
+  /// Copies that `meanwhile` starts pass through the load unit while the first codes are converted.
+  template <Encoding kEncoding, int kBatch, class Work>
+  FOVEAL_DEVICE void expand(const Work& meanwhile) const {
     constexpr core::PackedLayout kLayout = layout(kEncoding);
     constexpr int kCodeChunks = kLayout.codes / 8;
     constexpr int kCodeSteps = core::ceil_div(kCodeChunks, kLanes);
@@ -118,6 +126,7 @@ class RowLoader {
         scales[i] = load_scale<kEncoding>(first + i);
       }
       __syncwarp();
+      if (first == 0) meanwhile();
 #pragma unroll
       for (int i = 0; i < kBatch && first + i < kCodeSteps; ++i) {
         const uint4 elements = kEncoding == Encoding::kE4m3 ? widen_e4m3<kType>(codes[i])
@@ -141,14 +150,13 @@ class RowLoader {
     return core::packed_layout(static_cast<KvFormat>(encoding));
   }
 
-  static FOVEAL_DEVICE int lane() { return static_cast<int>(threadIdx.x % kLanes); }
-  static FOVEAL_DEVICE bool has_chunk(int step, int chunks) {
-    return (step + 1) * kLanes <= chunks || step * kLanes + lane() < chunks;
+  FOVEAL_DEVICE bool has_chunk(int step, int chunks) const {
+    return (step + 1) * kLanes <= chunks || step * kLanes + lane_ < chunks;
   }
 
   /// The tail is one panel, so it lies within the last step.
   template <Encoding kEncoding>
-  static FOVEAL_DEVICE bool has_tail_chunk() {
+  FOVEAL_DEVICE bool has_tail_chunk() const {
     return has_chunk(kSteps - 1, kChunks) && !has_chunk(kSteps - 1, layout(kEncoding).codes / 8);
   }
 
@@ -173,7 +181,7 @@ class RowLoader {
   template <Encoding kEncoding>
   FOVEAL_DEVICE uint2 load_codes(int step) const {
     constexpr int kBytes = layout(kEncoding).code_bits;  // Of eight codes.
-    const SharedAddress address = staged<kEncoding>(step * kLanes * kBytes, lane() * kBytes);
+    const SharedAddress address = staged<kEncoding>(step * kLanes * kBytes, lane_ * kBytes);
     if constexpr (kBytes == 8) {
       return ptx::load_shared<uint2>(address);
     } else {
@@ -185,19 +193,22 @@ class RowLoader {
   template <Encoding kEncoding>
   FOVEAL_DEVICE float load_scale(int step) const {
     constexpr core::PackedLayout kLayout = layout(kEncoding);
-    const int group = 8 * step * kLanes / kLayout.group + 8 * lane() / kLayout.group;
+    const int group = 8 * step * kLanes / kLayout.group + 8 * lane_ / kLayout.group;
     const SharedAddress scales = staged<kEncoding>(kLayout.code_bytes(), 0);
     if constexpr (kEncoding == Encoding::kE4m3) {
       return 1;
     } else if constexpr (kLayout.scale_type == core::ScaleType::kFloat32) {
       return ptx::load_shared<float>(scales + 4 * group);
     } else if constexpr (kLayout.scale_type == core::ScaleType::kE8m0) {
-      return core::from_e8m0(ptx::load_shared<uint8_t>(scales + group));
+      // Several steps share a word, and so a load.
+      const int word = 8 * step * kLanes / kLayout.group / 4 * 4;
+      return core::from_e8m0(ptx::load_shared<uint32_t>(scales + word) >> 8 * (group - word));
     } else {
       return ptx::unpack<DType::kFloat16>(ptx::e4m3_to_fp16<0>(ptx::load_shared<uint8_t>(scales + group))).x;
     }
   }
 
+  int lane_;              ///< Among those that share the row.
   SharedAddress lines_;   ///< The row's line in panel 0.
   SharedAddress chunks_;  ///< This lane's first chunk.
 };

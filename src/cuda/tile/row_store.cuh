@@ -34,64 +34,93 @@ FOVEAL_DEVICE void store_partial_rows(const core::Partials& partials, const core
   }
 }
 
-/// Sends `columns` of a staged panel to each row's `first_column`. Lane l has row l % 16's address, or null.
-FOVEAL_DEVICE void send_panel(Swizzled<kWarpRows> panel, uint8_t* own_row, int first_column, int columns,
-                              bool whole_chunks) {
-  const auto target = [&](int row) {
-    return reinterpret_cast<uint16_t*>(__shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row), row));
-  };
-  if (whole_chunks) {
-    const int chunk = lane_index() % kLineChunks;
+/// Puts one panel of the sums into `staging`, as 16-bit elements.
+template <DType kType, int kCount>
+FOVEAL_DEVICE void stage_panel(Swizzled<kWarpRows> staging, const float (&sums)[kCount], int panel) {
+  constexpr int kSteps = kPanelColumns / 16;
+  __syncwarp();
 #pragma unroll
-    for (int first_row = 0; first_row < kWarpRows; first_row += kWarpSize / kLineChunks) {
-      const int row = first_row + lane_index() / kLineChunks;
-      const auto elements = ptx::load_shared<uint4>(panel.chunk(row, chunk));
-      uint16_t* const start = target(row);
-      if (start != nullptr && 8 * chunk < columns)
-        __stwb(reinterpret_cast<uint4*>(start + first_column) + chunk, elements);
+  for (int step = 0; step < kSteps && kSteps * panel + step < kCount / 8; ++step) {
+    uint32_t fragment[4];
+    pack_fragment<kType>(fragment, sums, kSteps * panel + step);
+#if __CUDA_ARCH__ >= 900
+    ptx::store_matrices(staging.fragment(0, step), fragment);
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      ptx::store_shared(staging.chunk(fragment_row(i % 2), 2 * step + i / 2) + 2 * fragment_column(0),
+                        fragment[i]);
     }
-    return;
+#endif
   }
-#pragma unroll 1
-  for (int first = 0; first < kWarpRows * kPanelColumns; first += kWarpSize) {
-    const int row = first / kPanelColumns;
-    const int column = first % kPanelColumns + lane_index();
-    const auto element = ptx::load_shared<uint16_t>(panel.chunk(row, column / 8) + column % 8 * 2);
-    uint16_t* const start = target(row);
-    if (start != nullptr && column < columns) start[first_column + column] = element;
+  __syncwarp();
+}
+
+/// A panel at a time passes through `staging`, so that each row's 128 bytes leave together. Lane l has the
+/// address of row l % 16, or null.
+template <DType kType, int kCount>
+FOVEAL_DEVICE void store_chunks(uint8_t* own_row, int columns, const float (&sums)[kCount],
+                                Swizzled<kWarpRows> staging) {
+  constexpr int kRowsAtOnce = kWarpSize / kLineChunks;
+  constexpr int kTurns = kWarpRows / kRowsAtOnce;
+  const int chunk = lane_index() % kLineChunks;
+  const int first_row = lane_index() / kLineChunks;
+  const int own_columns = columns - 8 * chunk;
+  uint4* targets[kTurns];
+  bool has_row[kTurns];
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    uint4* const row = from_lane(reinterpret_cast<uint4*>(own_row), first_row + turn * kRowsAtOnce);
+    has_row[turn] = row != nullptr;
+    targets[turn] = row + chunk;
+  }
+#pragma unroll
+  for (int panel = 0; panel * kPanelColumns < 2 * kCount; ++panel) {
+    stage_panel<kType>(staging, sums, panel);
+    uint4 elements[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const SharedAddress upper = staging.chunk(first_row + turn % 2 * kRowsAtOnce, chunk);
+      elements[turn] = ptx::load_shared<uint4>(upper + turn / 2 * 8 * kLineBytes);
+    }
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (has_row[turn] && panel * kPanelColumns < own_columns)
+        __stwb(targets[turn] + panel * kLineChunks, elements[turn]);
+    }
   }
 }
 
-/// A panel at a time passes through `staging`, so that each row's 128 bytes leave together.
+/// For any width and alignment.
+template <DType kType, int kCount>
+FOVEAL_DEVICE void store_elements(uint8_t* own_row, int columns, const float (&sums)[kCount],
+                                  Swizzled<kWarpRows> staging) {
+#pragma unroll
+  for (int panel = 0; panel * kPanelColumns < 2 * kCount; ++panel) {
+    stage_panel<kType>(staging, sums, panel);
+#pragma unroll 1
+    for (int first = 0; first < kWarpRows * kPanelColumns; first += kWarpSize) {
+      const int row = first / kPanelColumns;
+      const int column = first % kPanelColumns + lane_index();
+      const auto element = ptx::load_shared<uint16_t>(staging.chunk(row, column / 8) + column % 8 * 2);
+      auto* const start = from_lane(reinterpret_cast<uint16_t*>(own_row), row);
+      if (start != nullptr && panel * kPanelColumns + column < columns)
+        start[panel * kPanelColumns + column] = element;
+    }
+  }
+}
+
 template <DType kType, int kCount>
 FOVEAL_DEVICE void store_output_rows(const core::AttentionProblem& problem, const core::Tile& tile,
                                      int first_row, int first_column, const float (&sums)[kCount],
                                      SharedAddress staging) {
-  const Swizzled<kWarpRows> panel{staging};
-  const int own_row = first_row + lane_index() % kWarpRows;
-  uint8_t* const own_target = own_row < tile.rows.end ? output_row(problem, tile, own_row) : nullptr;
+  const int row = first_row + lane_index() % kWarpRows;
+  uint8_t* const own_row = row < tile.rows.end ? output_row(problem, tile, row) + 2 * first_column : nullptr;
   const int columns = core::lesser(problem.value_dim - first_column, 2 * kCount);
-  const bool whole_chunks =
-      __all_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_target) % kChunkBytes == 0 && columns % 8 == 0);
-#pragma unroll
-  for (int first_step = 0; first_step < kCount / 8; first_step += 4) {
-#pragma unroll
-    for (int step = 0; step < 4 && first_step + step < kCount / 8; ++step) {
-      uint32_t fragment[4];
-      pack_fragment<kType>(fragment, sums, first_step + step);
-#if __CUDA_ARCH__ >= 900
-      ptx::store_matrices(panel.fragment(0, step), fragment);
-#else
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        ptx::store_shared(panel.chunk(fragment_row(i % 2), 2 * step + i / 2) + 2 * fragment_column(0),
-                          fragment[i]);
-      }
-#endif
-    }
-    __syncwarp();
-    send_panel(panel, own_target, first_column + 16 * first_step, columns - 16 * first_step, whole_chunks);
-    __syncwarp();
+  if (__all_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row) % kChunkBytes == 0 && columns % 8 == 0)) {
+    store_chunks<kType>(own_row, columns, sums, {staging});
+  } else {
+    store_elements<kType>(own_row, columns, sums, {staging});
   }
 }
 

@@ -1,0 +1,141 @@
+// The indexer's loading warpgroup. Each warp fills 32 rows of every block of keys.
+#pragma once
+
+#include "cuda/sm90/indexer_pipeline.cuh"
+
+namespace foveal::cuda::sm90::indexer {
+
+enum class Loading : uint8_t {
+  kRuns,    ///< A warp's 32 keys lie in one page.
+  kChunks,  ///< Each key is looked up.
+  kWords,   ///< The same, for rows that are not aligned to 16 bytes.
+};
+
+inline Loading loading_of(const core::IndexProblem& problem) {
+  if (!problem.k.is_aligned(kChunkBytes)) return Loading::kWords;
+  const bool has_runs = !problem.batch.page_table.present() || problem.k.page_size.value() % kWarpSize == 0;
+  return has_runs ? Loading::kRuns : Loading::kChunks;
+}
+
+template <DType kType>
+class Loader {
+ public:
+  FOVEAL_DEVICE Loader(const ScoreJob& job, SharedMemory<kType>& shared)
+      : job_(job), problem_(job.problem), shared_(shared) {}
+
+  FOVEAL_DEVICE void run(Loading loading) {
+    shared_.schedule.for_each_segment(job_, [&](const Segment& segment) {
+      const core::Request request = problem_.batch.request(segment.request);
+      const auto end = static_cast<unsigned>(min(segment.end_key, request.keys));
+      if (loading == Loading::kRuns) {
+        load_runs(segment, request, end);
+      } else {
+        load_keys(segment, request, end, loading == Loading::kChunks);
+      }
+    });
+    ptx::commit_copies();
+    ptx::wait_for_copies();
+  }
+
+ private:
+  static constexpr int kPanels = SharedMemory<kType>::kPanels;
+
+  FOVEAL_DEVICE int row_bytes() const { return problem_.dim * core::element_bytes(kType); }
+
+  /// Null if keys have no scales.
+  FOVEAL_DEVICE const uint8_t* scale_of(core::Place place) const {
+    if (problem_.k.is_packed()) return problem_.k.scales(place);
+    return problem_.k_scale.data != nullptr ? problem_.k_scale.row(place) : nullptr;
+  }
+
+  FOVEAL_DEVICE Rows free_rows() const {
+    shared_.keys_free.wait_for_last_lap(position_, "keys_free");
+    return {shared_address(shared_.keys[position_.stage()])};
+  }
+
+  /// Adds the terms of this thread's key, and passes the block on.
+  FOVEAL_DEVICE void finish_block(bool exists, const uint8_t* scale) {
+    KeyTerms& terms = shared_.terms[position_.stage()][thread_in_warpgroup()];
+    if (exists && scale != nullptr) {
+      ptx::copy_async<4>(shared_address(&terms.scale), scale);
+    } else {
+      terms.scale = 1;
+    }
+    terms.bias = exists ? 0 : -core::kInfinity;
+    shared_.keys_ready[position_].arrive_after_copies();
+    shared_.keys_ready[position_].arrive_as_warp();
+    position_.advance();
+  }
+
+  FOVEAL_DEVICE void load_keys(const Segment& segment, const core::Request& request, unsigned end,
+                               bool whole_chunks) {
+    const auto fetch_entry = [&](unsigned key) {
+      return key < end ? problem_.batch.fetch_entry(problem_.k, request, static_cast<int>(key))
+                       : core::IndexEntry{};
+    };
+    unsigned key = segment.first_key + thread_in_warpgroup();
+    core::IndexEntry entry = fetch_entry(key);
+    for (int block = 0; block < segment.blocks; ++block, key += kKeyBlock) {
+      const core::Place place =
+          key < end ? problem_.batch.place(problem_.k, request, static_cast<int>(key), entry) : core::Place{};
+      entry = fetch_entry(key + kKeyBlock);
+      const uint8_t* const source = place.exists() ? problem_.k.row(place) : nullptr;
+      const Rows rows = free_rows();
+      if (whole_chunks) {
+        copy_rows<kPanels, kChunkBytes>(rows, source, row_bytes());
+      } else {
+        copy_rows<kPanels, 4>(rows, source, row_bytes());
+      }
+      finish_block(place.exists(), scale_of(place));
+    }
+  }
+
+  /// Each lane looks up the warp's run of one block, 32 blocks at a time.
+  FOVEAL_DEVICE void load_runs(const Segment& segment, const core::Request& request, unsigned end) {
+    const int first_row = thread_in_warpgroup() / kWarpSize * kWarpSize;
+    const int64_t scale_stride =
+        problem_.k.is_packed() ? problem_.k.scales_stride : problem_.k_scale.row_stride;
+    const int blocks = warp_uniform(segment.blocks);
+    for (int first = 0; first < blocks; first += kWarpSize) {
+      const unsigned key =
+          segment.first_key + static_cast<unsigned>(first + lane_index()) * kKeyBlock + first_row;
+      const core::Place place =
+          key < end ? problem_.batch.place(problem_.k, request, static_cast<int>(key)) : core::Place{};
+      const int run_keys = place.exists() ? static_cast<int>(min(end - key, kWarpSize)) : 0;
+      const uint8_t* const run_rows = problem_.k.row(place);
+      const uint8_t* const run_scales = scale_of(place);
+#pragma unroll 1
+      for (int block = 0; block < min(blocks - first, kWarpSize); ++block) {
+        const int keys = __shfl_sync(kAllLanes, run_keys, block);
+        const uint8_t* const rows = from_lane(run_rows, block);
+        const uint8_t* const scales = from_lane(run_scales, block);
+        copy_run(free_rows().from_row(first_row), rows, keys);
+        finish_block(lane_index() < keys, scales != nullptr ? scales + lane_index() * scale_stride : nullptr);
+      }
+    }
+  }
+
+  FOVEAL_DEVICE void copy_run(Rows target, const uint8_t* source, int keys) const {
+    constexpr int kRowsAtOnce = kWarpSize / tile::kLineChunks;
+    const int chunk = lane_index() % tile::kLineChunks;
+    const int own_row = lane_index() / tile::kLineChunks;
+    source += own_row * problem_.k.row_stride + chunk * kChunkBytes;
+#pragma unroll
+    for (int first = 0; first < kWarpSize; first += kRowsAtOnce) {
+      const SharedAddress address = target.from_row(first / 8 * 8).chunk(first % 8 + own_row, chunk);
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        ptx::copy_async(address + panel * Rows::kPanelBytes,
+                        source + first * problem_.k.row_stride + panel * kLineBytes,
+                        first + own_row < keys && panel * kLineBytes + chunk * kChunkBytes < row_bytes());
+      }
+    }
+  }
+
+  const ScoreJob& job_;
+  const core::IndexProblem& problem_;
+  SharedMemory<kType>& shared_;
+  typename SharedMemory<kType>::Position position_;
+};
+
+}  // namespace foveal::cuda::sm90::indexer
