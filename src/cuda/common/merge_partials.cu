@@ -7,6 +7,7 @@
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/convert.cuh"
+#include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/sync.cuh"
 
 namespace foveal::cuda {
@@ -45,11 +46,19 @@ struct Span {
   int row;  ///< Within the item.
   int column;
 
+  FOVEAL_DEVICE bool exists() const { return row < item.rows.size(); }
   FOVEAL_DEVICE int groups() const { return core::ceil_div(item.pieces, kGroupPieces); }
   FOVEAL_DEVICE int64_t partial_row(int piece) const {
     return item.partial_row + int64_t{piece} * item.rows.size() + row;
   }
 };
+
+/// A lane takes one line of one piece.
+FOVEAL_DEVICE void prefetch_group(const core::Partials& partials, const Span& span, int group) {
+  const int piece = group * kGroupPieces + lane_index() % kGroupPieces;
+  if (piece < span.item.pieces && span.column < partials.stride)
+    ptx::prefetch_to_l2(partials.row(span.partial_row(piece)) + span.column);
+}
 
 FOVEAL_DEVICE Sum sum_group(const core::Partials& partials, const Span& span, int group) {
   const int first = group * kGroupPieces;
@@ -131,8 +140,12 @@ struct SpanGrid {
 
 FOVEAL_DEVICE void merge_as_warp(const core::AttentionProblem& problem, const core::Partials& partials,
                                  const Span& span) {
+  prefetch_group(partials, span, 1);
   Sum total = sum_group(partials, span, 0);
-  for (int group = 1; group < span.groups(); ++group) total.fold(sum_group(partials, span, group));
+  for (int group = 1; group < span.groups(); ++group) {
+    prefetch_group(partials, span, group + 1);
+    total.fold(sum_group(partials, span, group));
+  }
   finish(problem, span, total);
 }
 
@@ -173,23 +186,31 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerProcessor) void merge_
     const unsigned index = first + warp * gridDim.x;
     return index < spans ? grid.at(plan, static_cast<int>(index)) : Span{};
   };
-  __shared__ bool is_shared[kWarps];
-  const int own_warp = warp_index();
+  const bool is_one_each = spans <= gridDim.x;
+  const int own_warp = is_one_each ? 0 : warp_index();
   Span span = span_of(blockIdx.x, own_warp);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  if (is_one_each) {
+    if (span.exists()) merge_as_block(problem, partials, span);
+    return;
+  }
 
-  for (unsigned first = blockIdx.x; first < spans; span = span_of(first += kWarps * gridDim.x, own_warp)) {
-    const int groups = span.row < span.item.rows.size() ? span.groups() : 0;
+  __shared__ bool is_shared[kWarps];
+  for (unsigned first = blockIdx.x; first < spans; first += kWarps * gridDim.x) {
+    const int groups = span.exists() ? span.groups() : 0;
     const int busy_warps = __syncthreads_count(groups > 1) / kWarpSize;
     const bool shares = groups > 2 * max(busy_warps, 1);
     if (lane_index() == 0) is_shared[own_warp] = shares;
     if (groups > 0 && !shares) merge_as_warp(problem, partials, span);
-    if (__syncthreads_or(shares) == 0) continue;
+    if (busy_warps > 0) {
+      __syncthreads();
 #pragma unroll 1
-    for (int warp = 0; warp < kWarps; ++warp) {
-      if (is_shared[warp]) merge_as_block(problem, partials, span_of(first, warp));
+      for (int warp = 0; warp < kWarps; ++warp) {
+        if (is_shared[warp]) merge_as_block(problem, partials, span_of(first, warp));
+      }
     }
+    span = span_of(first + kWarps * gridDim.x, own_warp);
   }
 }
 
