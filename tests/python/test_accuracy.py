@@ -27,6 +27,7 @@ PROFILES = {
     "huge-first": 120.0 * (np.arange(KEYS) == 0),
     "huge-last": 120.0 * (np.arange(KEYS) == KEYS - 1),
     "leader-last": 9.0 * (np.arange(KEYS) == KEYS - 1),
+    "stale-leader": np.array([0, *[-30] * (KEYS - 2), 3.5]),
     "all-low": np.full(KEYS, -30.0),
 }
 
@@ -34,7 +35,7 @@ PROFILES = {
 def inputs(rng, shape, profile, dtype):
     """The profile lies in the last column of q and k, which is no part of the values."""
     heads, queries, dim, kind = SHAPES[shape]
-    q = normal(rng, (1, queries, heads, dim), dtype, scale=0.1 if profile == "flat" else 1)
+    q = normal(rng, (1, queries, heads, dim), dtype, scale=0.1 if profile in ("flat", "stale-leader") else 1)
     k = normal(rng, (1, KEYS, 1, dim), dtype)
     q[..., -1], k[0, :, 0, -1] = dim**0.5, PROFILES[profile]
     if kind == "sparse":
@@ -67,6 +68,19 @@ def assert_promises_hold(torch, device, rng, shape, profile, dtype):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_16_bit_types(torch, device, rng, shape, profile, dtype):
     assert_promises_hold(torch, device, rng, shape, profile, dtype)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("shape", SHAPES)
+def test_each_row_with_a_leader_that_does_not_outgrow_the_maximum(device, rng, shape, dtype):
+    """The leader's weight is about 33, where rounding is coarsest. Each row could be a call of its own."""
+    case, _ = inputs(rng, shape, "stale-leader", dtype)
+    expected = expected_of(case)
+    out, lse = check(device, case | {"splits": 1}, expected=expected)[:2]
+    for row in np.ndindex(lse.shape):
+        row = tuple(slice(index, index + 1) for index in row)
+        accuracy = reference.accuracy((out[row], lse[row]), (expected[0][row], expected[1][row]))
+        assert accuracy.ok, f"{accuracy} in row {row}"
 
 
 @pytest.mark.parametrize("profile", PROFILES)

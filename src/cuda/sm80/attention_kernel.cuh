@@ -27,7 +27,7 @@ static_assert(sizeof(Control) <= kControlBytes);
 
 FOVEAL_DEVICE TileFacts study(const core::AttentionProblem& problem, const core::WorkItem& item) {
   const core::Tile tile = core::resolve(problem, item);
-  if (tile.rows.empty() || tile.keys.empty()) return {tile};
+  if (tile.rows.empty() || tile.keys.empty()) return {tile, {}, 1};
   return {tile, problem.visibility.keys_of_all(tile.request, problem.queries_of(tile.rows)),
           problem.has_plain_scores() ? problem.scores.plain_scale(tile.request.index, tile.kv_head) : 1};
 }

@@ -95,7 +95,8 @@ class WarpRows {
     for (int f = 0; f < kFragments; ++f) {
       // Column warps store the same statistics.
       float factors[2];
-      tile::finish_rows(problem_, partials, tile_, first_row(f), softmax_[f], factors);
+      tile::finish_rows<kType>(problem_, partials, tile_, first_row(f), softmax_[f].state(), facts_.scale,
+                               factors);
       tile::scale_rows(sums_[f], factors);
       tile::store_rows<kType>(problem_, partials, tile_, first_row(f), first_column(), sums_[f],
                               staging + warp() * tile::kStoreStagingBytes);

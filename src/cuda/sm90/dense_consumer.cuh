@@ -24,7 +24,7 @@ class Consumer {
       const Job& job = shared_.wait_for_job(position);
       const int blocks = warp_uniform(job.blocks);
       const bool active = blocks > 0 && warp_uniform(job.tile.rows.size()) > index_ * kConsumerRows;
-      const tile::RowSoftmax previous = softmax_;
+      const core::SoftmaxState previous = softmax_.state();
       if (active) {
         open(job, position);
         step<Shape::kBlock, true>(job, pending, false);
@@ -71,8 +71,11 @@ class Consumer {
   }
   FOVEAL_DEVICE void release_queries() const { shared_.query_barriers[index_].free[{}].arrive_as_warp(); }
 
+  /// General scores are scaled as they are modified.
+  static FOVEAL_DEVICE float scale_of(const Job& job) { return kPlain ? job.scale : 1; }
+
   FOVEAL_DEVICE void open(const Job& job, JobPosition position) {
-    scale_ = kPlain ? job.scale : 1;
+    scale_ = scale_of(job);
     wait_for_queries(position);
 #pragma unroll
     for (int i = 0; i < kRegisterSteps; ++i)
@@ -196,12 +199,13 @@ class Consumer {
   }
 
   /// Rows leave through the warp's share of the first query panel, which is in registers by now.
-  FOVEAL_DEVICE void finish(JobPosition position, const tile::RowSoftmax& softmax) {
-    const core::Tile& tile = shared_.jobs[position.stage()].tile;
+  FOVEAL_DEVICE void finish(JobPosition position, const core::SoftmaxState& state) {
+    const Job& job = shared_.jobs[position.stage()];
+    const core::Tile& tile = job.tile;
     const int row = first_row(tile);
     if (warp_uniform(row < tile.rows.end)) {
       float factors[2];
-      tile::finish_rows(problem_, arguments_.partials, tile, row, softmax, factors);
+      tile::finish_rows<kType>(problem_, arguments_.partials, tile, row, state, scale_of(job), factors);
       tile::scale_rows(sums_, factors);
       tile::store_rows<kType>(problem_, arguments_.partials, tile, row, 0, sums_,
                               query_matrix().line(warp_row(), 0));

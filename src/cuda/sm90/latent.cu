@@ -4,9 +4,9 @@
 // keys. Two more (the accumulators) each hold half of the 64 x 512 output, and refill a buffer as they finish
 // with it.
 //
-//   tensor cores   | scores 1 | values 0 | scores 2 | values 1 | scores 3 |
-//   scorer         |  issue   | softmax 1|  issue   | softmax 2|  issue   |
-//   accumulators   | load 3   | expand 2 | load 4   | expand 3 | load 5   |
+//   tensor cores   | scores 1         | values 0            | scores 2         |
+//   scorer         | issue            | softmax 1, expand 2 | issue            |
+//   accumulators   | load 3, expand 2 | load 3, find rows   | load 4, expand 3 |
 //
 // A tile's queries travel through the same ring, in two buffers ahead of its keys, so they load under the
 // previous tile's tail. That tile's output leaves through the second of them.
@@ -53,15 +53,13 @@ class Accumulator {
         if (unfilled == 0) {
           const Facts& facts = shared().header(position_).facts;
           const int tiles_done = warp_uniform<int>(facts.tiles_done);
-          const bool ends_round = __any_sync(kAllLanes, facts.ends_round);
+          const bool ends_round = __any_sync(kAllLanes, facts.ends_round());
           if (tiles_done != 0) finish(shared().tiles[tiles_done - 1], sums);
           if (ends_round) break;
         }
       }
-      if constexpr (decltype(loader)::kEarlyPasses > 0) {
-        ptx::sync_threads(kLoaders, kLoaderThreads);
-        loader.start(position_ + kStages);
-      }
+      ptx::sync_threads(kLoaders, kLoaderThreads);
+      loader.start(position_ + kStages);
     }
     position_.advance();
   }
@@ -114,13 +112,13 @@ __global__ __launch_bounds__(kBlockThreads,
                                                    const __grid_constant__ core::PlanView plan,
                                                    const __grid_constant__ core::Partials partials) {
   auto& shared = dynamic_shared<Shared<kKeyDim>>();
-  if (threadIdx.x == 0) shared.keys_ready.init(kLoaderWarps + (kQuantised ? 0 : kLoaderThreads));
+  if (threadIdx.x == 0) shared.keys_ready.init(kLoaderWarps + kLoaderThreads);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();
-    Scorer<kType, kKeyDim> scorer(problem, partials);
+    Scorer<kType, kKeyDim, kQuantised> scorer(problem, partials);
     shared.tiles.template for_each_round<false>(problem, plan, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kAccumulatorRegisters>();

@@ -12,40 +12,30 @@ namespace foveal::cuda::sm90::latent {
 template <DType kType, int kKeyDim, bool kQuantised>
 class Loader {
  public:
-  /// The passes that start as soon as a buffer is free. The others wait until the next values are issued,
-  /// since a warp that starts many copies stalls until the first have landed.
-  static constexpr int kEarlyPasses = kQuantised ? 2 : 0;
-
   FOVEAL_DEVICE Loader(const core::AttentionProblem& problem, const Gathers& gathers)
       : problem_(problem), gathers_(gathers) {}
 
-  /// Copies the rest of the buffer before `next`, and finds the rows of `next`.
+  /// Copies the last pass of the buffer before `next`, and finds the rows of `next`. Under the values.
   FOVEAL_DEVICE void finish_previous(Position next) {
     const Position newest = next + -1;
-    work<kEarlyPasses, kPasses>(newest);
-    if constexpr (kQuantised) {
-      if (filling<1>().content() != Content::kNothing) {
-        ptx::fence_async_proxy();
-        shared().keys_ready[newest + -1].arrive_as_warp();
-      }
-    } else if (filling<0>().content() != Content::kNothing) {
-      shared().keys_ready[newest].arrive_after_copies();
-      shared().keys_ready[newest].arrive_as_warp();
-    }
+    copy_any(newest, kScorersPass, thread());
+    if (filling<0>().content() != Content::kNothing) shared().keys_ready[newest].arrive_after_copies();
     if (++in_batch_ >= batch_size_) find_batch(next);
     fillings_ = fillings_ << 8 | batch_filling_;
   }
 
-  /// Once both accumulators have finished with the buffer.
-  FOVEAL_DEVICE void start(Position next) const { work<0, kEarlyPasses>(next); }
+  /// Copies the other passes, and expands those of the buffer before. This runs under the scores: under the
+  /// softmax, so many copies would hold up its stores.
+  FOVEAL_DEVICE void start(Position newest) const {
+    copy_and_expand(newest);
+    if (filling<1>().content() == Content::kNothing) return;
+    if constexpr (kQuantised) ptx::fence_async_proxy();
+    shared().keys_ready[newest + -1].arrive_as_warp();
+  }
 
  private:
   using RowLoader = tile::RowLoader<kType, kKeys, kKeyDim>;
   static constexpr int kQueriesNext = -1;
-
-  /// As many as the registers allow.
-  template <tile::Encoding kEncoding>
-  static constexpr int kChunksAtOnce = kEncoding == tile::Encoding::kV41Fp4 ? 2 : 4;
 
   /// What goes into a buffer, in one byte.
   struct Filling {
@@ -95,14 +85,12 @@ class Loader {
     return 8 * in_batch_ + 2 * pass + thread / 16 % 2;
   }
 
-  /// Copies these passes of the newest buffer. If a cache is quantised, it expands those of the one before.
-  template <int kFirst, int kEnd>
-  FOVEAL_DEVICE void work(Position newest) const {
+  FOVEAL_DEVICE void copy_and_expand(Position newest) const {
     const unsigned own = thread();
     if constexpr (kQuantised) {
       if (filling<0>().bits == filling<1>().bits && filling<0>().is_quantised()) {
         tile::visit_quantised<kKeyDim>(filling<0>().encoding(), [&]<tile::Encoding kEncoding>() {
-          for_each_landed<kFirst, kEnd>([&](int pass) {
+          for_each_landed([&](int pass) {
             rows(newest + -1, pass, own).template expand<kEncoding, kChunksAtOnce<kEncoding>>([&] {
               copy<kEncoding>(newest, pass, own);
             });
@@ -110,7 +98,7 @@ class Loader {
         });
         return;
       }
-      for_each_landed<kFirst, kEnd>([&](int pass) {
+      for_each_landed([&](int pass) {
         copy_any(newest, pass, own);
         if (!filling<1>().is_quantised()) return;
         tile::visit_quantised<kKeyDim>(filling<1>().encoding(), [&]<tile::Encoding kEncoding>() {
@@ -119,21 +107,21 @@ class Loader {
       });
     } else if (filling<0>().content() == Content::kKeys) {
 #pragma unroll
-      for (int pass = kFirst; pass < kEnd; ++pass)
+      for (int pass = 0; pass < kScorersPass; ++pass)
         source_.copy(rows(newest, pass, own), finder_of(pass, own), kKeyDim);
     } else {
 #pragma unroll
-      for (int pass = kFirst; pass < kEnd; ++pass) copy_any(newest, pass, own);
+      for (int pass = 0; pass < kScorersPass; ++pass) copy_any(newest, pass, own);
     }
   }
 
   /// Each pass is a group of copies. `step` starts the next, after the same pass of the last buffer has
   /// landed.
-  template <int kFirst, int kEnd, class Step>
+  template <class Step>
   static FOVEAL_DEVICE void for_each_landed(const Step& step) {
 #pragma unroll 1
-    for (int pass = kFirst; pass < kEnd; ++pass) {
-      ptx::wait_for_copies<kPasses - 1>();
+    for (int pass = 0; pass < kScorersPass; ++pass) {
+      ptx::wait_for_copies<kScorersPass - 1>();
       __syncwarp();
       step(pass);
       ptx::commit_copies();
@@ -178,7 +166,7 @@ class Loader {
     if (own.thread < kBuffers) {
       const bool takes_output = own.thread == (tiles_left > 0 ? 1 : 0);
       shared().header(first + own.thread) = {
-          0, {.ends_round = tiles_left == 0, .tiles_done = static_cast<uint8_t>(takes_output ? tile_ : 0)}};
+          0, {.is_last = tiles_left == 0, .tiles_done = static_cast<uint8_t>(takes_output ? tile_ : 0)}};
     }
     if (tiles_left == 0) return {Content::kEndOfRound, 1, kQueriesNext};
     const ListedTile& tile = shared().tiles[tile_];
@@ -200,7 +188,7 @@ class Loader {
     reinterpret_cast<uint8_t*>(&header.present)[own.warp()] = present >> 8 * own.buffer();
     const int begin = keys.begin + min(own.buffer() * kKeys, keys.size());
     const core::Range block{begin, begin + min(kKeys, keys.end - begin)};
-    const Facts facts{begin, block.end == tile.keys.end, stretch.is_on_edge(block)};
+    const Facts facts{begin, block.end == tile.keys.end, stretch.is_on_edge(block), stretch.encoding()};
     if (own.warp() == 0) header.facts = facts;
 
     const auto buffers = static_cast<int>(static_cast<unsigned>(keys.size() + kKeys - 1) / kKeys);

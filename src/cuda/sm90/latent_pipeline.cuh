@@ -25,16 +25,24 @@ inline constexpr int kBufferBytes = (kWeightsPanel + 1) * KeyBuffer::kPanelBytes
 /// Rows are found for so many buffers at once.
 inline constexpr int kBatch = 4;
 
-inline constexpr int kPasses = kKeys / 16;
+/// A buffer is filled in passes of 16 rows. The scorer, which has time to spare, expands the last one.
+inline constexpr int kScorersPass = kKeys / 16 - 1;
+
+/// How many chunks of codes a lane holds while it expands a row: as many as its registers allow.
+template <tile::Encoding kEncoding>
+inline constexpr int kChunksAtOnce = kEncoding == tile::Encoding::kV41Fp4 ? 2 : 4;
 
 enum class Content : uint8_t { kNothing, kKeys, kQueries, kEndOfRound };
 
 struct alignas(8) Facts {
   int first_key = 0;
-  bool is_last = false;  ///< Of its tile's blocks.
+  bool is_last = false;  ///< Of its tile's blocks, or of the round if it is no block.
   bool is_on_edge = false;
-  bool ends_round = false;
+  tile::Encoding encoding = tile::Encoding::k16Bit;
   uint8_t tiles_done = 0;  ///< If not 0, the output of tile `tiles_done - 1` leaves through this buffer.
+
+  /// A tile's last block may be empty too, but no output leaves through it.
+  FOVEAL_DEVICE bool ends_round() const { return is_last & (tiles_done != 0); }
 };
 
 /// What a buffer holds.

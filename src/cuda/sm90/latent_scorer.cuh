@@ -7,7 +7,7 @@
 
 namespace foveal::cuda::sm90::latent {
 
-template <DType kType, int kKeyDim>
+template <DType kType, int kKeyDim, bool kQuantised>
 class Scorer {
  public:
   FOVEAL_DEVICE Scorer(const core::AttentionProblem& problem, const core::Partials& partials)
@@ -20,9 +20,10 @@ class Scorer {
       Queries queries;
       take_queries(queries, final_factors);
       tile::RowSoftmax softmax;
-      score_tile(tile, queries, softmax);
-      tile::finish_rows(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(), softmax,
-                        final_factors);
+      const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
+      score_tile(tile, queries, scale, softmax);
+      tile::finish_rows<kType>(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(),
+                               softmax.state(), scale, final_factors);
     }
     shared().keys_ready.wait(position_, "keys_ready (end)");
     store_factors(position_, final_factors);
@@ -86,8 +87,8 @@ class Scorer {
     }
   }
 
-  FOVEAL_DEVICE void score_tile(const core::Tile& tile, const Queries& queries, tile::RowSoftmax& softmax) {
-    const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
+  FOVEAL_DEVICE void score_tile(const core::Tile& tile, const Queries& queries, float scale,
+                                tile::RowSoftmax& softmax) {
     // Weights are held back until the next scores are issued, so that their product runs under the next
     // softmax.
     bool holds_weights = false;
@@ -111,6 +112,7 @@ class Scorer {
           continue;
         }
       }
+      if constexpr (kQuantised) expand_last_pass(header.facts.encoding);
       const Header seen = header;
       Scores scores;
       issue_scores(scores, queries);
@@ -134,6 +136,22 @@ class Scorer {
       is_ready = __all_sync(kAllLanes, next_is_ready & has_keys);
     }
     release_weights();
+  }
+
+  FOVEAL_DEVICE void expand_last_pass(tile::Encoding encoding) const {
+    using RowLoader = tile::RowLoader<kType, kKeys, kKeyDim>;
+    constexpr int kRowsAtOnce = kWarpgroupSize / RowLoader::kLanesPerRow;
+    encoding = static_cast<tile::Encoding>(warp_uniform(static_cast<int>(encoding)));
+    if (encoding == tile::Encoding::k16Bit) return;
+    const unsigned thread = fresh_thread_index();
+    const RowLoader first(shared().keys(position_), thread / RowLoader::kLanesPerRow, thread);
+    tile::visit_quantised<kKeyDim>(encoding, [&]<tile::Encoding kEncoding>() {
+#pragma unroll
+      for (int row = 16 * kScorersPass; row < kKeys; row += kRowsAtOnce)
+        first.below(row).template expand<kEncoding, kChunksAtOnce<kEncoding>>();
+    });
+    ptx::fence_async_proxy();
+    ptx::sync_threads(kScorers, kWarpgroupSize);
   }
 
   FOVEAL_DEVICE void issue_scores(Scores& scores, const Queries& queries) const {

@@ -16,55 +16,67 @@ class RowSoftmax {
     bool outgrown = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      peak_[half] = fmaxf(peak_[half], largest(scores, half) * scale);
-      outgrown |= peak_[half] > max_[half] + core::kRescaleThreshold;
+      peak_[half] = fmaxf(peak_[half], largest(scores, half));
+      outgrown |= outgrows(half, peak_[half] * scale);
       rescale[half] = 1;
     }
     outgrown = __any_sync(kAllLanes, outgrown);
     if (outgrown) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) rescale[half] = raise(half, peak_[half]);
+      for (int half = 0; half < 2; ++half) rescale[half] = raise(half, peak_[half] * scale);
     }
     exponentiate(scores, scale);
     return outgrown;
   }
 
-  /// `update` for a kernel that reports no peak, in half the comparisons on Hopper. `rescale` is set only if
-  /// it is needed.
+  /// `update` for a kernel that reports no peak, in half the comparisons on Hopper: a peak below 0 counts as
+  /// 0. `rescale` is set only if it is needed.
   template <int kCount>
   FOVEAL_DEVICE bool update_without_peak(float (&scores)[kCount], float scale, float (&rescale)[2]) {
     bool outgrown = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       // Floats from zero up are ordered like integers, of which one instruction compares three.
-      int bound = 0;
+      int bound = __float_as_int(peak_[half]);
 #pragma unroll
       for (int i = 2 * half; i < kCount; i += 4)
         bound = __vimax3_s32(bound, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
-      outgrown |= __int_as_float(bound) * scale > max_[half] + core::kRescaleThreshold;
+      peak_[half] = __int_as_float(bound);
+      outgrown |= outgrows(half, peak_[half] * scale);
     }
     outgrown = __any_sync(kAllLanes, outgrown);
     if (outgrown) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half)
-        rescale[half] = raise(half, fmaxf(max_[half], largest(scores, half) * scale));
+      for (int half = 0; half < 2; ++half) rescale[half] = raise(half, largest(scores, half) * scale);
     }
     exponentiate(scores, scale);
     return outgrown;
   }
 
-  /// Forgets the rows so far and takes the first scores of new ones, without a peak.
+  /// Forgets the rows so far and takes the first scores of new ones, for `update_without_peak`.
   template <int kCount>
   FOVEAL_DEVICE void restart(float (&scores)[kCount], float scale) {
     *this = {};
 #pragma unroll
-    for (int half = 0; half < 2; ++half) max_[half] = quad_max(largest(scores, half) * scale);
+    for (int half = 0; half < 2; ++half) {
+      const float peak = largest(scores, half);
+      max_[half] = quad_max(peak * scale);
+      peak_[half] = peak > 0 ? peak : 0;
+    }
     exponentiate(scores, scale);
   }
 
-  /// Of a whole row. All lanes call it.
-  FOVEAL_DEVICE core::SoftmaxState state(int half) const {
-    return {max_[half], quad_sum(sum_[half]), quad_max(peak_[half])};
+  /// Of the whole upper row in even lanes, and of the lower in odd ones. Its peak is not yet scaled. All
+  /// lanes call it.
+  FOVEAL_DEVICE core::SoftmaxState state() const {
+    const bool is_lower = lane_index() % 2 != 0;
+    const auto over_row = [&](const float(&parts)[2], const auto& combine) {
+      const float other = __shfl_xor_sync(kAllLanes, is_lower ? parts[0] : parts[1], 1);
+      const float pair = combine(is_lower ? parts[1] : parts[0], other);
+      return combine(pair, __shfl_xor_sync(kAllLanes, pair, 2));
+    };
+    return {is_lower ? max_[1] : max_[0], over_row(sum_, [](float a, float b) { return a + b; }),
+            over_row(peak_, [](float a, float b) { return fmaxf(a, b); })};
   }
 
  private:
@@ -80,9 +92,16 @@ class RowSoftmax {
     return fmaxf(even, odd);
   }
 
-  /// Moves a row's maximum up to the largest of its lanes' `peak`s. Returns the factor for earlier sums.
+  FOVEAL_DEVICE bool outgrows(int half, float peak) const {
+    return peak > max_[half] + core::kRescaleThreshold;
+  }
+
+  /// Moves a row's maximum up to the largest of its lanes' `peak`s, if that has outgrown it. Returns the
+  /// factor for earlier sums. No other row moves, so a row's peak was always weighed against its present
+  /// maximum.
   FOVEAL_DEVICE float raise(int half, float peak) {
-    const float max = quad_max(peak);
+    peak = quad_max(peak);
+    const float max = outgrows(half, peak) ? peak : max_[half];
     const float factor = core::rescale_factor(max_[half], max);
     sum_[half] *= factor;
     max_[half] = max;
@@ -143,17 +162,25 @@ FOVEAL_DEVICE float finish_row(const core::AttentionProblem& problem, const core
   return result.factor;
 }
 
-/// `finish_row` for the warp's 16 rows from `first_row` on. Even lanes take the upper rows, odd ones the
-/// lower.
+/// Against a stale maximum, the peak's weight is not 1, so the product sees it rounded. In a row that it
+/// dominates, that error would reach the output whole. This factor cancels it.
+template <DType kType>
+FOVEAL_DEVICE float peak_correction(const core::SoftmaxState& unscaled, float scale) {
+  const float weight = core::power_of_two(fmaf(unscaled.peak, scale, -core::softmax_shift(unscaled.max)));
+  const float excess = ptx::unpack<kType>(ptx::pack<kType>(weight, 0)).x - weight;
+  return unscaled.peak != 0 && unscaled.sum > 0 ? 1 - __fdividef(excess, unscaled.sum + excess) : 1;
+}
+
+/// `finish_row` for the warp's 16 rows from `first_row` on. `state` is a `RowSoftmax`'s.
+template <DType kType>
 FOVEAL_DEVICE void finish_rows(const core::AttentionProblem& problem, const core::Partials& partials,
-                               const core::Tile& tile, int first_row, const RowSoftmax& softmax,
+                               const core::Tile& tile, int first_row, core::SoftmaxState state, float scale,
                                float (&factors)[2]) {
   const int half = lane_index() % 2;
-  core::SoftmaxState state = softmax.state(0);
-  const core::SoftmaxState lower = softmax.state(1);
-  if (half == 1) state = lower;
-  const float own =
-      finish_row(problem, partials, tile, first_row + fragment_row(half), state, lane_index() % 4 < 2);
+  const float correction = peak_correction<kType>(state, scale);
+  state.peak *= scale;
+  const float own = correction * finish_row(problem, partials, tile, first_row + fragment_row(half), state,
+                                            lane_index() % 4 < 2);
   const float other = __shfl_xor_sync(kAllLanes, own, 1);
   factors[0] = half == 0 ? own : other;
   factors[1] = half == 0 ? other : own;
