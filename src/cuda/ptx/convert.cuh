@@ -38,19 +38,6 @@ FOVEAL_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
-/// The product of two pairs, rounded once.
-template <DType kType>
-FOVEAL_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  uint32_t product;
-  if constexpr (kType == DType::kBFloat16) {
-    // Ampere has no bf16 multiplication; adding -0 changes nothing.
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
-  } else {
-    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  }
-  return product;
-}
-
 /// Pair `kPair` of four e4m3 codes, each widened to 16 bits with its sign.
 template <int kPair>
 FOVEAL_DEVICE uint32_t widen_codes(uint32_t codes) {
@@ -70,7 +57,9 @@ FOVEAL_DEVICE uint32_t e4m3_to_fp16(uint32_t codes) {
   return pair;
 #else
   constexpr uint32_t kBiasGap = 0x5C005C00;  // 2 ** 8
-  return multiply_pairs<DType::kFloat16>(widen_codes<kPair>(codes) << 7 & 0xBF80BF80U, kBiasGap);
+  uint32_t pair = widen_codes<kPair>(codes) << 7 & 0xBF80BF80U;
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kBiasGap));
+  return pair;
 #endif
 }
 

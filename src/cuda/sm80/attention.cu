@@ -26,16 +26,6 @@ int wanted_rows(const core::AttentionProblem& problem) {
   return core::clamp_to_int(queries * problem.group.value(), 1, kMostTileRows);
 }
 
-int choose_shape(const core::AttentionProblem& problem, int rows) {
-  const auto holds = [&](const Shape& shape) {
-    return problem.key_dim <= shape.width && problem.value_dim <= shape.value_width;
-  };
-  const Shape* shape = std::find_if(std::begin(kShapes), std::end(kShapes) - 1, holds);
-  const bool has_taller_twin = shape + 1 != std::end(kShapes) && shape[1].width == shape->width;
-  if (has_taller_twin && rows > shape->warp_rows()) ++shape;
-  return static_cast<int>(shape - kShapes);
-}
-
 Source describe(const core::KvCache& cache, const Shape& shape, DType type) {
   const bool has_loader =
       cache.is_packed() ? shape.width == kPackedWidth : cache.is_e4m3() || cache.type == type;
@@ -55,10 +45,22 @@ bool arrange(AttentionLayout& layout, int blocks, const core::Target& target) {
   return blocks * (layout.shared_bytes + kReservedBytes) <= target.shared_bytes + kReservedBytes;
 }
 
+int choose_shape(const core::AttentionProblem& problem, int rows, const core::Target& target) {
+  const auto holds = [&](const Shape& shape) {
+    return problem.key_dim <= shape.width && problem.value_dim <= shape.value_width;
+  };
+  const Shape* const shape = std::find_if(std::begin(kShapes), std::end(kShapes) - 1, holds);
+  const auto index = static_cast<int>(shape - kShapes);
+  const bool has_twin = shape + 1 != std::end(kShapes) && shape[1].width == shape->width;
+  if (!has_twin || rows < shape[1].least_rows) return index;
+  AttentionLayout twin{.shape = index + 1, .warps = shape[1].most_warps, .buffers = 2};
+  return arrange(twin, 1, target) ? index + 1 : index;
+}
+
 /// Shared memory goes first to taller tiles, then to more blocks, then to more buffers.
 AttentionLayout lay_out(const core::AttentionProblem& problem, const core::Target& target) {
   const int rows = wanted_rows(problem);
-  AttentionLayout layout{.shape = choose_shape(problem, rows), .buffers = 2};
+  AttentionLayout layout{.shape = choose_shape(problem, rows, target), .buffers = 2};
   const Shape& shape = kShapes[layout.shape];
   // The table of row addresses, with an entry a thread, must hold a block of keys.
   const int least_warps = std::max(shape.column_warps, shape.key_block / kWarpSize);
@@ -79,6 +81,7 @@ AttentionLayout lay_out(const core::AttentionProblem& problem, const core::Targe
   layout.has_plain_windows = problem.has_plain_scores() && is_plain(layout.sources[Source::kKeys]) &&
                              is_plain(layout.sources[Source::kValues]) &&
                              (problem.extra_lists.count == 0 || is_plain(layout.sources[Source::kExtra]));
+  layout.is_contiguous = !problem.is_sparse && !problem.batch.page_table.present();
   return layout;
 }
 

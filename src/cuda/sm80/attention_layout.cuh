@@ -16,6 +16,7 @@ struct Shape {
   int register_steps;  ///< Of 16 query columns, that a warp keeps in registers; the rest wait in shared
                        ///< memory.
   int most_warps;      ///< In a block.
+  int least_rows = 1;  ///< Of a tile, for it to be worth more than the shape before it.
 
   FOVEAL_HD constexpr int warp_rows() const { return 16 * row_fragments; }
   FOVEAL_HD constexpr int query_steps() const { return width / 16 / column_warps; }
@@ -27,11 +28,12 @@ struct Shape {
   }
 };
 
-/// By width. A call takes the first that holds it.
+/// By width. A call takes the first that holds it, or a second of that width if it has the rows and the card
+/// the room.
 inline constexpr Shape kShapes[] = {
-    {64, 64, 64, 2, 1, 4, 4},    {128, 128, 32, 1, 1, 8, 1},  // For few rows.
-    {128, 128, 64, 2, 1, 0, 4},  {256, 256, 32, 1, 1, 12, 8},
-    {576, 512, 32, 1, 2, 12, 8}, {1024, 1024, 16, 1, 4, 12, 8},
+    {64, 64, 64, 2, 1, 4, 4},      {128, 128, 32, 1, 1, 8, 1},  {128, 128, 64, 2, 1, 0, 4, 17},
+    {256, 256, 32, 1, 1, 12, 8},   {576, 512, 32, 1, 2, 12, 8}, {576, 512, 64, 1, 2, 8, 8, 33},
+    {1024, 1024, 16, 1, 4, 12, 8},
 };
 
 /// The shape of this width copies the packed latent formats.
@@ -66,6 +68,7 @@ struct AttentionLayout {
   int exchange_offset;
   int shared_bytes;
   bool has_plain_windows;  ///< Scores are plain, and all rows are copied as they are.
+  bool is_contiguous;      ///< A request's rows follow each other at one stride.
   Source sources[Source::kCount];
 };
 

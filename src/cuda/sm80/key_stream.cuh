@@ -43,6 +43,7 @@ struct TileFacts {
 struct StreamControl {
   BlockNote notes[kMostBuffers];
   uint32_t present[kMostWarps];  ///< Of the window.
+  uint32_t window_start;
 };
 
 /// All threads of the block call every method.
@@ -140,7 +141,13 @@ class KeyStream {
     if (lane_index() == 0) control_.present[fresh_thread_index() / kWarpSize] = present;
     fetch_entry(own_key() + blockDim.x);
     const bool is_plain = layout_.has_plain_windows & place.exists() & facts_.unmasked.contains(key);
-    if (__syncthreads_and(is_plain) != 0) plain_buffers_ = blockDim.x / kKeys * (problem_.is_latent ? 1 : 2);
+    if (fresh_thread_index() == 0) control_.window_start = key;
+    if (__syncthreads_and(is_plain) == 0) return;
+    // A contiguous cache keeps this table for all the plain windows that follow.
+    const uint32_t plain_end = min(tile_.keys.end, facts_.unmasked.end);
+    const uint32_t keys =
+        layout_.is_contiguous ? plain_end - window_position(plain_end) - next_key_ : blockDim.x;
+    plain_buffers_ = keys / kKeys * (problem_.is_latent ? 1 : 2);
   }
 
   FOVEAL_DEVICE Source::Index source_of(int key) const {
@@ -201,6 +208,8 @@ class KeyStream {
   FOVEAL_DEVICE void copy_plain(tile::Swizzled<kKeys> target, bool values_due) const {
     const auto* const starts = &block_rows()->key + (values_due ? 1 : 0);
     const int columns = values_due ? problem_.value_dim : problem_.key_dim;
+    const uint32_t keys_on = ((next_key_ - kKeys) & -blockDim.x) - control_.window_start;
+    const int64_t offset = keys_on * (values_due ? problem_.v.row_stride : problem_.k.row_stride);
     const unsigned thread = fresh_thread_index();
 #pragma unroll 1
     for (int row = thread / kRowLanes; row < kPassRows; row += blockDim.x / kRowLanes) {
@@ -210,10 +219,11 @@ class KeyStream {
       for (int pass = 0; pass < kPasses; ++pass) sources[pass] = starts[2 * (row + pass * kPassRows)];
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass) {
-        __builtin_assume(sources[pass] != nullptr);
+        const uint8_t* const source = sources[pass] + offset;
+        __builtin_assume(source != nullptr);
         const int below = pass * kPassRows;
         const tile::RowLoader<kType, kKeys, kWidth, kRowLanes> upper(target, row + below % 8, thread);
-        upper.below(below / 8 * 8).copy(sources[pass], columns);
+        upper.below(below / 8 * 8).copy(source, columns);
       }
     }
   }

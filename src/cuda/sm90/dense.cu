@@ -65,7 +65,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .key_block = fit.block,
           .workers = target.processors,
           .item_cost = 1,
-          .split_cost = 4,
+          .split_cost = 12,
           .least_piece = 3,
           .invariant_piece = 12 * fit.block};
 }

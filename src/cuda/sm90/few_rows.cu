@@ -94,6 +94,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .item_cost = 1,
           .split_cost = 2,
           .slack_percent = 4,
+          .least_piece = problem.is_latent ? 1 : 4,
           .invariant_piece = problem.is_sparse   ? 192
                              : problem.is_latent ? 512
                                                  : 256,
