@@ -80,6 +80,29 @@ def test_runs_of_invalid_indices(device, heads, kv_format, splits):
     check(device, case)
 
 
+@pytest.mark.parametrize(("dim", "kv_format"), [(576, None), (576, "v32_fp8"), (512, None), (512, "v4_fp8")])
+@few_and_many_heads
+def test_holes_anywhere_in_both_lists(device, rng, heads, dim, kv_format):
+    """Empty blocks then follow full ones at every point of a kernel's pipeline, and end some tiles."""
+    tokens = 25
+    case = sparse_case(
+        tokens=tokens,
+        heads=heads,
+        dim=dim,
+        count=600,
+        kv_format=kv_format,
+        lengths=[0, *rng.integers(0, 601, tokens - 1).tolist()],
+        extra_count=130,
+        extra_kv_format=kv_format,
+        extra_lengths=[0, *rng.integers(0, 131, tokens - 1).tolist()],
+        splits=1,
+    )
+    for indices in (*case["indices"], *case["extra_indices"]):
+        for start in rng.integers(len(indices), size=rng.integers(4)):
+            indices[start : start + rng.choice([48, 100, 200])] = -1
+    check(device, case)
+
+
 @few_and_many_heads
 def test_a_repeated_index_counts_each_time(device, heads):
     case = sparse_case(tokens=1, heads=heads, count=1, invalid=0)

@@ -96,8 +96,10 @@ class Scorer {
       if (holds_weights) release(position_ + -1);
       holds_weights = false;
     };
-    // A block that is ready in time, after one with keys, is scored before its header has been read.
+    // A block that is ready in time, after one with keys, is scored before its header has been read. The
+    // warps may disagree on whether it was in time, so such a block is never skipped.
     bool is_ready = false;
+    bool follows_keys = false;
     for (bool is_last = false; !is_last; position_.advance()) {
       const Header& header = shared().header(position_);
       if (!is_ready) {
@@ -105,7 +107,7 @@ class Scorer {
           release_weights();
           shared().keys_ready.wait(position_, "keys_ready");
         }
-        if (__all_sync(kAllLanes, header.present == 0)) {
+        if (__all_sync(kAllLanes, (header.present == 0) & !follows_keys)) {
           is_last = __any_sync(kAllLanes, header.facts.is_last);
           release_weights();
           release(position_);
@@ -121,10 +123,10 @@ class Scorer {
           __any_sync(kAllLanes, (seen.present != kAllPresent) | seen.facts.is_last | seen.facts.is_on_edge);
       ptx::wgmma_wait();
       ptx::pin(scores);
-      bool has_keys = true;
+      follows_keys = true;
       if (is_special) {
         is_last = __any_sync(kAllLanes, header.facts.is_last);
-        has_keys = header.present != 0;
+        follows_keys = header.present != 0;
         mask(scores, tile, header);
       }
       float rescale[2];
@@ -133,7 +135,7 @@ class Scorer {
       const bool next_is_ready = shared().keys_ready.is_complete(position_ + 1);
       store_weights(scores);
       holds_weights = true;
-      is_ready = __all_sync(kAllLanes, next_is_ready & has_keys);
+      is_ready = __all_sync(kAllLanes, next_is_ready & follows_keys);
     }
     release_weights();
   }
