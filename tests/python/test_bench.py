@@ -12,7 +12,7 @@ import pytest
 
 import foveal
 from foveal import reference
-from foveal._bench import cases
+from foveal._bench import cases, ggml
 from foveal._bench.arrays import NumpyArrays, TorchArrays
 from foveal._bench.machines import Machine
 from foveal._bench.peers import PEERS
@@ -154,6 +154,14 @@ def test_peer_does_the_same_job(peer, shape, torch, peers_played_by_compat):
     if peer == cases.MLA:
         theirs = theirs[..., : work.shape.heads, :]
     torch.testing.assert_close(theirs.reshape(ours[0].shape), ours[0], atol=0.02, rtol=0.02)
+
+
+@pytest.mark.skipif(ggml.library() is None, reason="llama.cpp is not installed")
+@pytest.mark.parametrize("shape", ["sparse", "decode-unpaged", "prefill", "prefill-full"])
+def test_ggml_does_the_same_job(shape, torch):
+    work = make_workload(SHAPES[shape], TorchArrays("cpu"))
+    (call,), ours = ggml.calls(work, torch), work.call()()[0]
+    torch.testing.assert_close(call().reshape(ours.shape), ours.float(), atol=0.02, rtol=0.02)
 
 
 @pytest.mark.parametrize(("card", "peer_us"), [(H100, 3667), (H200, 3845), ("NVIDIA H100 PCIe", None)])

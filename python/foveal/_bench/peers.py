@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from foveal._bench import cases
+from foveal._bench import cases, ggml
 from foveal._bench.arrays import Tensor, optional_module
 from foveal._bench.shapes import LATENT_VALUE_DIM
 from foveal._bench.workloads import Call, DenseWorkload, SelectionWorkload, SparseWorkload, Workload
@@ -179,4 +179,5 @@ PEERS = (
     Peer("cuDNN", "cuda", (), partial(_sdpa_on_gpu, backend="CUDNN_ATTENTION")),
     Peer("cuDNN, unpaged", "cuda", (), partial(_sdpa_on_gpu, backend="CUDNN_ATTENTION", paged=True), False),
     Peer("PyTorch", "cpu", (), _torch_on_cpu),
+    Peer("ggml", "cpu", (), ggml.calls),
 )
