@@ -76,7 +76,8 @@ def _dense(work: DenseWorkload, graph: _Graph, torch: Any) -> Call:
     queries, keys, mask = shape.queries[0], shape.keys[0], None
     if shape.causal and queries > 1:
         mask = graph.copy_of(torch.full((queries, keys), -torch.inf).triu(keys - queries + 1).half())
-    node = graph.attention(*map(graph.copy_of, (q.float(), k.half(), v.half())), mask, shape.dim)
+    q_node, k_node, v_node = map(graph.copy_of, (q.float(), k.half(), v.half()))
+    node = graph.attention(q_node, k_node, v_node, mask, shape.dim)
     out = graph.view(node, torch.empty(*work.args[0].shape[:-1], shape.value_dim))
 
     def call() -> Tensor:

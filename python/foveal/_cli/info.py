@@ -19,9 +19,9 @@ _SUPPORT_PAGE = """\
 
 <!-- Generated from the kernel table: foveal info --markdown > docs/support.md -->
 
-The GPU code has run on an H200, and has only been compiled for the other cards. The portable kernels have run there
-too, also from compute_80 PTX with 99 KB of shared memory. Later cards compile the build's PTX as they load it.
-`foveal selftest` checks every kernel on your own card.
+The GPU code has run on an H200, and has only been compiled for the other cards. The portable kernels have
+run there too, also from compute_80 PTX with 99 KB of shared memory. Later cards compile the build's PTX as
+they load it. `foveal selftest` checks every kernel on your own card.
 
 {cards}
 
