@@ -22,7 +22,6 @@ struct LaunchShape {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
-  int cluster = 1;
 };
 
 /// Lets `kernel` use all shared memory. Returns whether its code can wait for a predecessor.
@@ -52,17 +51,13 @@ void launch(const LaunchShape& shape, const core::Target& target, const Argument
     if (device < kRememberedDevices) states[device] = state;
   }
 
-  cudaLaunchAttribute attributes[2];
+  cudaLaunchAttribute attributes[1];
   cudaLaunchConfig_t config{shape.blocks,       dim3(shape.threads),
                             shape.shared_bytes, static_cast<cudaStream_t>(target.stream),
                             attributes,         0};
   if (state == kOverlapping) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (shape.cluster > 1) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }

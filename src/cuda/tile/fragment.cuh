@@ -23,11 +23,6 @@ FOVEAL_DEVICE float quad_max(float value) {
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
-FOVEAL_DEVICE float quad_sum(float value) {
-  value += __shfl_xor_sync(kAllLanes, value, 1);
-  return value + __shfl_xor_sync(kAllLanes, value, 2);
-}
-
 /// Columns 16 `step` to 16 `step` + 15 in a 16-bit type: the left operand of the next product, or
 /// `store_matrices`'s.
 template <DType kType, int kCount>
