@@ -33,6 +33,18 @@ struct QueryRow {
   int head;
 };
 
+/// What a row's result depends on, besides its softmax.
+struct RowEnding {
+  float sink;
+  float gain;  ///< The values' scale and dropout's.
+
+  FOVEAL_HD RowResult finish(const SoftmaxState& state) const {
+    RowResult result = state.finish(sink);
+    result.factor *= result.factor != 0 ? gain : 0;
+    return result;
+  }
+};
+
 struct AttentionProblem {
   Batch batch;  ///< If sparse: requests = tokens, queries = 1 and max_keys bounds `Request::keys`.
   int heads = 0;
@@ -114,11 +126,8 @@ struct AttentionProblem {
     return {group.quotient(rows.begin), group.quotient(rows.end - 1) + 1};
   }
 
-  /// How a row ends, with its sink, the values' scale and dropout's gain.
-  FOVEAL_HD RowResult finish(const SoftmaxState& state, int request, int kv_head, int head) const {
-    RowResult result = state.finish(sink(0, head));
-    if (result.factor != 0) result.factor *= v_scale(request, kv_head) * dropout.gain;
-    return result;
+  FOVEAL_HD RowEnding ending(int request, int kv_head, int head) const {
+    return {sink(0, head), v_scale(request, kv_head) * dropout.gain};
   }
 
   FOVEAL_HD void store_statistics(QueryRow row, const RowResult& result) const {

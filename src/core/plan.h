@@ -49,6 +49,7 @@ struct PlanView {
   MergeItem* merges = nullptr;
   int* merge_count = nullptr;
   int workers = 0;
+  int item_capacity = 0;
   int merge_capacity = 0;  ///< 0 if no tile can be split.
   int tile_rows = 0;
 };

@@ -36,6 +36,16 @@ int largest_divisor(int64_t number, int limit) {
   return std::max(limit, 1);
 }
 
+/// Whether the shapes alone show that no cut gains what a merge costs. The call then launches no merge.
+bool is_balanced_whole(const AttentionProblem& problem, const Tiling& tiling, int64_t tiles, int blocks) {
+  if (blocks <= std::max(tiling.least_piece, tiling.split_cost)) return true;
+  if (!problem.is_sparse) return false;
+  if (tiles >= int64_t{100} * tiling.workers) return true;
+  if (problem.lists.lengths.present() || problem.extra_lists.lengths.present()) return false;
+  const int64_t idle_in_last_round = round_up<int64_t>(tiles, tiling.workers) - tiles;
+  return idle_in_last_round * (blocks + tiling.item_cost) <= int64_t{tiling.split_cost} * tiling.workers;
+}
+
 void choose_splitting(const AttentionProblem& problem, const PlanOptions& options, int64_t tiles,
                       PlanLayout& layout) {
   const Tiling& tiling = layout.tiling;
@@ -53,10 +63,8 @@ void choose_splitting(const AttentionProblem& problem, const PlanOptions& option
   } else if (layout.schedule == Schedule::kGrid) {
     const int64_t wanted = std::min<int64_t>(tiling.workers / std::max<int64_t>(tiles, 1), kMaxSplits);
     fix(Splitting::kByCount, std::max<int64_t>(1, std::min<int64_t>(wanted, blocks / tiling.least_piece)));
-  } else {
-    // With a hundred equal tiles a worker, no cut gains what a merge costs.
-    const bool balanced = problem.is_sparse && tiles >= int64_t{100} * tiling.workers;
-    if (balanced || blocks <= tiling.least_piece) fix(Splitting::kByCount, 1);
+  } else if (is_balanced_whole(problem, tiling, tiles, blocks)) {
+    fix(Splitting::kByCount, 1);
   }
 }
 
@@ -186,6 +194,7 @@ PlanView PlanLayout::view(void* plan_memory) const {
           .merges = reinterpret_cast<MergeItem*>(items + item_bytes(*this)),
           .merge_count = static_cast<int*>(plan_memory),
           .workers = workers(),
+          .item_capacity = items_per_lane() * lanes(),
           .merge_capacity = merge_capacity,
           .tile_rows = tiling.tile_rows};
 }

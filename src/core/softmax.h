@@ -20,6 +20,23 @@ FOVEAL_HD float power_of_two(float x) {
 #endif
 }
 
+/// On a GPU these two take no branch, and are within two units in the last place.
+FOVEAL_HD float logarithm_base_two(float x) {
+#ifdef __CUDA_ARCH__
+  return __log2f(x);
+#else
+  return std::log2(x);
+#endif
+}
+
+FOVEAL_HD float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, x);
+#else
+  return 1 / x;
+#endif
+}
+
 /// What to subtract from scores whose maximum is `max`: a row that has seen nothing must not give inf - inf.
 FOVEAL_HD float softmax_shift(float max) { return max == -kInfinity ? 0.0F : max; }
 
@@ -51,8 +68,9 @@ struct alignas(16) SoftmaxState {
 
   /// `sink` is a natural-log logit with no value; -inf is none.
   FOVEAL_HD RowResult finish(float sink) const {
-    if (sum == 0) return {0, -kInfinity, -kInfinity};
-    return {1 / (sum + power_of_two(sink * kLog2E - max)), (max + log2f(sum)) * kLn2, peak * kLn2};
+    const RowResult result{reciprocal(sum + power_of_two(sink * kLog2E - max)),
+                           (max + logarithm_base_two(sum)) * kLn2, peak * kLn2};
+    return sum == 0 ? RowResult{0, -kInfinity, -kInfinity} : result;
   }
 };
 

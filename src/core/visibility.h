@@ -28,6 +28,12 @@ struct Visibility {
     return between(request, queries.end - 1, queries.begin);
   }
 
+  /// What `query` would see of endless keys, counted from key `origin` and cut off `reach` away from it.
+  FOVEAL_HD Range window_of(const Request& request, int query, int origin, int reach) const {
+    const int64_t position = request.q_offset + query - origin;
+    return {clamp_to_int(position - left, -reach, reach), clamp_to_int(position + right + 1, -reach, reach)};
+  }
+
  private:
   FOVEAL_HD Range between(const Request& request, int left_query, int right_query) const {
     const int begin = clamp_to_int(request.q_offset + left_query - left, 0, request.keys);

@@ -36,7 +36,7 @@ struct RowSum {
   void finish(const core::AttentionProblem& problem, const core::Request& request, int kv_head,
               int row) const {
     const core::QueryRow own = problem.query_row(request, kv_head, row);
-    const core::RowResult result = problem.finish(state, request.index, kv_head, own.head);
+    const core::RowResult result = problem.ending(request.index, kv_head, own.head).finish(state);
     uint8_t* const out = problem.out.row(own.token, own.head);
     if (result.factor == 0) {
       std::fill_n(out, problem.value_dim * core::element_bytes(problem.out.type), uint8_t{0});

@@ -40,41 +40,62 @@ struct Sum {
   }
 };
 
-/// What one lane merges.
+/// What one lane merges, and where the result goes. None of it waits for the attention kernel.
 struct Span {
-  core::MergeItem item;
-  int row;  ///< Within the item.
+  int pieces = 0;
+  int piece_rows;  ///< From one piece's partial row to the next one's.
   int column;
+  const core::SoftmaxState* states;  ///< The first piece's, like `values`.
+  const float* values;
+  core::QueryRow row;
+  core::RowEnding ending;
+  uint8_t* target;
 
-  FOVEAL_DEVICE bool exists() const { return row < item.rows.size(); }
-  FOVEAL_DEVICE int groups() const { return core::ceil_div(item.pieces, kGroupPieces); }
-  FOVEAL_DEVICE int64_t partial_row(int piece) const {
-    return item.partial_row + int64_t{piece} * item.rows.size() + row;
+  Span() = default;
+
+  /// `index` counts the item's rows.
+  FOVEAL_DEVICE Span(const core::AttentionProblem& problem, const core::Partials& partials,
+                     const core::MergeItem& item, int index, int column)
+      : piece_rows(item.rows.size()),
+        column(column),
+        states(partials.states + item.partial_row + index),
+        values(partials.row(item.partial_row + index) + column) {
+    const core::Request request = problem.request(item.request);
+    row = problem.query_row(request, item.kv_head, item.rows.begin + index);
+    ending = problem.ending(request.index, item.kv_head, row.head);
+    target = problem.out.row(row.token, row.head) + 2 * column;
+    pieces = (index < piece_rows) & (row.query < request.queries) ? item.pieces : 0;
+  }
+
+  FOVEAL_DEVICE int groups() const { return core::ceil_div(pieces, kGroupPieces); }
+
+  FOVEAL_DEVICE bool has_values(const core::Partials& partials, int piece) const {
+    return (piece < pieces) & (column < partials.stride);
+  }
+  FOVEAL_DEVICE const float4& values_of(const core::Partials& partials, int piece) const {
+    return *reinterpret_cast<const float4*>(values + piece * (piece_rows * partials.stride));
   }
 };
 
 /// A lane takes one line of one piece.
 FOVEAL_DEVICE void prefetch_group(const core::Partials& partials, const Span& span, int group) {
   const int piece = group * kGroupPieces + lane_index() % kGroupPieces;
-  if (piece < span.item.pieces && span.column < partials.stride)
-    ptx::prefetch_to_l2(partials.row(span.partial_row(piece)) + span.column);
+  if (span.has_values(partials, piece)) ptx::prefetch_to_l2(&span.values_of(partials, piece));
 }
 
 FOVEAL_DEVICE Sum sum_group(const core::Partials& partials, const Span& span, int group) {
   const int first = group * kGroupPieces;
   const int own_piece = first + lane_index() % kGroupPieces;
   core::SoftmaxState own;
-  if (own_piece < span.item.pieces) {
+  if (own_piece < span.pieces) {
     // Copied as a struct, it is read a byte at a time.
-    const float4 state = *reinterpret_cast<const float4*>(partials.states + span.partial_row(own_piece));
+    const float4 state = *reinterpret_cast<const float4*>(span.states + own_piece * span.piece_rows);
     own = {state.x, state.y, state.z};
   }
   float4 values[kGroupPieces] = {};
 #pragma unroll
   for (int i = 0; i < kGroupPieces; ++i) {
-    if (first + i < span.item.pieces && span.column < partials.stride) {
-      values[i] = *reinterpret_cast<const float4*>(partials.row(span.partial_row(first + i)) + span.column);
-    }
+    if (span.has_values(partials, first + i)) values[i] = span.values_of(partials, first + i);
   }
 
   Sum sum{own};
@@ -108,18 +129,14 @@ FOVEAL_DEVICE void store_columns(uint8_t* target, float4 values, int count) {
 }
 
 FOVEAL_DEVICE void finish(const core::AttentionProblem& problem, const Span& span, Sum sum) {
-  const core::Request request = problem.request(span.item.request);
-  const core::QueryRow row = problem.query_row(request, span.item.kv_head, span.item.rows.begin + span.row);
-  if (row.query >= request.queries) return;
-  const core::RowResult result = problem.finish(sum.state, request.index, span.item.kv_head, row.head);
-  if (span.column == 0) problem.store_statistics(row, result);
+  const core::RowResult result = span.ending.finish(sum.state);
   sum.scale(result.factor);
-  uint8_t* const target = problem.out.row(row.token, row.head) + 2 * span.column;
   if (problem.out.type == DType::kBFloat16) {
-    store_columns<DType::kBFloat16>(target, sum.values, problem.value_dim - span.column);
+    store_columns<DType::kBFloat16>(span.target, sum.values, problem.value_dim - span.column);
   } else {
-    store_columns<DType::kFloat16>(target, sum.values, problem.value_dim - span.column);
+    store_columns<DType::kFloat16>(span.target, sum.values, problem.value_dim - span.column);
   }
+  if (span.column == 0) problem.store_statistics(span.row, result);
 }
 
 /// How the spans of all split tiles are numbered.
@@ -131,9 +148,10 @@ struct SpanGrid {
     return int64_t{items} * rows_per_item.value() * per_row.value();
   }
 
-  FOVEAL_DEVICE Span at(const core::PlanView& plan, int index) const {
+  FOVEAL_DEVICE Span at(const core::AttentionProblem& problem, const core::PlanView& plan,
+                        const core::Partials& partials, int index) const {
     const int row = per_row.quotient(index);
-    return {plan.merges[rows_per_item.quotient(row)], rows_per_item.remainder(row),
+    return {problem, partials, plan.merges[rows_per_item.quotient(row)], rows_per_item.remainder(row),
             per_row.remainder(index) * kSpanColumns + 4 * lane_index()};
   }
 };
@@ -179,12 +197,13 @@ FOVEAL_DEVICE void merge_as_block(const core::AttentionProblem& problem, const c
 __global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerProcessor) void merge_partials_kernel(
     const __grid_constant__ core::AttentionProblem problem, const core::PlanView plan,
     const core::Partials partials, const SpanGrid grid) {
-  // The attention kernel has waited for the plan, so the plan may be read while that kernel still runs.
+  // The attention kernel has waited for the plan and the inputs, so they may be read while that kernel still
+  // runs.
   const auto spans = static_cast<unsigned>(grid.count(min(*plan.merge_count, plan.merge_capacity)));
   // Neighbouring spans are equally long, so they go to different blocks.
   const auto span_of = [&](unsigned first, int warp) {
     const unsigned index = first + warp * gridDim.x;
-    return index < spans ? grid.at(plan, static_cast<int>(index)) : Span{};
+    return index < spans ? grid.at(problem, plan, partials, static_cast<int>(index)) : Span{};
   };
   const bool is_one_each = spans <= gridDim.x;
   const int own_warp = is_one_each ? 0 : warp_index();
@@ -192,13 +211,13 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerProcessor) void merge_
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (is_one_each) {
-    if (span.exists()) merge_as_block(problem, partials, span);
+    if (span.pieces > 0) merge_as_block(problem, partials, span);
     return;
   }
 
   __shared__ bool is_shared[kWarps];
   for (unsigned first = blockIdx.x; first < spans; first += kWarps * gridDim.x) {
-    const int groups = span.exists() ? span.groups() : 0;
+    const int groups = span.groups();
     const int busy_warps = __syncthreads_count(groups > 1) / kWarpSize;
     const bool shares = groups > 2 * max(busy_warps, 1);
     if (lane_index() == 0) is_shared[own_warp] = shares;

@@ -38,6 +38,13 @@ FOVEAL_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
+/// Rounded to nearest even. Ampere has no plain product, and adding -0 changes none.
+FOVEAL_DEVICE uint32_t multiply_bf16(uint32_t first_pair, uint32_t second_pair) {
+  uint32_t pair;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first_pair), "r"(second_pair), "r"(0x80008000U));
+  return pair;
+}
+
 /// Pair `kPair` of four e4m3 codes, each widened to 16 bits with its sign.
 template <int kPair>
 FOVEAL_DEVICE uint32_t widen_codes(uint32_t codes) {

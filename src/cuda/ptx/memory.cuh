@@ -44,6 +44,36 @@ FOVEAL_DEVICE void load_global_if(bool wanted, int32_t& value, const void* addre
                : "l"(address), "r"(uint32_t{wanted}));
 }
 
+FOVEAL_DEVICE void load_global_if(bool wanted, int32_t& low, int32_t& high, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
+               : "+r"(low), "+r"(high)
+               : "l"(address), "r"(uint32_t{wanted}));
+}
+
+/// The same global address. Accesses at fixed offsets from it then share its registers, where the compiler
+/// would work each one out from its parts.
+template <class T>
+FOVEAL_DEVICE T* opaque(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+/// 8 bytes, or a multiple of 16. The load stays where it is written, however far off the first use is.
+template <int kWords>
+FOVEAL_DEVICE void load_global(uint32_t (&words)[kWords], const uint8_t* address) {
+  if constexpr (kWords == 2) {
+    asm volatile("ld.global.v2.b32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(words[i]), "=r"(words[i + 1]), "=r"(words[i + 2]), "=r"(words[i + 3])
+                   : "l"(address + 4 * i));
+    }
+  }
+}
+
 template <class T>
 FOVEAL_DEVICE T load_shared(SharedAddress address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));

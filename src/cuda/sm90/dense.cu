@@ -5,6 +5,7 @@
 namespace foveal::cuda::sm90 {
 namespace {
 
+using dense::Stages;
 using dense::TileShape;
 using Launch = void (*)(const core::AttentionProblem&, const core::PlanView&, const core::Partials&,
                         const core::Target&);
@@ -35,10 +36,13 @@ constexpr Variants variants() {
 // Key and value width, consumers, keys in a block, stages and query panels in registers.
 // General scores need more registers, so their blocks are shorter.
 constexpr Variants kVariants[] = {
-    variants<TileShape<64, 64, 3, 96, 4, 1>, TileShape<64, 64, 3, 64, 4, 1>>(),
-    variants<TileShape<128, 128, 2, 128, 3, 2>, TileShape<128, 128, 2, 64, 4, 2>>(),
-    variants<TileShape<192, 128, 2, 128, 2, 2>, TileShape<192, 128, 2, 64, 4, 3>>(),
-    variants<TileShape<256, 256, 2, 80, 2, 1>, TileShape<256, 256, 2, 48, 3, 1>>(),
+    variants<TileShape<64, 64, 3, 96, Stages{2, 4, 4}, 1>, TileShape<64, 64, 3, 64, Stages{2, 4, 4}, 1>>(),
+    variants<TileShape<128, 128, 2, 128, Stages{2, 2, 3}, 2>,
+             TileShape<128, 128, 2, 64, Stages{2, 4, 4}, 2>>(),
+    variants<TileShape<192, 128, 2, 128, Stages{1, 2, 2}, 2>,
+             TileShape<192, 128, 2, 64, Stages{1, 4, 4}, 3>>(),
+    variants<TileShape<256, 256, 2, 80, Stages{1, 2, 2}, 1>,
+             TileShape<256, 256, 2, 48, Stages{1, 3, 3}, 1>>(),
 };
 
 const Variants* smallest_fit(const core::AttentionProblem& problem) {

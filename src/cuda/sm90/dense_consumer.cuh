@@ -20,24 +20,24 @@ class Consumer {
   FOVEAL_DEVICE void run() {
     if (index_ == Shape::kConsumers - 1) pass_turn();
     bool pending = false;  // Whether the previous job's last weights await their values.
-    for (JobPosition position;; position.advance()) {
-      const Job& job = shared_.wait_for_job(position);
+    for (;; job_.advance()) {
+      const Job& job = shared_.wait_for_job(job_);
       const int blocks = warp_uniform(job.blocks);
       const bool active = blocks > 0 && warp_uniform(job.tile.rows.size()) > index_ * kConsumerRows;
       const core::SoftmaxState previous = softmax_.state();
       if (active) {
-        open(job, position);
+        open(job);
         step<Shape::kBlock, true>(job, pending, false);
       } else if (pending) {
         drain();
       }
-      if (pending) finish(position + -1, previous);
+      if (pending) finish(job_ + -1, previous);
       if (blocks == 0) return;
 
       if (active) {
         continue_job(job, blocks);
       } else {
-        sit_out(position, blocks);
+        sit_out(blocks);
       }
       pending = active;
     }
@@ -45,7 +45,9 @@ class Consumer {
 
  private:
   using JobPosition = typename Shared<Shape>::JobPosition;
-  using BlockPosition = typename Shared<Shape>::BlockPosition;
+  using QueryPosition = typename Shared<Shape>::QueryPosition;
+  using KeyPosition = typename Shared<Shape>::KeyPosition;
+  using ValuePosition = typename Shared<Shape>::ValuePosition;
   static constexpr int kKeySteps = Shape::kKeyWidth / 16;
   static constexpr int kRegisterSteps = Shape::kRegisterPanels * tile::kPanelColumns / 16;
   static constexpr int kValueSteps = Shape::kBlock / 16;
@@ -63,20 +65,25 @@ class Consumer {
     return tile.rows.begin + index_ * kConsumerRows + warp_row();
   }
 
+  FOVEAL_DEVICE QueryPosition query_position() const { return {job_.count}; }
+  FOVEAL_DEVICE ValuePosition value_position() const { return {block_.count}; }
+
   FOVEAL_DEVICE tile::Swizzled<kConsumerRows> query_matrix() const {
-    return shared_.queries[index_].matrix();
+    return shared_.queries[query_position().stage()][index_].matrix();
   }
-  FOVEAL_DEVICE void wait_for_queries(JobPosition position) const {
-    shared_.query_barriers[index_].ready.wait({position.count}, "queries ready");
+  FOVEAL_DEVICE void wait_for_queries() const {
+    shared_.query_barriers[index_].ready.wait(query_position(), "queries ready");
   }
-  FOVEAL_DEVICE void release_queries() const { shared_.query_barriers[index_].free[{}].arrive_as_warp(); }
+  FOVEAL_DEVICE void release_queries() const {
+    shared_.query_barriers[index_].free[query_position()].arrive_as_warp();
+  }
 
   /// General scores are scaled as they are modified.
   static FOVEAL_DEVICE float scale_of(const Job& job) { return kPlain ? job.scale : 1; }
 
-  FOVEAL_DEVICE void open(const Job& job, JobPosition position) {
+  FOVEAL_DEVICE void open(const Job& job) {
     scale_ = scale_of(job);
-    wait_for_queries(position);
+    wait_for_queries();
 #pragma unroll
     for (int i = 0; i < kRegisterSteps; ++i)
       ptx::load_matrices(queries_[i], query_matrix().fragment(warp_row(), i));
@@ -95,10 +102,10 @@ class Consumer {
   /// Scores a block's first `kKeys`. If nothing is `pending`, the sums become garbage.
   template <int kKeys, bool kOpensJob>
   FOVEAL_DEVICE void step(const Job& job, bool pending, bool is_last_use_of_queries) {
-    const BlockPosition previous = block_ + -1;
+    const ValuePosition previous = value_position() + -1;
     shared_.key_barriers.ready.wait(block_, "keys ready");
-    const BlockNote<Shape::kBlock>& note = shared_.notes[block_.stage()];
-    const Masking masking = note.masking;
+    const BlockNote& note = shared_.note(block_.count);
+    const bool is_masked = note.is_masked != 0;
     float scores[kKeys / 2];
     wait_for_turn();
     issue_scores(scores);
@@ -110,7 +117,7 @@ class Consumer {
     if (Shape::kReadsSharedQueries && is_last_use_of_queries) release_queries();
     const int first_key = kPlain ? 0 : note.first_key;
     if constexpr (!kPlain) tile::modify_scores(scores, problem_, job.tile, first_row(job.tile), first_key);
-    if (masking != Masking::kNone) mask(scores, job.tile, note);
+    if (is_masked) mask(scores, job, note);
     shared_.key_barriers.free[block_].arrive_as_warp();
     float rescale[2];
     bool outgrown = false;
@@ -123,7 +130,7 @@ class Consumer {
     ptx::pin(scores);
 
     // For the next step. Here, its loop also keeps ptxas from moving the wait below above the softmax.
-    shared_.value_barriers.ready.wait(block_, "values ready");
+    shared_.value_barriers.ready.wait(value_position(), "values ready");
     ptx::wgmma_wait<0>();
     ptx::pin(sums_);
     if (pending) shared_.value_barriers.free[previous].arrive_as_warp();
@@ -149,7 +156,7 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  FOVEAL_DEVICE void issue_values(BlockPosition position) {
+  FOVEAL_DEVICE void issue_values(ValuePosition position) {
     const tile::Swizzled<Shape::kBlock> values = shared_.values[position.stage()].matrix();
 #pragma unroll
     for (int i = 0; i < kValueSteps; ++i) {
@@ -160,18 +167,13 @@ class Consumer {
   }
 
   template <int kCount>
-  FOVEAL_DEVICE void mask(float (&scores)[kCount], const core::Tile& tile,
-                          const BlockNote<Shape::kBlock>& note) {
+  FOVEAL_DEVICE void mask(float (&scores)[kCount], const Job& job, const BlockNote& note) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row(tile) + tile::fragment_row(half);
-      tile::mask_row(scores, half, note.first_key, tile::visible_keys(problem_, tile, row));
-    }
-    if (note.masking != Masking::kHoles) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const uint32_t present = note.present[i / 16] >> tile::fragment_column(0);
-      if ((present >> (i / 4 % 4 * 8 + i % 2) & 1) == 0) scores[i] = -core::kInfinity;
+      const int later =
+          problem_.group.quotient(first_row(job.tile) + tile::fragment_row(half)) - job.first_query;
+      const uint32_t visible = tile::columns_in({note.window.begin + later, note.window.end + later});
+      tile::mask_row(scores, half, visible & note.present[lane_index() % 4]);
     }
   }
 
@@ -189,7 +191,7 @@ class Consumer {
 
   /// The last product of a job after which this warpgroup has nothing to score.
   FOVEAL_DEVICE void drain() {
-    const BlockPosition previous = block_ + -1;
+    const ValuePosition previous = value_position() + -1;
     ptx::pin(sums_);
     ptx::wgmma_fence();
     issue_values(previous);
@@ -214,18 +216,18 @@ class Consumer {
   }
 
   /// A job whose rows end before this warpgroup's: it only keeps the others moving.
-  FOVEAL_DEVICE void sit_out(JobPosition position, int blocks) {
-    wait_for_queries(position);
+  FOVEAL_DEVICE void sit_out(int blocks) {
+    wait_for_queries();
     release_queries();
-    shared_.job_barriers.free[position].arrive_as_warp();
+    shared_.job_barriers.free[job_].arrive_as_warp();
 #pragma unroll 1
     for (int left = blocks; left > 0; --left, block_.advance()) {
       wait_for_turn();
       pass_turn();
       shared_.key_barriers.ready.wait(block_, "keys ready");
       shared_.key_barriers.free[block_].arrive_as_warp();
-      shared_.value_barriers.ready.wait(block_, "values ready");
-      shared_.value_barriers.free[block_].arrive_as_warp();
+      shared_.value_barriers.ready.wait(value_position(), "values ready");
+      shared_.value_barriers.free[value_position()].arrive_as_warp();
     }
   }
 
@@ -234,7 +236,8 @@ class Consumer {
   Shared<Shape>& shared_;
   const int index_;
 
-  BlockPosition block_;  ///< The next one to score.
+  JobPosition job_;
+  KeyPosition block_;  ///< The next one to score.
   bool accumulate_ = false;
   float scale_ = 1;
   tile::RowSoftmax softmax_;

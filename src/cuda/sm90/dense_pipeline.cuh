@@ -13,13 +13,22 @@ namespace foveal::cuda::sm90::dense {
 inline constexpr int kConsumerRows = 64;
 inline constexpr int kConsumerWarps = kWarpgroupSize / kWarpSize;
 
-template <int kKeyColumns, int kValueColumns, int kWarpgroups, int kKeys, int kRingStages, int kPanels>
+/// The depths of the rings.
+struct Stages {
+  int queries;
+  int keys;
+  int values;
+};
+
+template <int kKeyColumns, int kValueColumns, int kWarpgroups, int kKeys, Stages kRings, int kPanels>
 struct TileShape {
   static constexpr int kKeyWidth = kKeyColumns;
   static constexpr int kValueWidth = kValueColumns;
   static constexpr int kConsumers = kWarpgroups;
-  static constexpr int kBlock = kKeys;         ///< Keys in one step.
-  static constexpr int kStages = kRingStages;  ///< Of the keys' ring, and of the values'.
+  static constexpr int kBlock = kKeys;  ///< Keys in one step.
+  static constexpr int kQueryStages = kRings.queries;
+  static constexpr int kKeyStages = kRings.keys;
+  static constexpr int kValueStages = kRings.values;
   /// Of the queries; wgmma reads the others from shared memory.
   static constexpr int kRegisterPanels = kPanels;
   static constexpr bool kReadsSharedQueries = kRegisterPanels * tile::kPanelColumns < kKeyWidth;
@@ -43,24 +52,19 @@ struct Job {
   core::Tile tile;
   core::Range unmasked;  ///< The keys that every row sees.
   core::Range readable;  ///< The keys that some query of the request sees: their values are numbers.
+  int first_query;
   int first_key;
   int blocks;           ///< 0 ends the list.
   int short_consumers;  ///< So many warpgroups see no more than `kShortBlock` keys of the last block.
   float scale;
 };
 
-enum class Masking : int {
-  kNone,
-  kEdges,
-  kHoles,  ///< Some page numbers are out of range, too.
-};
-
 /// What the loader of a block's keys has found out about it.
-template <int kBlock>
-struct BlockNote {
-  Masking masking;
+struct alignas(16) BlockNote {
   int first_key;
-  uint32_t present[core::ceil_div(kBlock, kWarpSize)];  ///< A bit for each key, if there are holes.
+  int is_masked;
+  core::Range window;   ///< Of the tile's first query, in columns. The next query's lies one further.
+  uint32_t present[4];  ///< For each lane of a quad, a bit for each of its columns that is a key of the tile.
 };
 
 template <int kRows, int kWidth>
@@ -87,25 +91,29 @@ struct Shared {
   static constexpr int kJobSlots = 4;
   static constexpr int kLoaderWarps = 3;
   using JobPosition = tile::RingPosition<kJobSlots>;
-  using BlockPosition = tile::RingPosition<Shape::kStages>;
+  using QueryPosition = tile::RingPosition<Shape::kQueryStages>;
+  using KeyPosition = tile::RingPosition<Shape::kKeyStages>;
+  using ValuePosition = tile::RingPosition<Shape::kValueStages>;
 
-  Buffer<kConsumerRows, Shape::kKeyWidth> queries[Shape::kConsumers];
-  Buffer<Shape::kBlock, Shape::kKeyWidth> keys[Shape::kStages];
-  Buffer<Shape::kBlock, Shape::kValueWidth> values[Shape::kStages];
+  Buffer<kConsumerRows, Shape::kKeyWidth> queries[Shape::kQueryStages][Shape::kConsumers];
+  Buffer<Shape::kBlock, Shape::kKeyWidth> keys[Shape::kKeyStages];
+  Buffer<Shape::kBlock, Shape::kValueWidth> values[Shape::kValueStages];
   Job jobs[kJobSlots];
-  BlockNote<Shape::kBlock> notes[Shape::kStages];
+  BlockNote notes[2 * Shape::kKeyStages];  ///< One is written before its buffer is free.
   RingBarriers<kJobSlots> job_barriers;
-  RingBarriers<1> query_barriers[Shape::kConsumers];
-  RingBarriers<Shape::kStages> key_barriers;
-  RingBarriers<Shape::kStages> value_barriers;
+  RingBarriers<Shape::kQueryStages> query_barriers[Shape::kConsumers];
+  RingBarriers<Shape::kKeyStages> key_barriers;
+  RingBarriers<Shape::kValueStages> value_barriers;
 
   FOVEAL_DEVICE void init_barriers() {
     constexpr int kWarps = Shape::kConsumers * kConsumerWarps;
     job_barriers.init(kWarps + kLoaderWarps);
-    for (RingBarriers<1>& barriers : query_barriers) barriers.init(kConsumerWarps);
+    for (auto& barriers : query_barriers) barriers.init(kConsumerWarps);
     key_barriers.init(kWarps);
     value_barriers.init(kWarps);
   }
+
+  FOVEAL_DEVICE BlockNote& note(uint32_t block) { return notes[block % (2 * Shape::kKeyStages)]; }
 
   FOVEAL_DEVICE const Job& wait_for_job(JobPosition position) {
     job_barriers.ready.wait(position, "job ready");

@@ -4,7 +4,9 @@
 
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/dense_pipeline.cuh"
+#include "cuda/sm90/plan_prefetch.cuh"
 #include "cuda/tile/row_loader.cuh"
+#include "cuda/tile/row_softmax.cuh"
 
 namespace foveal::cuda::sm90::dense {
 
@@ -62,15 +64,17 @@ class Producer {
 
   FOVEAL_DEVICE void run() const {
     const int warp = warp_index() % kConsumerWarps;
-    if (warp == 0) {
-      ItemOrder order(arguments_.plan);
-      if (lane_index() == 0) post_jobs(order);
-    } else if (warp == 1) {
-      load_queries();
+    // ptxas lays the branches out last to first, and code past a kernel's first 64 KB starts cold.
+    if (warp == 3) {
+      load_blocks<false>(problem_.v, arguments_.value_map, shared_.values, shared_.value_barriers);
     } else if (warp == 2) {
       load_blocks<true>(problem_.k, arguments_.key_map, shared_.keys, shared_.key_barriers);
+    } else if (warp == 1) {
+      load_queries();
     } else {
-      load_blocks<false>(problem_.v, arguments_.value_map, shared_.values, shared_.value_barriers);
+      prefetch_items(arguments_.plan);
+      ItemOrder order(arguments_.plan);
+      if (lane_index() == 0) post_jobs(order);
     }
   }
 
@@ -81,6 +85,7 @@ class Producer {
   using JobPosition = typename Shared<Shape>::JobPosition;
 
   FOVEAL_DEVICE void post_jobs(ItemOrder& order) const {
+    __builtin_assume(!problem_.is_sparse);
     JobPosition position;
     const auto free_slot = [&]() -> Job& {
       shared_.job_barriers.free.wait_for_last_lap(position, "job free");
@@ -104,6 +109,7 @@ class Producer {
     const core::Visibility& visibility = problem_.visibility;
     job.unmasked = visibility.keys_of_all(tile.request, problem_.queries_of(tile.rows)).intersect(tile.keys);
     job.readable = visibility.keys_of_any(tile.request, {0, tile.request.queries});
+    job.first_query = problem_.group.quotient(tile.rows.begin);
     job.first_key = tile.keys.begin & -arguments_.key_alignment;
     job.blocks = core::greater(core::ceil_div(tile.keys.end - job.first_key, kBlock), 1);
     job.short_consumers = 0;
@@ -156,19 +162,20 @@ class Producer {
 
   FOVEAL_DEVICE void load_queries() const {
     shared_.for_each_job([&](const Job& job, JobPosition position) {
-      // Such a buffer is free only one step before it is needed again.
-      if constexpr (Shape::kReadsSharedQueries) prefetch_queries(job.tile);
-      const tile::RingPosition<1> lap{position.count};
+      // A single buffer may be free only one step before it is needed again.
+      if constexpr (Shape::kQueryStages == 1) prefetch_queries(job.tile);
+      const typename Shared<Shape>::QueryPosition lap{position.count};
       const int rows = warp_uniform(job.tile.rows.size());
 #pragma unroll 1
       for (int consumer = 0; consumer < Shape::kConsumers; ++consumer) {
-        RingBarriers<1>& barriers = shared_.query_barriers[consumer];
+        auto& barriers = shared_.query_barriers[consumer];
         barriers.free.wait_for_last_lap(lap, "queries free");
         const int first_row = consumer * kConsumerRows;
 #pragma unroll 1
         for (int row = 0; row < kConsumerRows && first_row < rows; row += kWarpSize) {
           for_32_rows<Shape::kKeyWidth>(
-              shared_.queries[consumer].matrix(), row, query_source(job.tile, first_row + row + lane_index()),
+              shared_.queries[lap.stage()][consumer].matrix(), row,
+              query_source(job.tile, first_row + row + lane_index()),
               [&](auto loader, const uint8_t* source) { loader.copy(source, problem_.key_dim); });
         }
         arrive_after_copies(barriers.ready[lap]);
@@ -180,11 +187,11 @@ class Producer {
     return keys.begin <= first_key && first_key <= keys.end - kBlock;
   }
 
-  template <bool kKeys, int kWidth>
+  template <bool kKeys, int kWidth, int kStages>
   FOVEAL_DEVICE void load_blocks(const core::KvCache& cache, const CUtensorMap& map,
-                                 const Buffer<kBlock, kWidth> (&buffers)[Shape::kStages],
-                                 RingBarriers<Shape::kStages>& barriers) const {
-    typename Shared<Shape>::BlockPosition position;
+                                 const Buffer<kBlock, kWidth> (&buffers)[kStages],
+                                 RingBarriers<kStages>& barriers) const {
+    tile::RingPosition<kStages> position;
     shared_.for_each_job([&](const Job& job, JobPosition) {
       const int blocks = warp_uniform(job.blocks);
 #pragma unroll 1
@@ -192,13 +199,10 @@ class Producer {
         const int first_key = job.first_key + block * kBlock;
         const core::Place box = find_box(cache, job, first_key);
         const bool has_boxes = __all_sync(kAllLanes, box.exists());
+        BlockNote* const note = kKeys ? &shared_.note(position.count) : nullptr;
+        if constexpr (kKeys) write_note(*note, job, first_key);
         barriers.free.wait_for_last_lap(position, kKeys ? "keys free" : "values free");
 
-        BlockNote<kBlock>* const note = kKeys ? &shared_.notes[position.stage()] : nullptr;
-        if (kKeys && lane_index() == 0) {
-          note->masking = holds_block(job.unmasked, first_key) ? Masking::kNone : Masking::kEdges;
-          note->first_key = first_key;
-        }
         const tile::Swizzled<kBlock> matrix = buffers[position.stage()].matrix();
         if (has_boxes) {
           copy_boxes<kWidth>(matrix, map, box, job.tile, barriers.ready[position]);
@@ -207,6 +211,28 @@ class Producer {
         }
       }
     });
+  }
+
+  FOVEAL_DEVICE void write_note(BlockNote& note, const Job& job, int first_key) const {
+    const core::Tile& tile = job.tile;
+    const core::Range window =
+        problem_.visibility.window_of(tile.request, job.first_query, first_key, kBlock + Shape::kRows);
+    const uint32_t present = tile::columns_in({tile.keys.begin - first_key, tile.keys.end - first_key});
+    const bool is_masked = !holds_block(job.unmasked, first_key);
+    if (lane_index() >= 4) return;
+    note.first_key = first_key;
+    note.is_masked = is_masked;
+    note.window = window;
+    note.present[lane_index()] = present;
+  }
+
+  /// `holes` has a bit for each of the 32 keys from `first` on whose page number is out of range.
+  static FOVEAL_DEVICE void note_holes(BlockNote& note, int first, uint32_t holes) {
+    if (holes == 0 || lane_index() >= 4) return;
+    constexpr uint32_t kGatherPairs = 0x01041040;  // Moves two bits from each byte to the highest.
+    const uint32_t own = (holes >> tile::fragment_column(0) & 0x03030303) * kGatherPairs >> 24;
+    note.present[lane_index()] &= ~(own << first / 4);
+    note.is_masked = true;
   }
 
   /// Where this lane's box of the block starts. Nowhere if the copy engine could bring what is not a number.
@@ -240,7 +266,7 @@ class Producer {
   /// Any layout, with zeros outside the tile's keys.
   template <int kWidth>
   FOVEAL_DEVICE void copy_rows(tile::Swizzled<kBlock> matrix, const core::KvCache& cache,
-                               const core::Tile& tile, int first_key, BlockNote<kBlock>* note,
+                               const core::Tile& tile, int first_key, BlockNote* note,
                                tile::Barrier& ready) const {
     constexpr auto kE4m3 = tile::Encoding::kE4m3;
     const auto is_wanted = [&](int row) {
@@ -258,11 +284,7 @@ class Producer {
       const core::Place place =
           wanted ? problem_.batch.place(cache, tile.request, first_key + row, entry) : core::Place{};
       entry = fetch(row + kWarpSize);
-      if (note != nullptr) {
-        const uint32_t holes = __ballot_sync(kAllLanes, wanted && !place.exists());
-        if (lane_index() == 0) note->present[first / kWarpSize] = ~holes;
-        if (lane_index() == 0 && holes != 0) note->masking = Masking::kHoles;
-      }
+      if (note != nullptr) note_holes(*note, first, __ballot_sync(kAllLanes, wanted && !place.exists()));
       const uint8_t* const own = place.exists() ? cache.row(place, tile.kv_head) : nullptr;
       if (cache.is_e4m3()) {
         for_32_rows<kWidth>(matrix, first, own, [&](auto loader, const uint8_t* source) {

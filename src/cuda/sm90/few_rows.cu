@@ -47,11 +47,11 @@ __global__ __launch_bounds__(kBlockThreads,
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();
     Scorer<S> scorer(problem, partials);
-    shared.tiles.template for_each_round<false>(problem, plan, [&] { scorer.run(); });
+    shared.tiles.template for_each_round<false>(problem, gathers, plan, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kLoaderRegisters>();
     Loader<S> loader(problem, gathers, quantised);
-    shared.tiles.template for_each_round<true>(problem, plan, [&] { loader.run(); });
+    shared.tiles.template for_each_round<true>(problem, gathers, plan, [&] { loader.run(); });
   }
 }
 
@@ -102,17 +102,29 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
 }
 
 template <class S>
-void run_shape(const core::AttentionProblem& problem, const core::PlanView& plan,
+void run_shape(const core::AttentionProblem& problem, const Gathers& gathers, const core::PlanView& plan,
                const core::Partials& partials, const core::Target& target) {
   static_assert(S::kStages >= 2 && sizeof(Shared<S>) <= kSharedLimit);
-  const Gathers gathers(problem);
   launch<few_rows_kernel<S>>({static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<S>)}, target,
-                             problem, plan, partials, gathers, gathers.is_quantised());
+                             problem, plan, partials, gathers,
+                             gathers.repertoire() != tile::Repertoire::k16Bit);
+}
+
+/// Only the latent kernels are long enough to need a shorter one for the usual calls.
+template <DType kType, int kRows, Sizes kSizes>
+void run_sizes(const core::AttentionProblem& problem, const core::PlanView& plan,
+               const core::Partials& partials, const core::Target& target) {
+  const Gathers gathers(problem);
+  const bool is_usual = gathers.repertoire() != tile::Repertoire::kAll && problem.has_plain_scores() &&
+                        problem.value_dim == kSizes.value_dim;
+  const auto runner = is_usual ? run_shape<Shape<kType, kRows, kSizes, kSizes.is_latent>>
+                               : run_shape<Shape<kType, kRows, kSizes, false>>;
+  runner(problem, gathers, plan, partials, target);
 }
 
 template <DType kType, int kRows, size_t... kIndices>
 auto runner_of(int sizes, std::index_sequence<kIndices...> /*unused*/) {
-  return std::array{run_shape<Shape<kType, kRows, kAllSizes[kIndices]>>...}[sizes];
+  return std::array{run_sizes<kType, kRows, kAllSizes[kIndices]>...}[sizes];
 }
 
 template <DType kType>

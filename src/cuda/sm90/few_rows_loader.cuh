@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/few_rows_pipeline.cuh"
+#include "cuda/tile/held_row.cuh"
 
 namespace foveal::cuda::sm90::few_rows {
 
@@ -15,26 +16,13 @@ class Loader {
   FOVEAL_DEVICE void run() {
     tile_count_ = warp_uniform(shared().tiles.size());
     tile_ = 0;
-    key_ = shared().tiles[0].keys.begin;
+    key_ = warp_uniform(shared().tiles[0].keys.begin);
     if (position_.count % 2 != turn_) step();
     fetch_entry();
-    int unexpanded = 0;
-    Position oldest = position_;
-    while (tile_ < tile_count_) {
-      load();
-      step();
-      step();
-      fetch_entry();
-      if (quantised_ && ++unexpanded > kLag) {
-        ptx::wait_for_copies<kLag>();
-        expand(oldest, kLag);
-        oldest.advance(2);
-        --unexpanded;
-      }
-    }
-    if constexpr (kLag > 0) {
+    while (tile_ < tile_count_) load();
+    if constexpr (!kHoldsRows) {
       ptx::wait_for_copies();
-      for (; unexpanded > 0; --unexpanded, oldest.advance(2)) expand(oldest, unexpanded - 1);
+      while (unexpanded_ > 0) expand_oldest();
     }
   }
 
@@ -43,6 +31,20 @@ class Loader {
 
   /// How many later blocks a loader starts copying before it expands one.
   static constexpr int kLag = (S::kStages - 1) / 2;
+
+  /// Latent rows leave room for two buffers only, so quantised ones wait for theirs in registers.
+  /// Other rows can only be e4m3, and expand in place.
+  static constexpr bool kHoldsRows = S::kIsLatent;
+  static constexpr auto kE4m3 = tile::Encoding::kE4m3;
+
+  static constexpr int kQueryShare = S::kRows / 4;  ///< Of each warp.
+
+  struct Block {
+    Position position;
+    int tile;
+    bool is_first;      ///< Of its tile.
+    RowSource queries;  ///< If so.
+  };
 
   static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
   /// Past the block for a lane that finds none.
@@ -56,10 +58,11 @@ class Loader {
   template <int kWidth, int kWarpShare, int kUnroll, int kMatrixRows, class Visitor>
   static FOVEAL_DEVICE void for_each_row(tile::Swizzled<kMatrixRows> matrix, const Visitor& visit) {
     using RowLoader = tile::RowLoader<S::kType, kMatrixRows, kWidth>;
+    const unsigned thread = S::kIsLatent ? fresh_thread_index() : threadIdx.x;
 #pragma unroll kUnroll
     for (int first = 0; first < kWarpShare; first += kWarpSize / RowLoader::kLanesPerRow) {
-      const int row = first + lane_index() / RowLoader::kLanesPerRow;
-      visit(RowLoader(matrix, kWarpShare * warp_in_group() + row), row);
+      const int row = first + thread % kWarpSize / RowLoader::kLanesPerRow;
+      visit(RowLoader(matrix, thread % kWarpgroupSize / kWarpSize * kWarpShare + row, thread), row);
     }
   }
 
@@ -68,87 +71,143 @@ class Loader {
     const core::Tile& tile = shared().tiles[tile_];
     key_ = warp_uniform(own_block().keys().end);
     position_.advance();
-    if (key_ == warp_uniform(tile.keys.end) && ++tile_ < tile_count_) key_ = shared().tiles[tile_].keys.begin;
+    if (key_ == warp_uniform(tile.keys.end) && ++tile_ < tile_count_)
+      key_ = warp_uniform(shared().tiles[tile_].keys.begin);
   }
 
   FOVEAL_DEVICE void fetch_entry() {
     if (tile_ < tile_count_) entry_ = own_block().fetch_entry(problem_, own_row());
   }
 
-  template <int kWidth>
-  static FOVEAL_DEVICE void copy(const RowSource& source, tile::Swizzled<kKeys> matrix,
-                                 tile::Encoding encoding, int columns) {
-    if (encoding == tile::Encoding::k16Bit) {
-      for_each_row<kWidth, tile::kWarpRows, 8>(
-          matrix, [&](auto loader, int lane) { source.copy(loader, lane, columns); });
-      return;
-    }
-    tile::visit_quantised<kWidth>(encoding, [&]<tile::Encoding kEncoding>() {
-      for_each_row<kWidth, tile::kWarpRows, 4>(
-          matrix, [&](auto loader, int lane) { source.copy_quantised<kEncoding>(loader, lane, columns); });
-    });
+  /// To this loader's next block.
+  FOVEAL_DEVICE void move_on() {
+    step();
+    step();
+    fetch_entry();
   }
 
   template <int kWidth>
-  static FOVEAL_DEVICE void expand(tile::Swizzled<kKeys> matrix, tile::Encoding encoding) {
-    tile::visit_quantised<kWidth>(encoding, [&]<tile::Encoding kEncoding>() {
-      for_each_row<kWidth, tile::kWarpRows, 2>(
-          matrix, [&](auto loader, int) { loader.template expand<kEncoding>(); });
-    });
+  FOVEAL_DEVICE void copy(const RowSource& source, tile::Swizzled<kKeys> matrix, int columns) const {
+    if (kHoldsRows || !quantised_) {
+      for_each_row<kWidth, tile::kWarpRows, 8>(
+          matrix, [&](auto loader, int lane) { loader.copy(source.row_of(lane), columns); });
+    } else {
+      for_each_row<kWidth, tile::kWarpRows, 4>(matrix, [&](auto loader, int lane) {
+        loader.template copy_quantised<kE4m3>(source.row_of(lane), nullptr, columns);
+      });
+    }
+  }
+
+  template <int kWidth>
+  static FOVEAL_DEVICE void expand(tile::Swizzled<kKeys> matrix) {
+    for_each_row<kWidth, tile::kWarpRows, 2>(matrix,
+                                             [&](auto loader, int) { loader.template expand<kE4m3>(); });
   }
 
   FOVEAL_DEVICE void load() {
     const core::Tile& tile = shared().tiles[tile_];
     const Stretch stretch = own_block();
-    const core::Range block = stretch.keys();
-    const tile::Encoding encoding = stretch.encoding();
-    const int key_columns = S::kIsLatent ? S::kKeyDim : problem_.key_dim;
-    const bool on_edge = stretch.is_on_edge(block);
     const core::Place place = stretch.place(problem_, own_row(), entry_);
     const RowSource keys(stretch.cache(), place, tile.kv_head);
-    const unsigned present = __ballot_sync(kAllLanes, place.exists());
+    Block block{position_, tile_, key_ == warp_uniform(tile.keys.begin)};
+    if (block.is_first)
+      block.queries = query_source(problem_, tile, kQueryShare * warp_in_group() + lane_index());
+    write_header(tile, stretch, __ballot_sync(kAllLanes, place.exists()));
 
-    shared().keys_free.wait_for_last_lap(position_, "keys_free");
-    copy<S::kKeyDim>(keys, shared().keys(position_), encoding, key_columns);
-    if constexpr (!S::kIsLatent) {
-      copy<S::kValueDim>({problem_.v, place, tile.kv_head}, shared().values(position_), encoding,
-                         problem_.value_dim);
-    }
-    if (key_ == tile.keys.begin) {
-      constexpr int kShare = S::kRows / 4;
-      const RowSource queries = query_source(problem_, tile, kShare * warp_in_group() + lane_index());
-      for_each_row<S::kKeyDim, kShare, 1>(
-          shared().queries(tile_), [&](auto loader, int lane) { queries.copy(loader, lane, key_columns); });
-    }
-
-    Header& header = shared().headers[position_.stage()];
-    if (lane_index() == 0) {
-      reinterpret_cast<uint16_t*>(&header.present)[warp_in_group()] = present;
-      if (warp_in_group() == 0) {
-        header.first_key = block.begin;
-        header.is_last = block.end == tile.keys.end;
-        header.is_on_edge = on_edge;
+    if constexpr (kHoldsRows) {
+      const auto encoding = static_cast<tile::Encoding>(warp_uniform(static_cast<int>(stretch.encoding())));
+      move_on();
+      if (encoding == tile::Encoding::k16Bit) {
+        wait_for_buffer(block);
+        copy<S::kKeyDim>(keys, shared().keys(block.position), S::kKeyDim);
+        copy_queries(block);
+      } else {
+        tile::visit_quantised<S::kKeyDim, S::kRepertoire>(
+            encoding, [&]<tile::Encoding kEncoding>() { load_through_registers<kEncoding>(block, keys); });
       }
-    }
-    if (quantised_) {
-      ptx::commit_copies();
-      encodings_ = encodings_ << 8 | static_cast<uint32_t>(encoding);
+      quantised_ ? wait_and_publish(block.position) : publish_on_landing(block.position);
     } else {
-      shared().keys_ready[position_].arrive_after_copies();
-      shared().keys_ready[position_].arrive_as_warp();
+      wait_for_buffer(block);
+      copy<S::kKeyDim>(keys, shared().keys(position_), problem_.key_dim);
+      copy<S::kValueDim>({problem_.v, place, tile.kv_head}, shared().values(position_), problem_.value_dim);
+      copy_queries(block);
+      if (!quantised_) publish_on_landing(position_);
+      move_on();
+      if (quantised_) expand_with_lag(block.position);
     }
   }
 
-  /// `later` blocks have been loaded since this one.
-  FOVEAL_DEVICE void expand(Position position, int later) const {
-    __syncwarp();
-    const auto encoding = static_cast<tile::Encoding>(encodings_ >> 8 * later & 0xFF);
-    if (encoding != tile::Encoding::k16Bit) {
-      expand<S::kKeyDim>(shared().keys(position), encoding);
-      if constexpr (!S::kIsLatent) expand<S::kValueDim>(shared().values(position), encoding);
+  template <tile::Encoding kEncoding>
+  FOVEAL_DEVICE void load_through_registers(const Block& block, const RowSource& keys) const {
+    using HeldRow = tile::HeldRow<S::kType, S::kKeyDim, kEncoding>;
+    constexpr int kRowsAtOnce = kWarpSize / HeldRow::kLanesPerRow;
+    const int row = fresh_thread_index() % kWarpSize / HeldRow::kLanesPerRow;
+    HeldRow held[tile::kWarpRows / kRowsAtOnce];
+#pragma unroll
+    for (int first = 0; first < tile::kWarpRows; first += kRowsAtOnce) {
+      const uint8_t* const source = keys.row_of(first + row);
+      held[first / kRowsAtOnce].fetch(source, keys.scales_of<kEncoding>(source, first + row));
     }
+    wait_for_buffer(block);
+    copy_queries(block);
+    const tile::Swizzled<kKeys> own =
+        shared().keys(block.position).from_row(tile::kWarpRows * warp_in_group());
+#pragma unroll
+    for (int first = 0; first < tile::kWarpRows; first += kRowsAtOnce)
+      held[first / kRowsAtOnce].store(own.from_row(first), row);
+  }
+
+  static FOVEAL_DEVICE void wait_for_buffer(const Block& block) {
+    shared().keys_free.wait_for_last_lap(block.position, "keys_free");
+  }
+
+  FOVEAL_DEVICE void copy_queries(const Block& block) const {
+    if (!block.is_first) return;
+    for_each_row<S::kKeyDim, kQueryShare, 1>(shared().queries(block.tile), [&](auto loader, int lane) {
+      loader.copy(block.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
+    });
+  }
+
+  FOVEAL_DEVICE void write_header(const core::Tile& tile, const Stretch& stretch, unsigned present) const {
+    const core::Range keys = stretch.keys();
+    const Facts facts{keys.begin, keys.end == tile.keys.end, stretch.is_on_edge(keys)};
+    Header& header = shared().header(position_);
+    reinterpret_cast<uint16_t*>(&header.present)[warp_in_group()] = present;
+    if (warp_in_group() == 0) header.facts = facts;
+  }
+
+  static FOVEAL_DEVICE void publish(Position position) {
     ptx::fence_async_proxy();
     shared().keys_ready[position].arrive_as_warp();
+  }
+
+  /// Returns at once.
+  static FOVEAL_DEVICE void publish_on_landing(Position position) {
+    shared().keys_ready[position].arrive_after_copies();
+    shared().keys_ready[position].arrive_as_warp();
+  }
+
+  static FOVEAL_DEVICE void wait_and_publish(Position position) {
+    ptx::commit_copies();
+    ptx::wait_for_copies();
+    publish(position);
+  }
+
+  FOVEAL_DEVICE void expand_with_lag(Position newest) {
+    ptx::commit_copies();
+    if (unexpanded_++ == 0) oldest_ = newest;
+    if (unexpanded_ <= kLag) return;
+    ptx::wait_for_copies<kLag>();
+    expand_oldest();
+  }
+
+  FOVEAL_DEVICE void expand_oldest() {
+    __syncwarp();
+    expand<S::kKeyDim>(shared().keys(oldest_));
+    expand<S::kValueDim>(shared().values(oldest_));
+    publish(oldest_);
+    oldest_.advance(2);
+    --unexpanded_;
   }
 
   const core::AttentionProblem& problem_;
@@ -160,7 +219,8 @@ class Loader {
   int tile_ = 0;
   int key_ = 0;
   core::IndexEntry entry_;
-  uint32_t encodings_ = 0;  ///< Of the blocks loaded, a byte each, the latest lowest.
+  int unexpanded_ = 0;  ///< Blocks from `oldest_` on.
+  Position oldest_;
 };
 
 }  // namespace foveal::cuda::sm90::few_rows

@@ -16,25 +16,32 @@ struct Sizes {
   bool is_latent;
 };
 
-template <DType kElement, int kQueryRows, Sizes kSizes>
+/// A kernel for the usual calls has plain scores, values of the full width and the usual encodings.
+template <DType kElement, int kQueryRows, Sizes kSizes, bool kUsual>
 struct Shape {
   static constexpr DType kType = kElement;
   static constexpr int kRows = kQueryRows;
   static constexpr int kKeyDim = kSizes.key_dim;
   static constexpr int kValueDim = kSizes.value_dim;
   static constexpr bool kIsLatent = kSizes.is_latent;
+  static constexpr bool kIsUsual = kUsual;
+  static constexpr auto kRepertoire = kUsual ? tile::Repertoire::kUsual : tile::Repertoire::kAll;
 
   static constexpr int kBufferBytes = 2 * kKeys * (kKeyDim + (kIsLatent ? 0 : kValueDim));
   static constexpr int kQueryBytes = 2 * kRows * kKeyDim;
   static constexpr int kStages = core::lesser(8, (kSharedLimit - 11 * 1024) / (kBufferBytes + kQueryBytes));
 };
 
-/// What a buffer holds.
-struct alignas(16) Header {
-  uint64_t present;  ///< A bit for each row that is a key.
+struct alignas(8) Facts {
   int first_key;
   bool is_last;  ///< Of its tile's blocks.
   bool is_on_edge;
+};
+
+/// What a buffer holds.
+struct alignas(16) Header {
+  uint64_t present;  ///< A bit for each row that is a key.
+  Facts facts;
 };
 
 /// Where a row's result goes, and what it is multiplied by.
@@ -53,11 +60,12 @@ struct Shared {
   uint8_t weight_buffer[S::kRows * tile::kLineBytes];
   tile::ColumnExchange<S::kRows> exchange;
   RowTarget targets[S::kRows];
-  Header headers[S::kStages];
+  Header headers[2 * S::kStages];  ///< One is written before its buffer is free.
   tile::BarrierRing<S::kStages> keys_ready;
   tile::BarrierRing<S::kStages> keys_free;
   TileTable<42> tiles;
 
+  FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (2 * S::kStages)]; }
   FOVEAL_DEVICE tile::Swizzled<kKeys> keys(Position position) const {
     return {shared_address(buffers[position.stage()])};
   }

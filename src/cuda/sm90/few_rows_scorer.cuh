@@ -22,17 +22,17 @@ class Scorer {
       Sums sums = {};
       for (bool is_last = false; !is_last; position_.advance()) {
         shared().keys_ready.wait(position_, "keys_ready");
-        const Header header = shared().headers[position_.stage()];
+        const Header header = shared().header(position_);
         if (__any_sync(kAllLanes, header.present != 0)) {
           Scores scores;
           multiply_keys(scores, shared().queries(index));
           modify(scores, scale, tile, header);
           update(softmax, scores, sums);
-          if (problem_.dropout.enabled()) drop(scores, tile, header);
+          if (!S::kIsUsual && problem_.dropout.enabled()) drop(scores, tile, header);
           store_weights(scores);
           multiply_values(sums);
         }
-        is_last = __any_sync(kAllLanes, header.is_last);
+        is_last = __any_sync(kAllLanes, header.facts.is_last);
         shared().keys_free[position_].arrive_as_warp();
       }
       finish(tile, softmax, sums);
@@ -71,7 +71,7 @@ class Scorer {
 
   /// From dot products to masked base-2 scores.
   FOVEAL_DEVICE void modify(Scores& scores, float scale, const core::Tile& tile, const Header& header) const {
-    if (problem_.scores.is_plain() && !header.is_on_edge) {
+    if ((S::kIsUsual || problem_.scores.is_plain()) && !header.facts.is_on_edge) {
 #pragma unroll
       for (float& score : scores) score *= scale;
     } else {
@@ -85,9 +85,10 @@ class Scorer {
         float modified[2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const int key = header.first_key + own_row(half);
+          const int key = header.facts.first_key + own_row(half);
           const auto distance = static_cast<float>(tile.request.q_offset + query.query - key);
-          modified[half] = visible.contains(key) ? modifier(scores[2 * half], distance) : -core::kInfinity;
+          const float score = S::kIsUsual ? scores[2 * half] * scale : modifier(scores[2 * half], distance);
+          modified[half] = visible.contains(key) ? score : -core::kInfinity;
         }
         tile::rotate_columns(scores, modified);
       }
@@ -112,7 +113,7 @@ class Scorer {
       float kept[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int key = header.first_key + own_row(half);
+        const int key = header.facts.first_key + own_row(half);
         kept[half] =
             problem_.dropout.keeps(tile.request.index, query.head, query.query, key) ? weights[2 * half] : 0;
       }
@@ -178,14 +179,13 @@ class Scorer {
 #pragma unroll
     for (int own = 0; own < Softmax::kOwn; ++own) {
       const RowTarget target = shared().targets[tile::column_of_own(own)];
-      if (target.address == nullptr) continue;
-      Element* const first = static_cast<Element*>(target.address) + own_row(0);
-      __builtin_assume(__isGlobal(first));
+      Element* const first = ptx::opaque(static_cast<Element*>(target.address) + own_row(0));
 #pragma unroll
       for (int i = 0; i < 2 * kPanels; ++i) {
         const int offset = i / 2 * tile::kPanelColumns + i % 2 * 8;
         const float sum = sums[i / 2][tile::sum_of(own, i % 2)];
-        if (offset < columns - own_row(0)) first[offset] = static_cast<Element>(convert(sum * target.factor));
+        if ((target.address != nullptr) & (S::kIsUsual || offset < columns - own_row(0)))
+          first[offset] = static_cast<Element>(convert(sum * target.factor));
       }
     }
   }

@@ -38,8 +38,14 @@ struct Gathers {
                 has_extra_cache(problem) ? Gather(problem, problem.extra, problem.extra_lists)
                                          : Gather(problem, problem.k, problem.lists)} {}
 
-  bool is_quantised() const {
-    return of_list[0].encoding != tile::Encoding::k16Bit || of_list[1].encoding != tile::Encoding::k16Bit;
+  /// The smallest that reads both lists.
+  tile::Repertoire repertoire() const {
+    const auto needed = [](const Gather& gather) {
+      if (gather.encoding == tile::Encoding::k16Bit) return tile::Repertoire::k16Bit;
+      const bool is_usual = gather.encoding == tile::usual_encoding(gather.cache.width);
+      return is_usual ? tile::Repertoire::kUsual : tile::Repertoire::kAll;
+    };
+    return core::greater(needed(of_list[0]), needed(of_list[1]));
   }
 };
 
@@ -94,17 +100,20 @@ class Stretch {
     core::IndexEntry entry{is_listed ? only_page : -1, 0};
     const uint8_t* const address =
         entries_ + gather_->keys_per_entry.quotient(key(n)) * gather_->entry_stride;
-    ptx::load_global_if(is_listed & (entries_ != nullptr), entry.low, address);
-    ptx::load_global_if(is_listed & gather_->is_int64, entry.high, address + 4);
+    ptx::load_global_if(is_listed & (entries_ != nullptr) & !gather_->is_int64, entry.low, address);
+    ptx::load_global_if(is_listed & gather_->is_int64, entry.low, entry.high, address);
     return entry;
+  }
+
+  FOVEAL_DEVICE bool leads_to_row(core::IndexEntry entry) const {
+    return (static_cast<unsigned>(entry.low) < gather_->entry_limit) & (entry.high == 0);
   }
 
   FOVEAL_DEVICE core::Place place(const core::AttentionProblem& problem, int n,
                                   core::IndexEntry entry) const {
     const int position = problem.is_sparse ? entry.low : key(n, tile_.request.first_key);
     const int page = problem.is_sparse ? cache().page_size.quotient(position) : entry.low;
-    const bool exists = (static_cast<unsigned>(entry.low) < gather_->entry_limit) & (entry.high == 0);
-    return {exists ? page : -1, cache().page_size.remainder(position)};
+    return {leads_to_row(entry) ? page : -1, cache().page_size.remainder(position)};
   }
 
  private:
@@ -134,17 +143,13 @@ class RowSource {
 
   FOVEAL_DEVICE bool exists() const { return row_ != nullptr; }
 
-  /// Starts copying the row that `lane` found. By the whole warp.
-  template <class Loader>
-  FOVEAL_DEVICE void copy(const Loader& loader, int lane, int columns) const {
-    loader.copy(from_lane(row_, lane), columns);
-  }
+  /// The row that `lane` found. By the whole warp.
+  FOVEAL_DEVICE const uint8_t* row_of(int lane) const { return from_lane(row_, lane); }
 
-  template <tile::Encoding kEncoding, class Loader>
-  FOVEAL_DEVICE void copy_quantised(const Loader& loader, int lane, int columns) const {
-    const uint8_t* const row = from_lane(row_, lane);
-    const int to_scales = kEncoding == tile::Encoding::kV4Fp8 ? __shfl_sync(kAllLanes, to_scales_, lane) : 0;
-    loader.template copy_quantised<kEncoding>(row, row + to_scales, columns);
+  /// Its scales, in the one format that keeps them apart.
+  template <tile::Encoding kEncoding>
+  FOVEAL_DEVICE const uint8_t* scales_of(const uint8_t* row, int lane) const {
+    return kEncoding == tile::Encoding::kV4Fp8 ? row + __shfl_sync(kAllLanes, to_scales_, lane) : nullptr;
   }
 
  private:

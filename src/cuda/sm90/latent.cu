@@ -25,7 +25,7 @@ namespace {
 constexpr int kScorerRegisters = 184;
 constexpr int kAccumulatorRegisters = 160;
 
-template <DType kType, int kKeyDim, bool kQuantised>
+template <DType kType, int kKeyDim, Repertoire kRepertoire>
 class Accumulator {
  public:
   FOVEAL_DEVICE Accumulator(const core::AttentionProblem& problem, const Gathers& gathers,
@@ -33,7 +33,7 @@ class Accumulator {
       : problem_(problem), gathers_(gathers), partials_(partials), half_(warpgroup_index() - 1) {}
 
   FOVEAL_DEVICE void run() {
-    Loader<kType, kKeyDim, kQuantised> loader(problem_, gathers_);
+    Loader<kType, kKeyDim, kRepertoire> loader(problem_, gathers_);
     Sums sums = {};
     position_.advance(-kStages);
     // The first lap only fills the ring.
@@ -42,21 +42,20 @@ class Accumulator {
       const float2 factors = own_factors();
       const bool has_keys = (unfilled == 0) & (shared().header(position_).present != 0);
       const bool is_outgrown = __any_sync(kAllLanes, (factors.x != 1) | (factors.y != 1));
-      if (__any_sync(kAllLanes, has_keys)) {
+      const bool multiplies = __any_sync(kAllLanes, has_keys);
+      if (multiplies) {
         if (is_outgrown) tile::scale_rows(sums, {factors.x, factors.y});
         issue_values(sums);
-        loader.finish_previous(position_ + kStages);
-        ptx::wgmma_wait();
-        ptx::pin(sums);
-      } else {
-        loader.finish_previous(position_ + kStages);
-        if (unfilled == 0) {
-          const Facts& facts = shared().header(position_).facts;
-          const int tiles_done = warp_uniform<int>(facts.tiles_done);
-          const bool ends_round = __any_sync(kAllLanes, facts.ends_round());
-          if (tiles_done != 0) finish(shared().tiles[tiles_done - 1], sums);
-          if (ends_round) break;
-        }
+      }
+      loader.finish_previous(position_ + kStages);
+      ptx::wgmma_wait();
+      ptx::pin(sums);
+      if (!multiplies & (unfilled == 0)) {
+        const Facts& facts = shared().header(position_).facts;
+        const int tiles_done = warp_uniform<int>(facts.tiles_done);
+        const bool ends_round = __any_sync(kAllLanes, facts.ends_round());
+        if (tiles_done != 0) finish(shared().tiles[tiles_done - 1], sums);
+        if (ends_round) break;
       }
       ptx::sync_threads(kLoaders, kLoaderThreads);
       loader.start(position_ + kStages);
@@ -105,7 +104,7 @@ class Accumulator {
   Position position_;
 };
 
-template <DType kType, int kKeyDim, bool kQuantised>
+template <DType kType, int kKeyDim, Repertoire kRepertoire>
 __global__ __launch_bounds__(kBlockThreads,
                              1) void latent_kernel(const __grid_constant__ core::AttentionProblem problem,
                                                    const __grid_constant__ Gathers gathers,
@@ -118,12 +117,12 @@ __global__ __launch_bounds__(kBlockThreads,
 
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();
-    Scorer<kType, kKeyDim, kQuantised> scorer(problem, partials);
-    shared.tiles.template for_each_round<false>(problem, plan, [&] { scorer.run(); });
+    Scorer<kType, kKeyDim, kRepertoire> scorer(problem, partials);
+    shared.tiles.template for_each_round<false>(problem, gathers, plan, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kAccumulatorRegisters>();
-    Accumulator<kType, kKeyDim, kQuantised> accumulator(problem, gathers, partials);
-    shared.tiles.template for_each_round<true>(problem, plan, [&] { accumulator.run(); });
+    Accumulator<kType, kKeyDim, kRepertoire> accumulator(problem, gathers, partials);
+    shared.tiles.template for_each_round<true>(problem, gathers, plan, [&] { accumulator.run(); });
   }
 }
 
@@ -146,27 +145,34 @@ core::Tiling tiling(const core::AttentionProblem& /*problem*/, const core::Targe
           .invariant_piece = 4096};
 }
 
-template <DType kType, int kKeyDim>
-void run_as(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
-            const core::Target& target) {
+template <DType kType, int kKeyDim, Repertoire kRepertoire>
+void run_as(const core::AttentionProblem& problem, const Gathers& gathers, const core::PlanView& plan,
+            const core::Partials& partials, const core::Target& target) {
   static_assert(sizeof(Shared<kKeyDim>) <= kSharedLimit);
-  const LaunchShape shape{static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<kKeyDim>)};
-  const Gathers gathers(problem);
-  if (gathers.is_quantised()) {
-    launch<latent_kernel<kType, kKeyDim, true>>(shape, target, problem, gathers, plan, partials);
-  } else {
-    launch<latent_kernel<kType, kKeyDim, false>>(shape, target, problem, gathers, plan, partials);
-  }
+  launch<latent_kernel<kType, kKeyDim, kRepertoire>>(
+      {static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<kKeyDim>)}, target, problem, gathers,
+      plan, partials);
+}
+
+template <DType kType, int kKeyDim>
+auto runner_of(Repertoire repertoire) {
+  return repertoire == Repertoire::k16Bit   ? run_as<kType, kKeyDim, Repertoire::k16Bit>
+         : repertoire == Repertoire::kUsual ? run_as<kType, kKeyDim, Repertoire::kUsual>
+                                            : run_as<kType, kKeyDim, Repertoire::kAll>;
+}
+
+template <DType kType>
+auto runner_of(int key_dim, Repertoire repertoire) {
+  return key_dim == 576 ? runner_of<kType, 576>(repertoire) : runner_of<kType, 512>(repertoire);
 }
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
          void* /*scratch*/, const core::Target& target) {
-  const bool is_bf16 = problem.q.type == DType::kBFloat16;
-  if (problem.key_dim == 576) {
-    (is_bf16 ? run_as<DType::kBFloat16, 576> : run_as<DType::kFloat16, 576>)(problem, plan, partials, target);
-  } else {
-    (is_bf16 ? run_as<DType::kBFloat16, 512> : run_as<DType::kFloat16, 512>)(problem, plan, partials, target);
-  }
+  const Gathers gathers(problem);
+  const auto runner = problem.q.type == DType::kBFloat16
+                          ? runner_of<DType::kBFloat16>(problem.key_dim, gathers.repertoire())
+                          : runner_of<DType::kFloat16>(problem.key_dim, gathers.repertoire());
+  runner(problem, gathers, plan, partials, target);
 }
 
 }  // namespace

@@ -9,7 +9,7 @@ namespace foveal::cuda::sm90::latent {
 /// Fills the ring with a round's tiles: two buffers of queries, then the keys; at the end, one empty buffer.
 /// A buffer is copied in passes of 16 rows. Each lane finds one row for a batch of buffers: eight lanes a
 /// buffer, of which six have a row.
-template <DType kType, int kKeyDim, bool kQuantised>
+template <DType kType, int kKeyDim, Repertoire kRepertoire>
 class Loader {
  public:
   FOVEAL_DEVICE Loader(const core::AttentionProblem& problem, const Gathers& gathers)
@@ -35,6 +35,7 @@ class Loader {
 
  private:
   using RowLoader = tile::RowLoader<kType, kKeys, kKeyDim>;
+  static constexpr bool kQuantised = kRepertoire != Repertoire::k16Bit;
   static constexpr int kQueriesNext = -1;
 
   /// What goes into a buffer, in one byte.
@@ -89,10 +90,12 @@ class Loader {
     const unsigned own = thread();
     if constexpr (kQuantised) {
       if (filling<0>().bits == filling<1>().bits && filling<0>().is_quantised()) {
-        tile::visit_quantised<kKeyDim>(filling<0>().encoding(), [&]<tile::Encoding kEncoding>() {
+        tile::visit_quantised<kKeyDim, kRepertoire>(filling<0>().encoding(), [&]<tile::Encoding kEncoding>() {
           for_each_landed([&](int pass) {
-            rows(newest + -1, pass, own).template expand<kEncoding, kChunksAtOnce<kEncoding>>([&] {
-              copy<kEncoding>(newest, pass, own);
+            // The longer kernel has no registers to keep addresses from pass to pass.
+            const unsigned index = kRepertoire == Repertoire::kAll ? thread() : own;
+            rows(newest + -1, pass, index).template expand<kEncoding, kChunksAtOnce<kEncoding>>([&] {
+              copy<kEncoding>(newest, pass, index);
             });
           });
         });
@@ -101,14 +104,14 @@ class Loader {
       for_each_landed([&](int pass) {
         copy_any(newest, pass, own);
         if (!filling<1>().is_quantised()) return;
-        tile::visit_quantised<kKeyDim>(filling<1>().encoding(), [&]<tile::Encoding kEncoding>() {
+        tile::visit_quantised<kKeyDim, kRepertoire>(filling<1>().encoding(), [&]<tile::Encoding kEncoding>() {
           rows(newest + -1, pass, own).template expand<kEncoding, 2>();
         });
       });
     } else if (filling<0>().content() == Content::kKeys) {
 #pragma unroll
       for (int pass = 0; pass < kScorersPass; ++pass)
-        source_.copy(rows(newest, pass, own), finder_of(pass, own), kKeyDim);
+        rows(newest, pass, own).copy(source_.row_of(finder_of(pass, own)));
     } else {
 #pragma unroll
       for (int pass = 0; pass < kScorersPass; ++pass) copy_any(newest, pass, own);
@@ -130,17 +133,20 @@ class Loader {
 
   template <tile::Encoding kEncoding>
   FOVEAL_DEVICE void copy(Position newest, int pass, unsigned own) const {
-    source_.copy_quantised<kEncoding>(rows(newest, pass, own), finder_of(pass, own), kKeyDim);
+    const int finder = finder_of(pass, own);
+    const uint8_t* const row = source_.row_of(finder);
+    rows(newest, pass, own)
+        .template copy_quantised<kEncoding>(row, source_.scales_of<kEncoding>(row, finder));
   }
 
   FOVEAL_DEVICE void copy_any(Position newest, int pass, unsigned own) const {
     const Filling wanted = filling<0>();
     if (wanted.is_quantised()) {
-      tile::visit_quantised<kKeyDim>(wanted.encoding(),
-                                     [&]<tile::Encoding kEncoding>() { copy<kEncoding>(newest, pass, own); });
+      tile::visit_quantised<kKeyDim, kRepertoire>(
+          wanted.encoding(), [&]<tile::Encoding kEncoding>() { copy<kEncoding>(newest, pass, own); });
     } else if (wanted.content() == Content::kKeys ||
                (wanted.content() == Content::kQueries && 16 * pass < kQueryRowsPerBuffer)) {
-      source_.copy(rows(newest, pass, own), finder_of(pass, own), kKeyDim);
+      rows(newest, pass, own).copy(source_.row_of(finder_of(pass, own)));
     }
   }
 

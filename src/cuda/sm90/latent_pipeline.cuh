@@ -15,6 +15,7 @@ inline constexpr int kValueDim = 512;
 inline constexpr int kHalfColumns = kValueDim / 2;
 inline constexpr int kQueryRowsPerBuffer = kRows / 2;
 
+using tile::Repertoire;
 using Position = tile::RingPosition<kStages>;
 using KeyBuffer = tile::Swizzled<kKeys>;
 

@@ -7,7 +7,7 @@
 
 namespace foveal::cuda::sm90::latent {
 
-template <DType kType, int kKeyDim, bool kQuantised>
+template <DType kType, int kKeyDim, Repertoire kRepertoire>
 class Scorer {
  public:
   FOVEAL_DEVICE Scorer(const core::AttentionProblem& problem, const core::Partials& partials)
@@ -114,7 +114,7 @@ class Scorer {
           continue;
         }
       }
-      if constexpr (kQuantised) expand_last_pass(header.facts.encoding);
+      if constexpr (kRepertoire != Repertoire::k16Bit) expand_last_pass(header.facts.encoding);
       const Header seen = header;
       Scores scores;
       issue_scores(scores, queries);
@@ -147,7 +147,7 @@ class Scorer {
     if (encoding == tile::Encoding::k16Bit) return;
     const unsigned thread = fresh_thread_index();
     const RowLoader first(shared().keys(position_), thread / RowLoader::kLanesPerRow, thread);
-    tile::visit_quantised<kKeyDim>(encoding, [&]<tile::Encoding kEncoding>() {
+    tile::visit_quantised<kKeyDim, kRepertoire>(encoding, [&]<tile::Encoding kEncoding>() {
 #pragma unroll
       for (int row = 16 * kScorersPass; row < kKeys; row += kRowsAtOnce)
         first.below(row).template expand<kEncoding, kChunksAtOnce<kEncoding>>();

@@ -39,7 +39,9 @@ struct alignas(16) ColumnTotals {
   float rounded_sum;  ///< Of the weights as the product sees them. Dividing by it cancels their rounding.
 
   FOVEAL_DEVICE core::SoftmaxState state() const { return {max, sum, peak}; }
-  FOVEAL_DEVICE float rounding_correction() const { return rounded_sum != 0 ? sum / rounded_sum : 1; }
+  FOVEAL_DEVICE float rounding_correction() const {
+    return rounded_sum != 0 ? sum * core::reciprocal(rounded_sum) : 1;
+  }
 };
 
 template <int kColumns>

@@ -6,12 +6,15 @@
 
 namespace foveal::cuda::tile {
 
-/// Four e2m1 codes, in the low 16 bits, as e4m3 codes of the same values.
-FOVEAL_DEVICE uint32_t e2m1_to_e4m3(uint32_t nibbles) {
-  const uint32_t magnitudes = ptx::permute_bytes(0x3C383000, 0x4C484440, nibbles & 0x7777);
-  // A selector's sign bit turns 0x80 into 0xFF.
-  const uint32_t signs = ptx::permute_bytes(0x80808080, 0x80808080, nibbles) << 1;
-  return magnitudes | (signs & 0x80808080);
+/// Eight e2m1 codes as e4m3 codes of the same values.
+FOVEAL_DEVICE uint2 e2m1_to_e4m3(uint32_t nibbles) {
+  const auto widen = [](uint32_t four) {
+    const uint32_t magnitudes = ptx::permute_bytes(0x3C383000, 0x4C484440, four & 0x7777);
+    // A selector's sign bit turns 0x80 into 0xFF.
+    const uint32_t signs = ptx::permute_bytes(0x80808080, 0x80808080, four) << 1;
+    return magnitudes | (signs & 0x80808080);
+  };
+  return {widen(nibbles), widen(nibbles >> 16)};
 }
 
 template <DType kType, int kPair>

@@ -18,6 +18,10 @@ __host__ __device__ constexpr int half_of(int sum) { return sum / 2 % 2; }
 FOVEAL_DEVICE int fragment_row(int half) { return lane_index() / 4 + 8 * half; }
 FOVEAL_DEVICE int fragment_column(int sum) { return 8 * (sum / 4) + 2 * (lane_index() % 4) + sum % 2; }
 
+/// For work that is done once a row: a quad's even lanes take its upper row, and the odd ones its lower.
+FOVEAL_DEVICE int row_of_lane() { return fragment_row(lane_index() % 2); }
+FOVEAL_DEVICE int lane_of_row(int row) { return row % 8 * 4 + row / 8; }
+
 FOVEAL_DEVICE float quad_max(float value) {
   value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));

@@ -8,45 +8,16 @@
 //   expanded   elements............................... tail
 #pragma once
 
-#include "core/kv_cache.h"
 #include "cuda/ptx/memory.cuh"
-#include "cuda/tile/dequantize.cuh"
+#include "cuda/tile/encoding.cuh"
 #include "cuda/tile/swizzle.cuh"
 
 namespace foveal::cuda::tile {
-
-/// What a row's bytes are. The packed formats keep their numbers.
-enum class Encoding : uint8_t {
-  k16Bit = static_cast<uint8_t>(KvFormat::kPlain),
-  kV32Fp8 = static_cast<uint8_t>(KvFormat::kV32Fp8),
-  kV4Fp8 = static_cast<uint8_t>(KvFormat::kV4Fp8),
-  kV41Fp8 = static_cast<uint8_t>(KvFormat::kV41Fp8),
-  kV41Fp4 = static_cast<uint8_t>(KvFormat::kV41Fp4),
-  kE4m3 = 7,
-};
-
-FOVEAL_HD Encoding encoding_of(const core::KvCache& cache) {
-  return cache.is_e4m3() ? Encoding::kE4m3 : static_cast<Encoding>(cache.format);
-}
 
 /// Whether `RowLoader` can copy from the cache: it moves 16 bytes at a time.
 inline bool is_loadable(const core::KvCache& cache) {
   return cache.is_aligned(kChunkBytes) &&
          (cache.is_packed() || cache.width * core::element_bytes(cache.type) % 16 == 0);
-}
-
-/// Calls `visit.template operator()<encoding>()`, for the quantised encodings that a row of `kWidth` can
-/// have.
-template <int kWidth, class Visitor>
-FOVEAL_DEVICE void visit_quantised(Encoding encoding, const Visitor& visit) {
-  if constexpr (kWidth == 576) {
-    if (encoding == Encoding::kV32Fp8) return visit.template operator()<Encoding::kV32Fp8>();
-  } else if constexpr (kWidth == 512) {
-    if (encoding == Encoding::kV4Fp8) return visit.template operator()<Encoding::kV4Fp8>();
-    if (encoding == Encoding::kV41Fp8) return visit.template operator()<Encoding::kV41Fp8>();
-    if (encoding == Encoding::kV41Fp4) return visit.template operator()<Encoding::kV41Fp4>();
-  }
-  visit.template operator()<Encoding::kE4m3>();
 }
 
 /// For matrices of `kRows` x `kWidth`. Lanes [n kLanes, (n + 1) kLanes) of a warp share a row.
@@ -83,20 +54,22 @@ class RowLoader {
   template <Encoding kEncoding>
   FOVEAL_DEVICE void copy_quantised(const uint8_t* source, const uint8_t* scales,
                                     int columns = kWidth) const {
-    constexpr core::PackedLayout kLayout = layout(kEncoding);
+    constexpr core::PackedLayout kLayout = kLayoutOf<kEncoding, kWidth>;
     constexpr int kLeadingChunks = kLayout.tail_offset() / kChunkBytes;
     const bool present = source != nullptr;
     const uint8_t* const own = source + lane_ * kChunkBytes;
+    const auto own_staged = [&](int byte) {
+      return staged<kEncoding>(byte, 0) - lines_ + unswizzled_chunk();
+    };
 #pragma unroll
     for (int step = 0; step * kLanes < kLeadingChunks; ++step) {
       if (!has_chunk(step, kLeadingChunks)) continue;
       const bool inside = columns == kWidth || kChunkBytes * (step * kLanes + lane_) < columns;
-      ptx::copy_async(staged<kEncoding>(step * kLanes * kChunkBytes, 0) - lines_ + unswizzled_chunk(),
-                      own + step * kLanes * kChunkBytes, present && inside);
+      ptx::copy_async(own_staged(step * kLanes * kChunkBytes), own + step * kLanes * kChunkBytes,
+                      present && inside);
     }
     if constexpr (kLayout.scales_follow_page) {
-      if (lane_ == 0)
-        ptx::copy_async<kLayout.scale_bytes>(staged<kEncoding>(kLayout.code_bytes(), 0), scales, present);
+      if (lane_ == 0) ptx::copy_async<kLayout.scale_bytes>(own_staged(kLayout.code_bytes()), scales, present);
     }
     if constexpr (kLayout.codes < kWidth) {
       constexpr int kOffset = kLayout.tail_offset() - 2 * kLayout.codes + (kSteps - 1) * kLanes * kChunkBytes;
@@ -113,13 +86,13 @@ class RowLoader {
   /// Copies that `meanwhile` starts pass through the load unit while the first codes are converted.
   template <Encoding kEncoding, int kBatch, class Work>
   FOVEAL_DEVICE void expand(const Work& meanwhile) const {
-    constexpr core::PackedLayout kLayout = layout(kEncoding);
+    constexpr core::PackedLayout kLayout = kLayoutOf<kEncoding, kWidth>;
     constexpr int kCodeChunks = kLayout.codes / 8;
     constexpr int kCodeSteps = core::ceil_div(kCodeChunks, kLanes);
 #pragma unroll
     for (int first = 0; first < kCodeSteps; first += kBatch) {
       uint2 codes[kBatch];
-      float scales[kBatch];
+      ChunkScale<kType, kEncoding> scales[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch && first + i < kCodeSteps; ++i) {
         codes[i] = load_codes<kEncoding>(first + i);
@@ -129,8 +102,7 @@ class RowLoader {
       if (first == 0) meanwhile();
 #pragma unroll
       for (int i = 0; i < kBatch && first + i < kCodeSteps; ++i) {
-        const uint4 elements = kEncoding == Encoding::kE4m3 ? widen_e4m3<kType>(codes[i])
-                                                            : dequantize<kType>(codes[i], scales[i]);
+        const uint4 elements = scales[i].times(codes[i]);
         if (has_chunk(first + i, kCodeChunks)) ptx::store_shared(chunk(first + i), elements);
       }
     }
@@ -145,11 +117,6 @@ class RowLoader {
   static constexpr int kChunks = kWidth / 8;
   static constexpr int kSteps = core::ceil_div(kChunks, kLanes);
 
-  static __host__ __device__ constexpr core::PackedLayout layout(Encoding encoding) {
-    if (encoding == Encoding::kE4m3) return {kWidth, kWidth, 8, kWidth, core::ScaleType::kFloat32, 0, false};
-    return core::packed_layout(static_cast<KvFormat>(encoding));
-  }
-
   FOVEAL_DEVICE bool has_chunk(int step, int chunks) const {
     return (step + 1) * kLanes <= chunks || step * kLanes + lane_ < chunks;
   }
@@ -157,7 +124,7 @@ class RowLoader {
   /// The tail is one panel, so it lies within the last step.
   template <Encoding kEncoding>
   FOVEAL_DEVICE bool has_tail_chunk() const {
-    return has_chunk(kSteps - 1, kChunks) && !has_chunk(kSteps - 1, layout(kEncoding).codes / 8);
+    return has_chunk(kSteps - 1, kChunks) && !has_chunk(kSteps - 1, kLayoutOf<kEncoding, kWidth>.codes / 8);
   }
 
   FOVEAL_DEVICE SharedAddress chunk(int step) const {
@@ -171,7 +138,7 @@ class RowLoader {
   /// one.
   template <Encoding kEncoding>
   FOVEAL_DEVICE SharedAddress staged(int fixed, int own) const {
-    constexpr core::PackedLayout kLayout = layout(kEncoding);
+    constexpr core::PackedLayout kLayout = kLayoutOf<kEncoding, kWidth>;
     constexpr int kFirstPanel = kLayout.codes / kPanelColumns -
                                 core::ceil_div(kLayout.code_bytes() + kLayout.scale_bytes, kLineBytes);
     return lines_ + (kFirstPanel + fixed / kLineBytes + own / kLineBytes) * kPanelBytes + fixed % kLineBytes +
@@ -180,31 +147,30 @@ class RowLoader {
 
   template <Encoding kEncoding>
   FOVEAL_DEVICE uint2 load_codes(int step) const {
-    constexpr int kBytes = layout(kEncoding).code_bits;  // Of eight codes.
+    constexpr int kBytes = kLayoutOf<kEncoding, kWidth>.code_bits;  // Of eight codes.
     const SharedAddress address = staged<kEncoding>(step * kLanes * kBytes, lane_ * kBytes);
     if constexpr (kBytes == 8) {
       return ptx::load_shared<uint2>(address);
     } else {
-      const auto nibbles = ptx::load_shared<uint32_t>(address);
-      return {e2m1_to_e4m3(nibbles), e2m1_to_e4m3(nibbles >> 16)};
+      return e2m1_to_e4m3(ptx::load_shared<uint32_t>(address));
     }
   }
 
   template <Encoding kEncoding>
-  FOVEAL_DEVICE float load_scale(int step) const {
-    constexpr core::PackedLayout kLayout = layout(kEncoding);
+  FOVEAL_DEVICE ChunkScale<kType, kEncoding> load_scale(int step) const {
+    constexpr core::PackedLayout kLayout = kLayoutOf<kEncoding, kWidth>;
     const int group = 8 * step * kLanes / kLayout.group + 8 * lane_ / kLayout.group;
     const SharedAddress scales = staged<kEncoding>(kLayout.code_bytes(), 0);
     if constexpr (kEncoding == Encoding::kE4m3) {
-      return 1;
+      return {};
     } else if constexpr (kLayout.scale_type == core::ScaleType::kFloat32) {
-      return ptx::load_shared<float>(scales + 4 * group);
+      return {ptx::load_shared<uint32_t>(scales + 4 * group), 0};
     } else if constexpr (kLayout.scale_type == core::ScaleType::kE8m0) {
       // Several steps share a word, and so a load.
       const int word = 8 * step * kLanes / kLayout.group / 4 * 4;
-      return core::from_e8m0(ptx::load_shared<uint32_t>(scales + word) >> 8 * (group - word));
+      return {ptx::load_shared<uint32_t>(scales + word), group - word};
     } else {
-      return ptx::unpack<DType::kFloat16>(ptx::e4m3_to_fp16<0>(ptx::load_shared<uint8_t>(scales + group))).x;
+      return {ptx::load_shared<uint8_t>(scales + group), 0};
     }
   }
 

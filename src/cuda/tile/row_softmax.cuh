@@ -130,15 +130,24 @@ FOVEAL_DEVICE uint32_t columns_below(int limit) {
   return __funnelshift_lc(~0U, 0, 2 * (reach >> 3) + core::lesser(reach & 7, 2));
 }
 
-/// Gives -inf to the scores of one half's row outside `visible`. Column 0 is key `first_key`.
+FOVEAL_DEVICE uint32_t columns_in(core::Range range) {
+  return columns_below(range.end) & ~columns_below(range.begin);
+}
+
+/// Gives -inf to the scores of one half's row whose bit in `seen` is clear.
 template <int kCount>
-FOVEAL_DEVICE void mask_row(float (&scores)[kCount], int half, int first_key, core::Range visible) {
+FOVEAL_DEVICE void mask_row(float (&scores)[kCount], int half, uint32_t seen) {
   static_assert(kCount <= 64);
-  const uint32_t seen = columns_below(visible.end - first_key) & ~columns_below(visible.begin - first_key);
 #pragma unroll
   for (int column = 0; column < kCount / 2; ++column) {
     if ((seen & 1U << column) == 0) scores[4 * (column / 2) + 2 * half + column % 2] = -core::kInfinity;
   }
+}
+
+/// The same for the keys outside `visible`. Column 0 is key `first_key`.
+template <int kCount>
+FOVEAL_DEVICE void mask_row(float (&scores)[kCount], int half, int first_key, core::Range visible) {
+  mask_row(scores, half, columns_in({visible.begin - first_key, visible.end - first_key}));
 }
 
 /// The keys of `tile` that its `row` sees.
@@ -151,15 +160,13 @@ FOVEAL_DEVICE core::Range visible_keys(const core::AttentionProblem& problem, co
 FOVEAL_DEVICE float finish_row(const core::AttentionProblem& problem, const core::Partials& partials,
                                const core::Tile& tile, int row, const core::SoftmaxState& state,
                                bool writes) {
-  if (row >= tile.rows.end) return 0;
-  if (!tile.is_whole()) {
-    if (writes) partials.states[tile.partial_row + (row - tile.rows.begin)] = state;
-    return 1;
-  }
+  // Without branches, the chains of arithmetic here and in the caller overlap.
+  const bool exists = row < tile.rows.end;
   const core::QueryRow query = problem.query_row(tile.request, tile.kv_head, row);
-  const core::RowResult result = problem.finish(state, tile.request.index, tile.kv_head, query.head);
-  if (writes) problem.store_statistics(query, result);
-  return result.factor;
+  const core::RowResult result = problem.ending(tile.request.index, tile.kv_head, query.head).finish(state);
+  if (writes & exists & tile.is_whole()) problem.store_statistics(query, result);
+  if (writes & exists & !tile.is_whole()) partials.states[tile.partial_row + (row - tile.rows.begin)] = state;
+  return !exists ? 0 : tile.is_whole() ? result.factor : 1;
 }
 
 /// Against a stale maximum, the peak's weight is not 1, so the product sees it rounded. In a row that it
@@ -168,7 +175,8 @@ template <DType kType>
 FOVEAL_DEVICE float peak_correction(const core::SoftmaxState& unscaled, float scale) {
   const float weight = core::power_of_two(fmaf(unscaled.peak, scale, -core::softmax_shift(unscaled.max)));
   const float excess = ptx::unpack<kType>(ptx::pack<kType>(weight, 0)).x - weight;
-  return unscaled.peak != 0 && unscaled.sum > 0 ? 1 - __fdividef(excess, unscaled.sum + excess) : 1;
+  const float correction = 1 - excess * core::reciprocal(unscaled.sum + excess);
+  return (unscaled.peak != 0) & (unscaled.sum > 0) ? correction : 1;
 }
 
 /// `finish_row` for the warp's 16 rows from `first_row` on. `state` is a `RowSoftmax`'s.
@@ -179,7 +187,7 @@ FOVEAL_DEVICE void finish_rows(const core::AttentionProblem& problem, const core
   const int half = lane_index() % 2;
   const float correction = peak_correction<kType>(state, scale);
   state.peak *= scale;
-  const float own = correction * finish_row(problem, partials, tile, first_row + fragment_row(half), state,
+  const float own = correction * finish_row(problem, partials, tile, first_row + row_of_lane(), state,
                                             lane_index() % 4 < 2);
   const float other = __shfl_xor_sync(kAllLanes, own, 1);
   factors[0] = half == 0 ? own : other;

@@ -56,8 +56,8 @@ FOVEAL_DEVICE void stage_panel(Swizzled<kWarpRows> staging, const float (&sums)[
   __syncwarp();
 }
 
-/// A panel at a time passes through `staging`, so that each row's 128 bytes leave together. Lane l has the
-/// address of row l % 16, or null.
+/// A panel at a time passes through `staging`, so that each row's 128 bytes leave together. `own_row` is the
+/// address of `row_of_lane`, or null.
 template <DType kType, int kCount>
 FOVEAL_DEVICE void store_chunks(uint8_t* own_row, int columns, const float (&sums)[kCount],
                                 Swizzled<kWarpRows> staging) {
@@ -70,7 +70,8 @@ FOVEAL_DEVICE void store_chunks(uint8_t* own_row, int columns, const float (&sum
   bool has_row[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
-    uint4* const row = from_lane(reinterpret_cast<uint4*>(own_row), first_row + turn * kRowsAtOnce);
+    uint4* const row =
+        from_lane(reinterpret_cast<uint4*>(own_row), lane_of_row(first_row + turn * kRowsAtOnce));
     has_row[turn] = row != nullptr;
     targets[turn] = row + chunk;
   }
@@ -103,7 +104,7 @@ FOVEAL_DEVICE void store_elements(uint8_t* own_row, int columns, const float (&s
       const int row = first / kPanelColumns;
       const int column = first % kPanelColumns + lane_index();
       const auto element = ptx::load_shared<uint16_t>(staging.chunk(row, column / 8) + column % 8 * 2);
-      auto* const start = from_lane(reinterpret_cast<uint16_t*>(own_row), row);
+      auto* const start = from_lane(reinterpret_cast<uint16_t*>(own_row), lane_of_row(row));
       if (start != nullptr && panel * kPanelColumns + column < columns)
         start[panel * kPanelColumns + column] = element;
     }
@@ -114,8 +115,9 @@ template <DType kType, int kCount>
 FOVEAL_DEVICE void store_output_rows(const core::AttentionProblem& problem, const core::Tile& tile,
                                      int first_row, int first_column, const float (&sums)[kCount],
                                      SharedAddress staging) {
-  const int row = first_row + lane_index() % kWarpRows;
-  uint8_t* const own_row = row < tile.rows.end ? output_row(problem, tile, row) + 2 * first_column : nullptr;
+  const int row = first_row + row_of_lane();
+  uint8_t* const address = output_row(problem, tile, row) + 2 * first_column;
+  uint8_t* const own_row = row < tile.rows.end ? address : nullptr;
   const int columns = core::lesser(problem.value_dim - first_column, 2 * kCount);
   if (__all_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row) % kChunkBytes == 0 && columns % 8 == 0)) {
     store_chunks<kType>(own_row, columns, sums, {staging});

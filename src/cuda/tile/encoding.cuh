@@ -1,0 +1,97 @@
+// What a cache row's bytes are, and how its codes become 16-bit elements.
+#pragma once
+
+#include "core/kv_cache.h"
+#include "cuda/tile/dequantize.cuh"
+
+namespace foveal::cuda::tile {
+
+/// The packed formats keep their numbers.
+enum class Encoding : uint8_t {
+  k16Bit = static_cast<uint8_t>(KvFormat::kPlain),
+  kV32Fp8 = static_cast<uint8_t>(KvFormat::kV32Fp8),
+  kV4Fp8 = static_cast<uint8_t>(KvFormat::kV4Fp8),
+  kV41Fp8 = static_cast<uint8_t>(KvFormat::kV41Fp8),
+  kV41Fp4 = static_cast<uint8_t>(KvFormat::kV41Fp4),
+  kE4m3 = 7,
+};
+
+FOVEAL_HD Encoding encoding_of(const core::KvCache& cache) {
+  return cache.is_e4m3() ? Encoding::kE4m3 : static_cast<Encoding>(cache.format);
+}
+
+/// Of a quantised row of `kWidth` elements.
+template <Encoding kEncoding, int kWidth>
+inline constexpr core::PackedLayout kLayoutOf =
+    kEncoding == Encoding::kE4m3
+        ? core::PackedLayout{kWidth, kWidth, 8, kWidth, core::ScaleType::kFloat32, 0, false}
+        : core::packed_layout(static_cast<KvFormat>(kEncoding));
+
+/// The encodings that a kernel reads. Fewer make it shorter, and code past a kernel's first 64 KB starts
+/// cold.
+enum class Repertoire : uint8_t { k16Bit, kUsual, kAll };
+
+/// What `Repertoire::kUsual` adds to 16-bit rows.
+FOVEAL_HD constexpr Encoding usual_encoding(int width) {
+  return width == 576 ? Encoding::kV32Fp8 : Encoding::kV4Fp8;
+}
+
+/// Calls `visit.template operator()<encoding>()`, for the quantised encodings that a row of `kWidth` can
+/// have.
+template <int kWidth, Repertoire kRepertoire = Repertoire::kAll, class Visitor>
+FOVEAL_DEVICE void visit_quantised(Encoding encoding, const Visitor& visit) {
+  if constexpr (kRepertoire == Repertoire::kUsual) {
+    visit.template operator()<usual_encoding(kWidth)>();
+  } else {
+    if constexpr (kWidth == 576) {
+      if (encoding == Encoding::kV32Fp8) return visit.template operator()<Encoding::kV32Fp8>();
+    } else if constexpr (kWidth == 512) {
+      if (encoding == Encoding::kV4Fp8) return visit.template operator()<Encoding::kV4Fp8>();
+      if (encoding == Encoding::kV41Fp8) return visit.template operator()<Encoding::kV41Fp8>();
+      if (encoding == Encoding::kV41Fp4) return visit.template operator()<Encoding::kV41Fp4>();
+    }
+    visit.template operator()<Encoding::kE4m3>();
+  }
+}
+
+/// The scale of one chunk's codes.
+template <DType kType, Encoding kEncoding>
+class ChunkScale {
+ public:
+  ChunkScale() = default;
+
+  /// The scale is byte `byte` of `word`, or all of it.
+  FOVEAL_DEVICE ChunkScale(uint32_t word, int byte) {
+    const uint32_t code = ptx::permute_bytes(word, 0, 0x4440 + byte);
+    if constexpr (kStored == core::ScaleType::kFloat32) {
+      bits_ = word;
+    } else if constexpr (kStored == core::ScaleType::kE8m0) {
+      bits_ = kIsPair ? max(code * 0x00800080U, 0x00400040U) : __float_as_uint(core::from_e8m0(code));
+    } else {
+      bits_ = __float_as_uint(ptx::unpack<DType::kFloat16>(ptx::e4m3_to_fp16<0>(code)).x);
+    }
+  }
+
+  /// Eight e4m3 codes as elements.
+  FOVEAL_DEVICE uint4 times(uint2 codes) const {
+    if constexpr (kEncoding == Encoding::kE4m3) {
+      return widen_e4m3<kType>(codes);
+    } else if constexpr (kIsPair) {
+      const uint4 exact = widen_e4m3<kType>(codes);
+      return {ptx::multiply_bf16(exact.x, bits_), ptx::multiply_bf16(exact.y, bits_),
+              ptx::multiply_bf16(exact.z, bits_), ptx::multiply_bf16(exact.w, bits_)};
+    } else {
+      return dequantize<kType>(codes, __uint_as_float(bits_));
+    }
+  }
+
+ private:
+  static constexpr core::ScaleType kStored = kLayoutOf<kEncoding, 512>.scale_type;
+  /// bf16 holds a one-byte scale exactly, and multiplies two elements at once. With V4.1's formats ptxas
+  /// then spills.
+  static constexpr bool kIsPair = kType == DType::kBFloat16 && kEncoding == Encoding::kV4Fp8;
+
+  uint32_t bits_;
+};
+
+}  // namespace foveal::cuda::tile
