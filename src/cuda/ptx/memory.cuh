@@ -19,6 +19,27 @@ FOVEAL_DEVICE void copy_async(SharedAddress target, const void* source, bool pre
   }
 }
 
+/// How long L2 keeps what a copy reads.
+struct CachePolicy {
+  uint64_t bits;
+};
+
+FOVEAL_DEVICE CachePolicy cache_policy(bool read_once) {
+  CachePolicy policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
+  }
+  return policy;
+}
+
+FOVEAL_DEVICE void copy_async(SharedAddress target, const void* source, bool present, CachePolicy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(target), "l"(source),
+               "r"(present ? 16 : 0), "l"(policy.bits)
+               : "memory");
+}
+
 FOVEAL_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending = 0>
@@ -44,10 +65,12 @@ FOVEAL_DEVICE void load_global_if(bool wanted, int32_t& value, const void* addre
                : "l"(address), "r"(uint32_t{wanted}));
 }
 
-FOVEAL_DEVICE void load_global_if(bool wanted, int32_t& low, int32_t& high, const void* address) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
+/// A load that never runs, since `address` is even. It makes ptxas keep the two words in adjacent registers:
+/// apart, they can split the few aligned ones that an accumulating warp has left.
+FOVEAL_DEVICE void pair_registers(int32_t& low, int32_t& high, const void* address) {
+  asm volatile("{ .reg .pred p; setp.eq.u64 p, %2, 1; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
                : "+r"(low), "+r"(high)
-               : "l"(address), "r"(uint32_t{wanted}));
+               : "l"(address));
 }
 
 /// The same global address. Accesses at fixed offsets from it then share its registers, where the compiler

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "cuda/ptx/common.cuh"
+#include "cuda/ptx/memory.cuh"
 
 namespace foveal::cuda::ptx {
 
@@ -21,21 +21,6 @@ FOVEAL_DEVICE void copy_box(SharedAddress target, const CUtensorMap& map, Shared
       " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(target),
       "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w)
       : "memory");
-}
-
-/// How long L2 keeps what a copy reads.
-struct CachePolicy {
-  uint64_t bits;
-};
-
-FOVEAL_DEVICE CachePolicy cache_policy(bool read_once) {
-  CachePolicy policy;
-  if (read_once) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
-  }
-  return policy;
 }
 
 FOVEAL_DEVICE void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, int x, int y,

@@ -53,6 +53,8 @@ class Consumer {
   static constexpr int kValueSteps = Shape::kBlock / 16;
   /// The others lack the registers, or would gain too little for the code.
   static constexpr bool kHasShortStep = kPlain && Shape::kValueWidth <= 128;
+  /// Whether the values are done halfway through the softmax. Its other half then hides the weights' packing.
+  static constexpr bool kValuesEndMidway = kPlain && Shape::kKeyWidth == 128;
 
   /// The warpgroups take turns at the tensor cores, so that one's softmax runs under another's products.
   FOVEAL_DEVICE void wait_for_turn() const { ptx::sync_threads(1 + index_, 2 * kWarpgroupSize); }
@@ -124,8 +126,11 @@ class Consumer {
     if constexpr (kOpensJob) {
       softmax_.restart(scores, scale_);
     } else {
-      outgrown = softmax_.update_without_peak(scores, scale_, rescale);
+      outgrown = softmax_.raise_without_peak(scores, scale_, rescale);
     }
+    constexpr int kCount = kKeys / 2;
+    constexpr int kEarly = kValuesEndMidway && !kOpensJob ? kCount / 2 : kCount;
+    softmax_.exponentiate<0, kEarly>(scores, scale_);
     if constexpr (!kPlain) tile::drop_weights(scores, problem_, job.tile, first_row(job.tile), first_key);
     ptx::pin(scores);
 
@@ -135,6 +140,7 @@ class Consumer {
     ptx::pin(sums_);
     if (pending) shared_.value_barriers.free[previous].arrive_as_warp();
     if (outgrown) tile::scale_rows(sums_, rescale);
+    softmax_.exponentiate<kEarly, kCount>(scores, scale_);
     pack_weights(scores);
     accumulate_ = !kOpensJob;
     block_.advance();

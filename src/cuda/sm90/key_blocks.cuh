@@ -100,8 +100,9 @@ class Stretch {
     core::IndexEntry entry{is_listed ? only_page : -1, 0};
     const uint8_t* const address =
         entries_ + gather_->keys_per_entry.quotient(key(n)) * gather_->entry_stride;
-    ptx::load_global_if(is_listed & (entries_ != nullptr) & !gather_->is_int64, entry.low, address);
-    ptx::load_global_if(is_listed & gather_->is_int64, entry.low, entry.high, address);
+    ptx::pair_registers(entry.low, entry.high, address);
+    ptx::load_global_if(is_listed & (entries_ != nullptr), entry.low, address);
+    ptx::load_global_if(is_listed & gather_->is_int64, entry.high, address + 4);
     return entry;
   }
 

@@ -146,7 +146,13 @@ class Loader {
           wanted.encoding(), [&]<tile::Encoding kEncoding>() { copy<kEncoding>(newest, pass, own); });
     } else if (wanted.content() == Content::kKeys ||
                (wanted.content() == Content::kQueries && 16 * pass < kQueryRowsPerBuffer)) {
-      rows(newest, pass, own).copy(source_.row_of(finder_of(pass, own)));
+      const uint8_t* const row = source_.row_of(finder_of(pass, own));
+      if constexpr (kQuantised) {
+        rows(newest, pass, own).copy(row);
+      } else {
+        // A prefill reads its queries once, and they should not push its keys out of L2.
+        rows(newest, pass, own).copy(row, kKeyDim, ptx::cache_policy(wanted.content() == Content::kQueries));
+      }
     }
   }
 

@@ -40,13 +40,15 @@ class RowLoader {
     return loader;
   }
 
-  FOVEAL_DEVICE void copy(const uint8_t* source, int columns = kWidth) const {
+  /// A `ptx::CachePolicy` may follow.
+  template <class... Policy>
+  FOVEAL_DEVICE void copy(const uint8_t* source, int columns = kWidth, Policy... policy) const {
     const uint8_t* const own = source + lane_ * kChunkBytes;
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (!has_chunk(step, kChunks)) continue;
       const bool present = source != nullptr && (columns == kWidth || 8 * (step * kLanes + lane_) < columns);
-      ptx::copy_async(chunk(step), own + step * kLanes * kChunkBytes, present);
+      ptx::copy_async(chunk(step), own + step * kLanes * kChunkBytes, present, policy...);
     }
   }
 

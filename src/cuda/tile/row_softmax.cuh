@@ -25,14 +25,14 @@ class RowSoftmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) rescale[half] = raise(half, peak_[half] * scale);
     }
-    exponentiate(scores, scale);
+    exponentiate<0, kCount>(scores, scale);
     return outgrown;
   }
 
-  /// `update` for a kernel that reports no peak, in half the comparisons on Hopper: a peak below 0 counts as
-  /// 0. `rescale` is set only if it is needed.
+  /// The part of `update` before `exponentiate`, for a kernel that reports no peak. It takes half the
+  /// comparisons on Hopper: a peak below 0 counts as 0. `rescale` is set only if it is needed.
   template <int kCount>
-  FOVEAL_DEVICE bool update_without_peak(float (&scores)[kCount], float scale, float (&rescale)[2]) {
+  FOVEAL_DEVICE bool raise_without_peak(const float (&scores)[kCount], float scale, float (&rescale)[2]) {
     bool outgrown = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -49,13 +49,12 @@ class RowSoftmax {
 #pragma unroll
       for (int half = 0; half < 2; ++half) rescale[half] = raise(half, largest(scores, half) * scale);
     }
-    exponentiate(scores, scale);
     return outgrown;
   }
 
-  /// Forgets the rows so far and takes the first scores of new ones, for `update_without_peak`.
+  /// Forgets the rows so far and takes the first scores of new ones, for `raise_without_peak`.
   template <int kCount>
-  FOVEAL_DEVICE void restart(float (&scores)[kCount], float scale) {
+  FOVEAL_DEVICE void restart(const float (&scores)[kCount], float scale) {
     *this = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -63,7 +62,17 @@ class RowSoftmax {
       max_[half] = quad_max(peak * scale);
       peak_[half] = peak > 0 ? peak : 0;
     }
-    exponentiate(scores, scale);
+  }
+
+  /// Turns scores `kBegin` to `kEnd` - 1 into weights.
+  template <int kBegin, int kEnd, int kCount>
+  FOVEAL_DEVICE void exponentiate(float (&scores)[kCount], float scale) {
+    const float shift[2] = {core::softmax_shift(max_[0]), core::softmax_shift(max_[1])};
+#pragma unroll
+    for (int i = kBegin; i < kEnd; ++i) {
+      scores[i] = core::power_of_two(fmaf(scores[i], scale, -shift[half_of(i)]));
+      sum_[half_of(i)] += scores[i];
+    }
   }
 
   /// Of the whole upper row in even lanes, and of the lower in odd ones. Its peak is not yet scaled. All
@@ -106,16 +115,6 @@ class RowSoftmax {
     sum_[half] *= factor;
     max_[half] = max;
     return factor;
-  }
-
-  template <int kCount>
-  FOVEAL_DEVICE void exponentiate(float (&scores)[kCount], float scale) {
-    const float shift[2] = {core::softmax_shift(max_[0]), core::softmax_shift(max_[1])};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = core::power_of_two(fmaf(scores[i], scale, -shift[half_of(i)]));
-      sum_[half_of(i)] += scores[i];
-    }
   }
 
   float max_[2] = {-core::kInfinity, -core::kInfinity};

@@ -87,7 +87,7 @@ FOVEAL_DEVICE void store_chunks(uint8_t* own_row, int columns, const float (&sum
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       if (has_row[turn] && panel * kPanelColumns < own_columns)
-        __stwb(targets[turn] + panel * kLineChunks, elements[turn]);
+        __stcs(targets[turn] + panel * kLineChunks, elements[turn]);
     }
   }
 }
