@@ -58,6 +58,11 @@ FOVEAL_DEVICE void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+FOVEAL_DEVICE void prefetch_to_l2_if(bool wanted, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(uint32_t{wanted}));
+}
+
 /// Leaves `value` as it is unless `wanted`, without a branch.
 FOVEAL_DEVICE void load_global_if(bool wanted, int32_t& value, const void* address) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"

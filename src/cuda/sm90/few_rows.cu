@@ -2,17 +2,16 @@
 // parallelism leaves. Both products are transposed, so that keys fill wgmma's 64 rows and the queries are its
 // N.
 //
-//   loader A   | copy 0 | expand 0 |            | copy 2 | expand 2 |
-//   loader B            | copy 1 | expand 1 |            | copy 3 | expand 3 |
-//   scorer                         | K Q' | softmax | V' P' | K Q' | softmax | V' P' |
+//   loaders   | read 0 | read 1, expand 0 | read 2, expand 1      | read 3, expand 2      |
+//   scorer                                | K Q', softmax, V' P' | K Q', softmax, V' P' |
 //
-// The loaders take turns, and run ahead of the scorer into the next tile as far as the ring allows.
+// The loaders run ahead of the scorer into the next tile, as far as the ring allows.
 #include <array>
 #include <utility>
 
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
-#include "cuda/sm90/few_rows_loader.cuh"
+#include "cuda/sm90/few_rows_loaders.cuh"
 #include "cuda/sm90/few_rows_scorer.cuh"
 
 namespace foveal::cuda::sm90 {
@@ -35,18 +34,17 @@ __global__ __launch_bounds__(kBlockThreads,
                                                      const __grid_constant__ core::Partials partials,
                                                      const __grid_constant__ Gathers gathers,
                                                      bool quantised) {
-  constexpr int kWarps = kWarpgroupSize / kWarpSize;
   auto& shared = dynamic_shared<Shared<S>>();
   if (threadIdx.x == 0) {
-    shared.keys_ready.init(kWarps + (quantised ? 0 : kWarpgroupSize));
-    shared.keys_free.init(kWarps);
+    shared.keys_ready.init(S::kTeamWarps * (1 + kWarpSize));
+    shared.keys_free.init(kWarpgroupSize / kWarpSize);
   }
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();
-    Scorer<S> scorer(problem, partials);
+    Scorer<S> scorer(problem, partials, quantised);
     shared.tiles.template for_each_round<false>(problem, gathers, plan, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kLoaderRegisters>();

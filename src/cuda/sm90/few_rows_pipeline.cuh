@@ -27,6 +27,11 @@ struct Shape {
   static constexpr bool kIsUsual = kUsual;
   static constexpr auto kRepertoire = kUsual ? tile::Repertoire::kUsual : tile::Repertoire::kAll;
 
+  /// Blocks of short rows pass too quickly for each warp to find rows in all of them.
+  static constexpr int kTeams = kIsLatent ? 1 : 2;
+  static constexpr int kBatch = kIsLatent ? 4 : 1;  ///< Rows are found for so many blocks at once.
+  static constexpr int kTeamWarps = kLoaderWarps / kTeams;
+
   static constexpr int kBufferBytes = 2 * kKeys * (kKeyDim + (kIsLatent ? 0 : kValueDim));
   static constexpr int kQueryBytes = 2 * kRows * kKeyDim;
   static constexpr int kStages = core::lesser(8, (kSharedLimit - 11 * 1024) / (kBufferBytes + kQueryBytes));
@@ -54,18 +59,21 @@ template <class S>
 struct Shared {
   using Position = tile::RingPosition<S::kStages>;
 
+  static constexpr int kHeaders = 16;  ///< They are written before their buffers are free.
+  static_assert(kHeaders >= S::kStages + S::kTeams + S::kBatch + 1);
+
   uint8_t buffers[S::kStages][S::kBufferBytes];
   /// One for each tile in turn. A tile has at least one block, so a free buffer implies a free one of these.
   uint8_t query_buffers[S::kStages][S::kQueryBytes];
   uint8_t weight_buffer[S::kRows * tile::kLineBytes];
   tile::ColumnExchange<S::kRows> exchange;
   RowTarget targets[S::kRows];
-  Header headers[2 * S::kStages];  ///< One is written before its buffer is free.
+  Header headers[kHeaders];
   tile::BarrierRing<S::kStages> keys_ready;
   tile::BarrierRing<S::kStages> keys_free;
   TileTable<42> tiles;
 
-  FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (2 * S::kStages)]; }
+  FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % kHeaders]; }
   FOVEAL_DEVICE tile::Swizzled<kKeys> keys(Position position) const {
     return {shared_address(buffers[position.stage()])};
   }

@@ -11,8 +11,8 @@ namespace foveal::cuda::sm90::few_rows {
 template <class S>
 class Scorer {
  public:
-  FOVEAL_DEVICE Scorer(const core::AttentionProblem& problem, const core::Partials& partials)
-      : problem_(problem), partials_(partials) {}
+  FOVEAL_DEVICE Scorer(const core::AttentionProblem& problem, const core::Partials& partials, bool quantised)
+      : problem_(problem), partials_(partials), quantised_(quantised) {}
 
   FOVEAL_DEVICE void run() {
     for (int index = 0; index < warp_uniform(shared().tiles.size()); ++index) {
@@ -22,6 +22,8 @@ class Scorer {
       Sums sums = {};
       for (bool is_last = false; !is_last; position_.advance()) {
         shared().keys_ready.wait(position_, "keys_ready");
+        // The loaders leave this to us: their fence would wait for their loads.
+        if (quantised_) ptx::fence_async_proxy();
         const Header header = shared().header(position_);
         if (__any_sync(kAllLanes, header.present != 0)) {
           Scores scores;
@@ -192,6 +194,7 @@ class Scorer {
 
   const core::AttentionProblem& problem_;
   const core::Partials& partials_;
+  bool quantised_;
   typename Shared<S>::Position position_;
 };
 

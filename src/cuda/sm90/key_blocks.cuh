@@ -88,22 +88,32 @@ class Stretch {
   FOVEAL_DEVICE const core::KvCache& cache() const { return gather_->cache; }
   FOVEAL_DEVICE tile::Encoding encoding() const { return gather_->encoding; }
 
+  /// The `n`th run of `size` keys. Past the end it is empty.
+  FOVEAL_DEVICE core::Range block(int n, int size) const {
+    const int begin = keys_.begin + min(n * size, keys_.size());
+    return {begin, begin + min(size, keys_.end - begin)};
+  }
+
   /// Whether some of the tile's rows don't see all of `block`.
   FOVEAL_DEVICE bool is_on_edge(core::Range block) const {
     return (block.begin < tile_.unmasked.begin) | (block.end > tile_.unmasked.end);
   }
 
   /// Starts reading what `place` needs for the `n`th key. A contiguous cache counts as one page.
+  template <bool kPaired = false>
   FOVEAL_DEVICE core::IndexEntry fetch_entry(const core::AttentionProblem& problem, int n) const {
     const bool is_listed = n < listed_keys_;
     const int only_page = problem.batch.cu_seqlens_k.present() ? 0 : tile_.request.index;
     core::IndexEntry entry{is_listed ? only_page : -1, 0};
-    const uint8_t* const address =
-        entries_ + gather_->keys_per_entry.quotient(key(n)) * gather_->entry_stride;
-    ptx::pair_registers(entry.low, entry.high, address);
+    const uint8_t* const address = entry_address(n);
+    if constexpr (kPaired) ptx::pair_registers(entry.low, entry.high, address);
     ptx::load_global_if(is_listed & (entries_ != nullptr), entry.low, address);
     ptx::load_global_if(is_listed & gather_->is_int64, entry.high, address + 4);
     return entry;
+  }
+
+  FOVEAL_DEVICE void prefetch_entry(int n) const {
+    ptx::prefetch_to_l2_if((n < listed_keys_) & (entries_ != nullptr), entry_address(n));
   }
 
   FOVEAL_DEVICE bool leads_to_row(core::IndexEntry entry) const {
@@ -121,6 +131,10 @@ class Stretch {
   /// Past the stretch's end it may wrap round; such keys are never read.
   FOVEAL_DEVICE int key(int n, int offset = 0) const {
     return static_cast<int>(static_cast<unsigned>(keys_.begin) + n + offset);
+  }
+
+  FOVEAL_DEVICE const uint8_t* entry_address(int n) const {
+    return entries_ + gather_->keys_per_entry.quotient(key(n)) * gather_->entry_stride;
   }
 
   const ListedTile& tile_;
@@ -146,6 +160,18 @@ class RowSource {
 
   /// The row that `lane` found. By the whole warp.
   FOVEAL_DEVICE const uint8_t* row_of(int lane) const { return from_lane(row_, lane); }
+
+  /// This lane's row.
+  template <tile::Encoding kEncoding, int kWidth>
+  FOVEAL_DEVICE void prefetch() const {
+    constexpr core::PackedLayout kLayout = tile::kLayoutOf<kEncoding, kWidth>;
+    constexpr int kBytes = kLayout.token_bytes() - (kLayout.scales_follow_page ? kLayout.scale_bytes : 0);
+    if (!exists()) return;
+#pragma unroll
+    for (int byte = 0; byte < kBytes + tile::kLineBytes - tile::kChunkBytes; byte += tile::kLineBytes)
+      ptx::prefetch_to_l2(row_ + core::lesser(byte, kBytes - 1));
+    if constexpr (kLayout.scales_follow_page) ptx::prefetch_to_l2(row_ + to_scales_);
+  }
 
   /// Its scales, in the one format that keeps them apart.
   template <tile::Encoding kEncoding>

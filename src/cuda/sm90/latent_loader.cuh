@@ -29,7 +29,6 @@ class Loader {
   FOVEAL_DEVICE void start(Position newest) const {
     copy_and_expand(newest);
     if (filling<1>().content() == Content::kNothing) return;
-    if constexpr (kQuantised) ptx::fence_async_proxy();
     shared().keys_ready[newest + -1].arrive_as_warp();
   }
 
@@ -167,7 +166,9 @@ class Loader {
   }
 
   FOVEAL_DEVICE void fetch_entry(const ListedTile& tile, int key, Finder own) {
-    entry_ = Stretch(gathers_, tile, key, kBatch * kKeys).fetch_entry(problem_, own.key());
+    constexpr bool kLacksRegisters =
+        kRepertoire == Repertoire::kAll || (kQuantised && !Shared<kKeyDim>::kHasTail);
+    entry_ = Stretch(gathers_, tile, key, kBatch * kKeys).fetch_entry<kLacksRegisters>(problem_, own.key());
   }
 
   FOVEAL_DEVICE Batch find_queries(Position first) {
@@ -198,9 +199,8 @@ class Loader {
     const unsigned present = __ballot_sync(kAllLanes, source_.exists());
     Header& header = shared().header(first + own.buffer());
     reinterpret_cast<uint8_t*>(&header.present)[own.warp()] = present >> 8 * own.buffer();
-    const int begin = keys.begin + min(own.buffer() * kKeys, keys.size());
-    const core::Range block{begin, begin + min(kKeys, keys.end - begin)};
-    const Facts facts{begin, block.end == tile.keys.end, stretch.is_on_edge(block), stretch.encoding()};
+    const core::Range block = stretch.block(own.buffer(), kKeys);
+    const Facts facts{block.begin, block.end == tile.keys.end, stretch.is_on_edge(block), stretch.encoding()};
     if (own.warp() == 0) header.facts = facts;
 
     const auto buffers = static_cast<int>(static_cast<unsigned>(keys.size() + kKeys - 1) / kKeys);

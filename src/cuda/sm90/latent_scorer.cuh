@@ -152,7 +152,7 @@ class Scorer {
       for (int row = 16 * kScorersPass; row < kKeys; row += kRowsAtOnce)
         first.below(row).template expand<kEncoding, kChunksAtOnce<kEncoding>>();
     });
-    ptx::fence_async_proxy();
+    ptx::fence_async_proxy();  // For the accumulators' passes too.
     ptx::sync_threads(kScorers, kWarpgroupSize);
   }
 

@@ -19,7 +19,7 @@ class HeldRow {
   static constexpr int kLanesPerRow = 4;
 
   /// A null source gives a row of zeros. `scales` is read only by formats that keep them apart from the row.
-  FOVEAL_DEVICE void fetch(const uint8_t* source, const uint8_t* scales) {
+  FOVEAL_DEVICE HeldRow(const uint8_t* source, const uint8_t* scales) {
     constexpr int kCodeBytes = kLayout.code_bytes();
     constexpr int kTailOffset = kLayout.tail_offset();
     const uint8_t* const row = source != nullptr ? source : reinterpret_cast<const uint8_t*>(kZeroRow);
@@ -28,8 +28,8 @@ class HeldRow {
     if constexpr (kLayout.scale_bytes > 0) ptx::load_global(scales_, own_scales);
 #pragma unroll
     for (int panel = 0; panel < kCodePanels; ++panel)
-      ptx::load_global(codes_[panel], row + lane_ * sizeof(Codes) + panel * kLanesPerRow * sizeof(Codes));
-    if constexpr (kLayout.codes < kWidth) ptx::load_global(tail_, row + kTailOffset + lane_ * sizeof(tail_));
+      ptx::load_global(codes_[panel], row + lane() * sizeof(Codes) + panel * kLanesPerRow * sizeof(Codes));
+    if constexpr (kLayout.codes < kWidth) ptx::load_global(tail_, row + kTailOffset + lane() * sizeof(tail_));
   }
 
   template <int kRows>
@@ -39,7 +39,7 @@ class HeldRow {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4 elements = panel < kCodePanels ? scale(panel).times(codes(panel, half)) : tail(half);
-        ptx::store_shared(matrix.from_panel(panel).chunk(row, 2 * lane_ + half), elements);
+        ptx::store_shared(matrix.from_panel(panel).chunk(row, 2 * lane() + half), elements);
       }
       __syncwarp();  // Keeps ptxas from converting so far ahead that it spills.
     }
@@ -50,6 +50,8 @@ class HeldRow {
   static constexpr int kLaneColumns = kPanelColumns / kLanesPerRow;
   static constexpr int kCodePanels = kLayout.codes / kPanelColumns;
   using Codes = uint32_t[kLaneColumns * kLayout.code_bits / 32];
+
+  static FOVEAL_DEVICE int lane() { return lane_index() % kLanesPerRow; }
 
   FOVEAL_DEVICE uint2 codes(int panel, int half) const {
     if constexpr (kLayout.code_bits == 8) {
@@ -65,7 +67,7 @@ class HeldRow {
     } else {
       constexpr int kBytesEach = kLayout.scale_type == core::ScaleType::kFloat32 ? 4 : 1;
       const int byte = panel * kPanelColumns / kLayout.group * kBytesEach;
-      const int own = lane_ * kLaneColumns / kLayout.group;
+      const int own = lane() * kLaneColumns / kLayout.group;
       return {scales_[byte / 4], byte % 4 + own};
     }
   }
@@ -75,7 +77,6 @@ class HeldRow {
     return kType == DType::kFloat16 ? bf16_to_fp16(chunk) : chunk;
   }
 
-  int lane_ = static_cast<int>(fresh_thread_index() % kLanesPerRow);
   Codes codes_[kCodePanels];
   uint32_t scales_[core::greater(kLayout.scale_bytes / 4, 1)];
   uint32_t tail_[kLaneColumns / 2];

@@ -1,0 +1,155 @@
+// What the few-rows kernel's two kinds of loader share: walking through a round's blocks.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/sm90/few_rows_pipeline.cuh"
+
+namespace foveal::cuda::sm90::few_rows {
+
+/// The loading warps form `S::kTeams` teams, which take batches of `S::kBatch` blocks in turn. A warp has the
+/// same rows of each block, and its lanes find them block after block.
+template <class S>
+class Cursor {
+ public:
+  using Position = typename Shared<S>::Position;
+  static constexpr int kWarpRows = kKeys / S::kTeamWarps;
+
+  struct Batch {
+    Position position;
+    int blocks = 0;
+    int tile = 0;
+    bool is_first = false;  ///< Of its tile.
+    tile::Encoding encoding = tile::Encoding::k16Bit;
+    RowSource keys;
+    RowSource values;
+    RowSource queries;
+  };
+
+  FOVEAL_DEVICE Cursor(const core::AttentionProblem& problem, const Gathers& gathers)
+      : problem_(problem), gathers_(gathers) {}
+
+  FOVEAL_DEVICE void start_round() {
+    tile_count_ = warp_uniform(shared().tiles.size());
+    tile_ = 0;
+    key_ = warp_uniform(shared().tiles[0].keys.begin);
+    if (S::kTeams > 1 && position_.count % S::kTeams != warpgroup_index() - 1) step();
+    fetch_entry();
+  }
+
+  FOVEAL_DEVICE bool has_batch() const { return tile_ < tile_count_; }
+
+  /// Also writes the blocks' headers.
+  FOVEAL_DEVICE Batch find_rows() const {
+    const core::Tile& tile = shared().tiles[tile_];
+    const Stretch own = stretch();
+    const core::Place place = own.place(problem_, own_key(), entry_);
+    Batch batch{position_,
+                blocks_of(own),
+                tile_,
+                key_ == warp_uniform(tile.keys.begin),
+                own.encoding(),
+                {own.cache(), place, tile.kv_head},
+                {problem_.v, place, tile.kv_head}};
+    if (batch.is_first) batch.queries = query_source(problem_, tile, kWarpQueries * warp() + lane_index());
+
+    const int block = own_block() % S::kBatch;
+    const core::Range keys = own.block(block, kKeys);
+    const Facts facts{keys.begin, keys.end == tile.keys.end, own.is_on_edge(keys)};
+    Header& header = shared().header(position_ + block);
+    reinterpret_cast<WarpBits*>(&header.present)[warp()] =
+        __ballot_sync(kAllLanes, place.exists()) >> kWarpRows * block;
+    if (warp() == 0) header.facts = facts;
+    return batch;
+  }
+
+  /// To this team's next batch.
+  FOVEAL_DEVICE void move_on() {
+#pragma unroll
+    for (int team = 0; team < S::kTeams; ++team) step();
+    fetch_entry();
+  }
+
+  /// Of the batch: the one in which this lane finds a row.
+  static FOVEAL_DEVICE int own_block() { return lane_index() / kWarpRows; }
+
+  /// Within its team.
+  static FOVEAL_DEVICE int warp(unsigned thread = threadIdx.x) { return thread / kWarpSize % S::kTeamWarps; }
+
+  /// Calls `visit(loader, lane that found the row)` for each of the warp's rows that this lane helps with.
+  template <int kWidth, int kUnroll, int kRows, class Visitor>
+  static FOVEAL_DEVICE void for_each_row(tile::Swizzled<kRows> matrix, const Visitor& visit) {
+    using RowLoader = tile::RowLoader<S::kType, kRows, kWidth>;
+    constexpr int kShare = kRows / S::kTeamWarps;
+    const unsigned thread = S::kIsLatent ? fresh_thread_index() : threadIdx.x;
+#pragma unroll kUnroll
+    for (int first = 0; first < kShare; first += kWarpSize / RowLoader::kLanesPerRow) {
+      const int row = first + thread % kWarpSize / RowLoader::kLanesPerRow;
+      visit(RowLoader(matrix, warp(thread) * kShare + row, thread), row);
+    }
+  }
+
+  static FOVEAL_DEVICE void wait_for_buffer(Position position) {
+    shared().keys_free.wait_for_last_lap(position, "keys_free");
+  }
+
+  FOVEAL_DEVICE void copy_queries(const Batch& batch) const {
+    for_each_row<S::kKeyDim, 1>(shared().queries(batch.tile), [&](auto loader, int lane) {
+      loader.copy(batch.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
+    });
+  }
+
+  /// The scorer gets the buffer once this warp's copies have landed.
+  static FOVEAL_DEVICE void publish(Position position) {
+    shared().keys_ready[position].arrive_after_copies();
+    shared().keys_ready[position].arrive_as_warp();
+  }
+
+ private:
+  static constexpr int kBatchKeys = S::kBatch * kKeys;
+  static constexpr int kWarpQueries = S::kRows / S::kTeamWarps;
+  using WarpBits = std::conditional_t<kWarpRows == 8, uint8_t, uint16_t>;
+
+  static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
+
+  /// Past the batch for a lane that finds none.
+  static FOVEAL_DEVICE int own_key() {
+    return own_block() * kKeys + kWarpRows * warp() + lane_index() % kWarpRows;
+  }
+
+  FOVEAL_DEVICE Stretch stretch(int most = kBatchKeys) const {
+    return {gathers_, shared().tiles[tile_], key_, most};
+  }
+
+  /// A tile without keys has one block.
+  static FOVEAL_DEVICE int blocks_of(const Stretch& stretch) {
+    return S::kBatch == 1 ? 1 : warp_uniform(max(core::ceil_div(stretch.keys().size(), kKeys), 1));
+  }
+
+  FOVEAL_DEVICE void step() {
+    if (!has_batch()) return;
+    const core::Tile& tile = shared().tiles[tile_];
+    const Stretch own = stretch();
+    key_ = warp_uniform(own.keys().end);
+    position_.advance(blocks_of(own));
+    if (key_ == warp_uniform(tile.keys.end) && ++tile_ < tile_count_)
+      key_ = warp_uniform(shared().tiles[tile_].keys.begin);
+  }
+
+  FOVEAL_DEVICE void fetch_entry() {
+    if (!has_batch()) return;
+    entry_ = stretch().fetch_entry(problem_, own_key());
+    // A wait for rows that are read into registers is also one for this load.
+    if constexpr (S::kIsLatent) stretch(2 * kBatchKeys).prefetch_entry(kBatchKeys + own_key());
+  }
+
+  const core::AttentionProblem& problem_;
+  const Gathers& gathers_;
+  Position position_;
+  int tile_count_ = 0;
+  int tile_ = 0;
+  int key_ = 0;
+  core::IndexEntry entry_;
+};
+
+}  // namespace foveal::cuda::sm90::few_rows

@@ -1,0 +1,146 @@
+// How the few-rows kernel's ring is filled.
+#pragma once
+
+#include "cuda/sm90/few_rows_cursor.cuh"
+#include "cuda/tile/held_row.cuh"
+
+namespace foveal::cuda::sm90::few_rows {
+
+/// For latent rows, which leave room for two buffers only. Quantised ones wait for theirs in registers.
+template <class S>
+class LatentLoader {
+ public:
+  FOVEAL_DEVICE LatentLoader(const core::AttentionProblem& problem, const Gathers& gathers,
+                             bool /*quantised*/)
+      : cursor_(problem, gathers) {}
+
+  FOVEAL_DEVICE void run() {
+    cursor_.start_round();
+    Batch batch;
+    int block = 0;
+    do {
+      // A batch is found one block early, so that its first rows can be prefetched.
+      const bool is_last = __any_sync(kAllLanes, block + 1 >= batch.blocks);
+      const Batch next = is_last ? find_batch() : batch;
+      const int next_block = is_last ? 0 : block + 1;
+      if (__any_sync(kAllLanes, batch.blocks > 0)) load(batch, block, next.keys, next_block);
+      batch = next;
+      block = next_block;
+    } while (__any_sync(kAllLanes, batch.blocks > 0));
+  }
+
+ private:
+  using Cursor = few_rows::Cursor<S>;
+  using Batch = typename Cursor::Batch;
+
+  FOVEAL_DEVICE Batch find_batch() {
+    if (!cursor_.has_batch()) return {};
+    const Batch batch = cursor_.find_rows();
+    cursor_.move_on();
+    return batch;
+  }
+
+  FOVEAL_DEVICE tile::Swizzled<kKeys> open_buffer(const Batch& batch, int block) const {
+    Cursor::wait_for_buffer(batch.position + block);
+    if (__any_sync(kAllLanes, batch.is_first & (block == 0))) cursor_.copy_queries(batch);
+    return dynamic_shared<Shared<S>>().keys(batch.position + block);
+  }
+
+  /// The block after this one is `next_block` of those in `next_keys`.
+  FOVEAL_DEVICE void load(const Batch& batch, int block, RowSource next_keys, int next_block) const {
+    const int first_finder = block * Cursor::kWarpRows;
+    const auto encoding = static_cast<tile::Encoding>(warp_uniform(static_cast<int>(batch.encoding)));
+    if (encoding == tile::Encoding::k16Bit) {
+      Cursor::template for_each_row<S::kKeyDim, 4>(open_buffer(batch, block), [&](auto loader, int row) {
+        loader.copy(batch.keys.row_of(first_finder + row));
+      });
+    } else {
+      tile::visit_quantised<S::kKeyDim, S::kRepertoire>(encoding, [&]<tile::Encoding kEncoding>() {
+        using HeldRow = tile::HeldRow<S::kType, S::kKeyDim, kEncoding>;
+        static_assert(Cursor::kWarpRows * HeldRow::kLanesPerRow == kWarpSize);
+        const int row = lane_index() / HeldRow::kLanesPerRow;
+        const uint8_t* const source = batch.keys.row_of(first_finder + row);
+        const HeldRow held(source, batch.keys.template scales_of<kEncoding>(source, first_finder + row));
+        if (Cursor::own_block() == next_block) next_keys.template prefetch<kEncoding, S::kKeyDim>();
+        __syncwarp();  // Keeps ptxas from holding back the last loads until the first have landed.
+        held.store(open_buffer(batch, block).from_row(Cursor::kWarpRows * Cursor::warp()), row);
+      });
+    }
+    Cursor::publish(batch.position + block);
+  }
+
+  Cursor cursor_;
+};
+
+/// For keys and values that lie apart. If they are quantised they are e4m3, and expand in place.
+template <class S>
+class PairLoader {
+ public:
+  FOVEAL_DEVICE PairLoader(const core::AttentionProblem& problem, const Gathers& gathers, bool quantised)
+      : problem_(problem), cursor_(problem, gathers), quantised_(quantised) {}
+
+  FOVEAL_DEVICE void run() {
+    cursor_.start_round();
+    int unexpanded = 0;
+    Position oldest;
+    while (cursor_.has_batch()) {
+      const typename Cursor::Batch block = cursor_.find_rows();
+      Cursor::wait_for_buffer(block.position);
+      copy<S::kKeyDim>(block.keys, shared().keys(block.position), problem_.key_dim);
+      copy<S::kValueDim>(block.values, shared().values(block.position), problem_.value_dim);
+      if (block.is_first) cursor_.copy_queries(block);
+      if (!quantised_) Cursor::publish(block.position);
+      cursor_.move_on();
+      if (!quantised_) continue;
+      ptx::commit_copies();
+      if (unexpanded++ == 0) oldest = block.position;
+      if (unexpanded <= kLag) continue;
+      ptx::wait_for_copies<kLag>();
+      expand(oldest);
+      oldest.advance(S::kTeams);
+      --unexpanded;
+    }
+    ptx::wait_for_copies();
+    for (; unexpanded > 0; --unexpanded, oldest.advance(S::kTeams)) expand(oldest);
+  }
+
+ private:
+  using Cursor = few_rows::Cursor<S>;
+  using Position = typename Cursor::Position;
+  static constexpr auto kE4m3 = tile::Encoding::kE4m3;
+
+  /// How many later blocks a team starts copying before it expands one.
+  static constexpr int kLag = (S::kStages - 1) / S::kTeams;
+
+  static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
+
+  template <int kWidth>
+  FOVEAL_DEVICE void copy(const RowSource& source, tile::Swizzled<kKeys> matrix, int columns) const {
+    if (quantised_) {
+      Cursor::template for_each_row<kWidth, 4>(matrix, [&](auto loader, int lane) {
+        loader.template copy_quantised<kE4m3>(source.row_of(lane), nullptr, columns);
+      });
+    } else {
+      Cursor::template for_each_row<kWidth, 8>(
+          matrix, [&](auto loader, int lane) { loader.copy(source.row_of(lane), columns); });
+    }
+  }
+
+  /// Later copies are under way, so the barrier must not wait for them.
+  static FOVEAL_DEVICE void expand(Position position) {
+    const auto expand_row = [](auto loader, int) { loader.template expand<kE4m3>(); };
+    __syncwarp();
+    Cursor::template for_each_row<S::kKeyDim, 2>(shared().keys(position), expand_row);
+    Cursor::template for_each_row<S::kValueDim, 2>(shared().values(position), expand_row);
+    shared().keys_ready[position].arrive_as_warp(1 + kWarpSize);
+  }
+
+  const core::AttentionProblem& problem_;
+  Cursor cursor_;
+  bool quantised_;
+};
+
+template <class S>
+using Loader = std::conditional_t<S::kIsLatent, LatentLoader<S>, PairLoader<S>>;
+
+}  // namespace foveal::cuda::sm90::few_rows
