@@ -303,5 +303,22 @@ TEST(Planner, BalancesASkewedBatch) {
   EXPECT_LE(longest, total / view.workers * 11 / 10);
 }
 
+TEST(Planner, LeavesNoRoomForAMergeThatCannotPay) {
+  const auto can_split = [](int tokens, int keys, const std::vector<int32_t>& lengths = {}) {
+    AttentionProblem problem;
+    problem.is_sparse = true;
+    problem.batch.requests = problem.batch.tokens = tokens;
+    problem.batch.queries = problem.heads = 1;
+    problem.batch.max_keys = problem.lists.count = keys;
+    if (!lengths.empty()) problem.lists.lengths = array_of(lengths);
+    return lay_out_plan(problem, {.workers = 132, .split_cost = 4}, {}).merge_capacity > 0;
+  };
+  EXPECT_FALSE(can_split(128, 2048));
+  EXPECT_FALSE(can_split(1, 256));
+  EXPECT_TRUE(can_split(1, 2048));
+  EXPECT_TRUE(can_split(133, 2048));
+  EXPECT_TRUE(can_split(128, 2048, std::vector<int32_t>(128, 2048)));
+}
+
 }  // namespace
 }  // namespace foveal::core

@@ -184,6 +184,30 @@ def test_a_second_cache(device, kv_format, extra_kv_format, heads):
     check(device, case | {"splits": 1})
 
 
+@pytest.mark.parametrize("index_type", [np.int32, np.int64])
+@pytest.mark.parametrize("heads", [16, 32, 64])
+@pytest.mark.parametrize(
+    ("kv_format", "extra_kv_format"),
+    [("v32_fp8", "v32_fp8"), ("v4_fp8", "v4_fp8"), (None, "v4_fp8"), ("v41_fp4", "v41_fp8")],
+)
+def test_long_lists_into_packed_caches(device, kv_format, extra_kv_format, heads, index_type):
+    case = sparse_case(
+        tokens=5,
+        heads=heads,
+        dim=512,
+        count=600,
+        lengths=[600, 256, 257, 1, 449],
+        kv_format=kv_format,
+        extra_count=530,
+        extra_lengths=[530, 512, 0, 321, 64],
+        extra_kv_format=extra_kv_format,
+        index_type=index_type,
+        splits=1,
+    )
+    case["indices"][0, 300:] = case["extra_indices"][0, 3:] = case["extra_indices"][3] = -1
+    check(device, case)
+
+
 @few_and_many_heads
 @pytest.mark.parametrize(("count", "extra_count"), [(0, 70), (70, 0), (128, 64)])
 def test_a_second_cache_without_lengths(device, heads, count, extra_count):

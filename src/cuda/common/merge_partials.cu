@@ -67,6 +67,13 @@ struct Span {
     pieces = (index < piece_rows) & (row.query < request.queries) ? item.pieces : 0;
   }
 
+  /// The same row, from the next 128 columns on.
+  FOVEAL_DEVICE void move_right() {
+    column += kSpanColumns;
+    values += kSpanColumns;
+    target += 2 * kSpanColumns;
+  }
+
   FOVEAL_DEVICE int groups() const { return core::ceil_div(pieces, kGroupPieces); }
 
   FOVEAL_DEVICE bool has_values(const core::Partials& partials, int piece) const {
@@ -194,16 +201,32 @@ FOVEAL_DEVICE void merge_as_block(const core::AttentionProblem& problem, const c
   if (warp == 0) finish(problem, span, total);
 }
 
+FOVEAL_DEVICE void merge_run(const core::AttentionProblem& problem, const core::Partials& partials, Span span,
+                             int spans) {
+  Span ahead = span;
+  for (int i = 1; i < spans; ++i) {
+    ahead.move_right();
+    prefetch_group(partials, ahead, 0);
+  }
+#pragma unroll 1
+  for (int i = 0; i < spans; ++i, span.move_right()) merge_as_warp(problem, partials, span);
+}
+
 __global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerProcessor) void merge_partials_kernel(
     const __grid_constant__ core::AttentionProblem problem, const core::PlanView plan,
     const core::Partials partials, const SpanGrid grid) {
   // The attention kernel has waited for the plan and the inputs, so they may be read while that kernel still
   // runs.
-  const auto spans = static_cast<unsigned>(grid.count(min(*plan.merge_count, plan.merge_capacity)));
+  const auto all_spans = static_cast<unsigned>(grid.count(min(*plan.merge_count, plan.merge_capacity)));
+  // Finding a span's pieces takes as long as reading them, so with rows enough a warp takes a row's whole
+  // run.
+  const bool takes_rows = grid.per_row.quotient(static_cast<int>(all_spans)) >= kWarps * gridDim.x / 2;
+  const int run = takes_rows ? grid.per_row.value() : 1;
+  const unsigned spans = takes_rows ? grid.per_row.quotient(static_cast<int>(all_spans)) : all_spans;
   // Neighbouring spans are equally long, so they go to different blocks.
   const auto span_of = [&](unsigned first, int warp) {
     const unsigned index = first + warp * gridDim.x;
-    return index < spans ? grid.at(problem, plan, partials, static_cast<int>(index)) : Span{};
+    return index < spans ? grid.at(problem, plan, partials, static_cast<int>(index) * run) : Span{};
   };
   const bool is_one_each = spans <= gridDim.x;
   const int own_warp = is_one_each ? 0 : warp_index();
@@ -221,12 +244,15 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerProcessor) void merge_
     const int busy_warps = __syncthreads_count(groups > 1) / kWarpSize;
     const bool shares = groups > 2 * max(busy_warps, 1);
     if (lane_index() == 0) is_shared[own_warp] = shares;
-    if (groups > 0 && !shares) merge_as_warp(problem, partials, span);
+    if (groups > 0 && !shares) merge_run(problem, partials, span, run);
     if (busy_warps > 0) {
       __syncthreads();
 #pragma unroll 1
       for (int warp = 0; warp < kWarps; ++warp) {
-        if (is_shared[warp]) merge_as_block(problem, partials, span_of(first, warp));
+        if (!is_shared[warp]) continue;
+        span = span_of(first, warp);
+#pragma unroll 1
+        for (int i = 0; i < run; ++i, span.move_right()) merge_as_block(problem, partials, span);
       }
     }
     span = span_of(first + kWarps * gridDim.x, own_warp);

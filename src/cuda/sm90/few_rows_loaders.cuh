@@ -16,17 +16,16 @@ class LatentLoader {
 
   FOVEAL_DEVICE void run() {
     cursor_.start_round();
-    Batch batch;
-    int block = 0;
+    Batch batch;  // Empty: loading it only finds the first.
     do {
-      // A batch is found one block early, so that its first rows can be prefetched.
-      const bool is_last = __any_sync(kAllLanes, block + 1 >= batch.blocks);
-      const Batch next = is_last ? find_batch() : batch;
-      const int next_block = is_last ? 0 : block + 1;
-      if (__any_sync(kAllLanes, batch.blocks > 0)) load(batch, block, next.keys, next_block);
-      batch = next;
-      block = next_block;
-    } while (__any_sync(kAllLanes, batch.blocks > 0));
+      const auto encoding = static_cast<tile::Encoding>(warp_uniform(static_cast<int>(batch.encoding)));
+      if (encoding == tile::Encoding::k16Bit) {
+        batch = copy(batch);
+      } else {
+        tile::visit_quantised<S::kKeyDim, S::kRepertoire>(
+            encoding, [&]<tile::Encoding kEncoding>() { batch = expand<kEncoding>(batch); });
+      }
+    } while (warp_uniform(batch.blocks) > 0);
   }
 
  private:
@@ -46,27 +45,60 @@ class LatentLoader {
     return dynamic_shared<Shared<S>>().keys(batch.position + block);
   }
 
-  /// The block after this one is `next_block` of those in `next_keys`.
-  FOVEAL_DEVICE void load(const Batch& batch, int block, RowSource next_keys, int next_block) const {
-    const int first_finder = block * Cursor::kWarpRows;
-    const auto encoding = static_cast<tile::Encoding>(warp_uniform(static_cast<int>(batch.encoding)));
-    if (encoding == tile::Encoding::k16Bit) {
+  /// Returns the next batch, like `expand`.
+  FOVEAL_DEVICE Batch copy(const Batch& batch) {
+    const int blocks = warp_uniform(batch.blocks);
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) {
       Cursor::template for_each_row<S::kKeyDim, 4>(open_buffer(batch, block), [&](auto loader, int row) {
-        loader.copy(batch.keys.row_of(first_finder + row));
+        loader.copy(batch.keys.row_of(block * Cursor::kWarpRows + row));
       });
-    } else {
-      tile::visit_quantised<S::kKeyDim, S::kRepertoire>(encoding, [&]<tile::Encoding kEncoding>() {
-        using HeldRow = tile::HeldRow<S::kType, S::kKeyDim, kEncoding>;
-        static_assert(Cursor::kWarpRows * HeldRow::kLanesPerRow == kWarpSize);
-        const int row = lane_index() / HeldRow::kLanesPerRow;
-        const uint8_t* const source = batch.keys.row_of(first_finder + row);
-        const HeldRow held(source, batch.keys.template scales_of<kEncoding>(source, first_finder + row));
-        if (Cursor::own_block() == next_block) next_keys.template prefetch<kEncoding, S::kKeyDim>();
+      Cursor::publish(batch.position + block);
+    }
+    return find_batch();
+  }
+
+  /// A block, among those of its batch.
+  struct Later {
+    RowSource keys;
+    int block;
+  };
+
+  /// `block` may count on into the `next` batch.
+  static FOVEAL_DEVICE Later later(const Batch& batch, const Batch& next, int block) {
+    return block < batch.blocks ? Later{batch.keys, block} : Later{next.keys, block - batch.blocks};
+  }
+
+  /// Takes batches for as long as they have this encoding. While a block is expanded, the next one is read
+  /// and the one after that is prefetched.
+  template <tile::Encoding kEncoding>
+  FOVEAL_DEVICE Batch expand(Batch batch) {
+    using HeldRow = tile::HeldRow<S::kType, S::kKeyDim, kEncoding>;
+    static_assert(Cursor::kWarpRows * HeldRow::kLanesPerRow == kWarpSize);
+    const int row = lane_index() / HeldRow::kLanesPerRow;
+    const auto read = [&](const Later& rows) {
+      const int finder = rows.block * Cursor::kWarpRows + row;
+      const uint8_t* const source = rows.keys.row_of(finder);
+      return HeldRow(source, rows.keys.template scales_of<kEncoding>(source, finder));
+    };
+    HeldRow arriving = read({batch.keys, 0});
+    for (bool goes_on = true; goes_on;) {
+      const Batch next = find_batch();
+      const int blocks = warp_uniform(batch.blocks);
+      goes_on = __any_sync(kAllLanes, (next.blocks > 0) & (next.encoding == kEncoding));
+#pragma unroll 1
+      for (int block = 0; block < blocks; ++block) {
+        const HeldRow held = arriving;
+        if ((block + 1 < blocks) | goes_on) arriving = read(later(batch, next, block + 1));
+        const Later wanted = later(batch, next, block + 2);
+        if (Cursor::own_block() == wanted.block) wanted.keys.template prefetch<kEncoding, S::kKeyDim>();
         __syncwarp();  // Keeps ptxas from holding back the last loads until the first have landed.
         held.store(open_buffer(batch, block).from_row(Cursor::kWarpRows * Cursor::warp()), row);
-      });
+        Cursor::publish(batch.position + block);
+      }
+      batch = next;
     }
-    Cursor::publish(batch.position + block);
+    return batch;
   }
 
   Cursor cursor_;

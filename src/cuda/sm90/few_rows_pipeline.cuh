@@ -60,7 +60,7 @@ struct Shared {
   using Position = tile::RingPosition<S::kStages>;
 
   static constexpr int kHeaders = 16;  ///< They are written before their buffers are free.
-  static_assert(kHeaders >= S::kStages + S::kTeams + S::kBatch + 1);
+  static_assert(kHeaders >= S::kStages + S::kTeams + 2 * S::kBatch);
 
   uint8_t buffers[S::kStages][S::kBufferBytes];
   /// One for each tile in turn. A tile has at least one block, so a free buffer implies a free one of these.

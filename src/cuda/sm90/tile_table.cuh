@@ -19,7 +19,7 @@ enum BarrierName : int { kWholeBlock, kScorers, kLoaders, kFirstFreeBarrier };
 /// Where a sparse tile ends without the invalid tail of its last list. By a whole warp.
 FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, const Gathers& gathers,
                                       const ListedTile& tile) {
-  constexpr int kDepth = 8;
+  constexpr int kDepth = 4;
   const int list_begin = tile.keys.end > tile.request.extra_begin ? tile.request.extra_begin : 0;
   const Stretch list(gathers, tile, max(tile.keys.begin, list_begin), core::kMaxInt);
   int last = -1;
