@@ -36,6 +36,14 @@ FOVEAL_DEVICE void mbarrier_arrive(SharedAddress barrier, int times) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(times) : "memory");
 }
 
+/// One arrival, by a converged warp.
+FOVEAL_DEVICE void mbarrier_arrive_elected(SharedAddress barrier) {
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+          barrier)
+      : "memory");
+}
+
 FOVEAL_DEVICE void mbarrier_arrive_expect(SharedAddress barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

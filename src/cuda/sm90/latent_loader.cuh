@@ -21,6 +21,8 @@ class Loader {
     copy_any(newest, kScorersPass, thread());
     if (filling<0>().content() != Content::kNothing) shared().keys_ready[newest].arrive_after_copies();
     if (++in_batch_ >= batch_size_) find_batch(next);
+    // Apart, each half of the search fits under the values.
+    if ((in_batch_ == (batch_size_ == kBatch ? 1 : 0)) & (key_ != kQueriesNext)) fetch_entry();
     fillings_ = fillings_ << 8 | batch_filling_;
   }
 
@@ -165,10 +167,11 @@ class Loader {
     tile_ += key_ == kQueriesNext ? 1 : 0;
   }
 
-  FOVEAL_DEVICE void fetch_entry(const ListedTile& tile, int key, Finder own) {
+  FOVEAL_DEVICE void fetch_entry() {
     constexpr bool kLacksRegisters =
         kRepertoire == Repertoire::kAll || (kQuantised && !Shared<kKeyDim>::kHasTail);
-    entry_ = Stretch(gathers_, tile, key, kBatch * kKeys).fetch_entry<kLacksRegisters>(problem_, own.key());
+    entry_ = Stretch(gathers_, shared().tiles[tile_], key_, kBatch * kKeys)
+                 .fetch_entry<kLacksRegisters>(problem_, Finder().key());
   }
 
   FOVEAL_DEVICE Batch find_queries(Position first) {
@@ -183,7 +186,6 @@ class Loader {
     }
     if (tiles_left == 0) return {Content::kEndOfRound, 1, kQueriesNext};
     const ListedTile& tile = shared().tiles[tile_];
-    fetch_entry(tile, tile.keys.begin, own);
     source_ = query_source(problem_, tile, own.buffer() * kQueryRowsPerBuffer + own.row());
     return {Content::kQueries, kBuffers, tile.keys.begin};
   }
@@ -194,7 +196,6 @@ class Loader {
     const Stretch stretch(gathers_, tile, key_, kBatch * kKeys);
     const core::Range keys = stretch.keys();
     source_ = {stretch.cache(), stretch.place(problem_, own.key(), entry_), tile.kv_head};
-    fetch_entry(tile, keys.end, own);
 
     const unsigned present = __ballot_sync(kAllLanes, source_.exists());
     Header& header = shared().header(first + own.buffer());

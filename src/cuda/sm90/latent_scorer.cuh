@@ -96,46 +96,48 @@ class Scorer {
       if (holds_weights) release(position_ + -1);
       holds_weights = false;
     };
-    // A block that is ready in time, after one with keys, is scored before its header has been read. The
-    // warps may disagree on whether it was in time, so such a block is never skipped.
-    bool is_ready = false;
     bool follows_keys = false;
-    for (bool is_last = false; !is_last; position_.advance()) {
-      const Header& header = shared().header(position_);
-      if (!is_ready) {
-        if (!__all_sync(kAllLanes, shared().keys_ready.is_complete(position_))) {
-          release_weights();
-          shared().keys_ready.wait(position_, "keys_ready");
-        }
-        if (__all_sync(kAllLanes, (header.present == 0) & !follows_keys)) {
+    for (bool is_last = false; !is_last;) {
+      if (!__all_sync(kAllLanes, shared().keys_ready.is_complete(position_))) {
+        release_weights();
+        shared().keys_ready.wait(position_, "keys_ready");
+      }
+      if (__all_sync(kAllLanes, (shared().header(position_).present == 0) & !follows_keys)) {
+        is_last = __any_sync(kAllLanes, shared().header(position_).facts.is_last);
+        release_weights();
+        release(position_);
+        position_.advance();
+        continue;
+      }
+      // A block that is ready in time, after one with keys, is scored before its header has been read. The
+      // warps may disagree on whether it was in time, so such a block is never skipped.
+      tile::Descriptor keys = shared().keys(position_).columns();
+      for (bool is_ready = true; is_ready; position_.advance()) {
+        const Header& header = shared().header(position_);
+        if constexpr (kRepertoire != Repertoire::k16Bit) expand_last_pass(header.facts.encoding);
+        const Header seen = header;
+        Scores scores;
+        issue_scores(scores, queries, keys);
+        release_weights();
+        const bool is_special =
+            __any_sync(kAllLanes, (seen.present != kAllPresent) | seen.facts.is_last | seen.facts.is_on_edge);
+        ptx::wgmma_wait();
+        ptx::pin(scores);
+        follows_keys = true;
+        if (is_special) {
           is_last = __any_sync(kAllLanes, header.facts.is_last);
-          release_weights();
-          release(position_);
-          continue;
+          follows_keys = header.present != 0;
+          mask(scores, tile, header);
         }
+        float rescale[2];
+        softmax.update(scores, scale, rescale);
+        store_factors(position_, rescale);
+        const bool next_is_ready = shared().keys_ready.is_complete(position_ + 1);
+        store_weights(scores);
+        holds_weights = true;
+        keys = shared().keys(position_ + 1).columns();
+        is_ready = __all_sync(kAllLanes, next_is_ready & follows_keys & !is_last);
       }
-      if constexpr (kRepertoire != Repertoire::k16Bit) expand_last_pass(header.facts.encoding);
-      const Header seen = header;
-      Scores scores;
-      issue_scores(scores, queries);
-      release_weights();
-      const bool is_special =
-          __any_sync(kAllLanes, (seen.present != kAllPresent) | seen.facts.is_last | seen.facts.is_on_edge);
-      ptx::wgmma_wait();
-      ptx::pin(scores);
-      follows_keys = true;
-      if (is_special) {
-        is_last = __any_sync(kAllLanes, header.facts.is_last);
-        follows_keys = header.present != 0;
-        mask(scores, tile, header);
-      }
-      float rescale[2];
-      softmax.update(scores, scale, rescale);
-      store_factors(position_, rescale);
-      const bool next_is_ready = shared().keys_ready.is_complete(position_ + 1);
-      store_weights(scores);
-      holds_weights = true;
-      is_ready = __all_sync(kAllLanes, next_is_ready & follows_keys);
     }
     release_weights();
   }
@@ -156,16 +158,16 @@ class Scorer {
     ptx::sync_threads(kScorers, kWarpgroupSize);
   }
 
-  FOVEAL_DEVICE void issue_scores(Scores& scores, const Queries& queries) const {
-    const KeyBuffer keys = shared().keys(position_);
+  FOVEAL_DEVICE void issue_scores(Scores& scores, const Queries& queries, tile::Descriptor keys) const {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kRegisterSteps; ++step) {
-      ptx::wgmma_from_registers<kType>(scores, queries[step], keys.column_step(step), step > 0);
+      ptx::wgmma_from_registers<kType>(scores, queries[step], KeyBuffer::column_step(keys, step), step > 0);
     }
 #pragma unroll
     for (int step = 0; step < kTailSteps; ++step) {
-      ptx::wgmma<kType>(scores, query_tail().column_step(step), keys.column_step(kRegisterSteps + step));
+      ptx::wgmma<kType>(scores, query_tail().column_step(step),
+                        KeyBuffer::column_step(keys, kRegisterSteps + step));
     }
     ptx::wgmma_commit();
   }

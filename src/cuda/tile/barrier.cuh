@@ -31,7 +31,7 @@ class Barrier {
   /// One arrival that speaks for all lanes.
   FOVEAL_DEVICE void arrive_as_warp() {
     __syncwarp();
-    if (lane_index() == 0) arrive();
+    ptx::mbarrier_arrive_elected(address());
   }
 
   FOVEAL_DEVICE void arrive_as_warp(int times) {

@@ -105,7 +105,11 @@ class RowLoader {
 #pragma unroll
       for (int i = 0; i < kBatch && first + i < kCodeSteps; ++i) {
         const uint4 elements = scales[i].times(codes[i]);
-        if (has_chunk(first + i, kCodeChunks)) ptx::store_shared(chunk(first + i), elements);
+        if (is_half_step<kEncoding>(first + i)) {
+          ptx::store_shared(half_chunk(first + i), uint2{elements.x, elements.y});
+        } else if (has_chunk(first + i, kCodeChunks)) {
+          ptx::store_shared(chunk(first + i), elements);
+        }
       }
     }
     if constexpr (kLayout.codes < kWidth && kType == DType::kFloat16) {
@@ -133,6 +137,17 @@ class RowLoader {
     return chunks_ + step * (kLanes / kLineChunks) * kPanelBytes;
   }
 
+  /// Where 16 lanes have one panel of codes left, each takes half a chunk. In fp16 that would spill.
+  template <Encoding kEncoding>
+  static FOVEAL_DEVICE constexpr bool is_half_step(int step) {
+    return kType == DType::kBFloat16 && kLanes == 16 &&
+           8 * kLanes * step + kPanelColumns == kLayoutOf<kEncoding, kWidth>.codes;
+  }
+
+  FOVEAL_DEVICE SharedAddress half_chunk(int step) const {
+    return lines_ + 2 * step * kPanelBytes + (lane_ * kChunkBytes / 2 ^ (lines_ >> 3 & 0x70));
+  }
+
   /// The swizzle is bits 7 to 9 of an address, applied to bits 4 to 6.
   FOVEAL_DEVICE SharedAddress unswizzled_chunk() const { return chunks_ ^ (chunks_ >> 3 & 0x70); }
 
@@ -152,6 +167,7 @@ class RowLoader {
     constexpr int kBytes = kLayoutOf<kEncoding, kWidth>.code_bits;  // Of eight codes.
     const SharedAddress address = staged<kEncoding>(step * kLanes * kBytes, lane_ * kBytes);
     if constexpr (kBytes == 8) {
+      if (is_half_step<kEncoding>(step)) return {ptx::load_shared<uint32_t>(address - lane_ * kBytes / 2), 0};
       return ptx::load_shared<uint2>(address);
     } else {
       return e2m1_to_e4m3(ptx::load_shared<uint32_t>(address));
@@ -161,7 +177,8 @@ class RowLoader {
   template <Encoding kEncoding>
   FOVEAL_DEVICE ChunkScale<kType, kEncoding> load_scale(int step) const {
     constexpr core::PackedLayout kLayout = kLayoutOf<kEncoding, kWidth>;
-    const int group = 8 * step * kLanes / kLayout.group + 8 * lane_ / kLayout.group;
+    const int group =
+        8 * step * kLanes / kLayout.group + (is_half_step<kEncoding>(step) ? 0 : 8 * lane_ / kLayout.group);
     const SharedAddress scales = staged<kEncoding>(kLayout.code_bytes(), 0);
     if constexpr (kEncoding == Encoding::kE4m3) {
       return {};

@@ -159,13 +159,16 @@ FOVEAL_DEVICE core::Range visible_keys(const core::AttentionProblem& problem, co
 FOVEAL_DEVICE float finish_row(const core::AttentionProblem& problem, const core::Partials& partials,
                                const core::Tile& tile, int row, const core::SoftmaxState& state,
                                bool writes) {
-  // Without branches, the chains of arithmetic here and in the caller overlap.
   const bool exists = row < tile.rows.end;
+  if (!tile.is_whole()) {
+    if (writes & exists) partials.states[tile.partial_row + (row - tile.rows.begin)] = state;
+    return exists ? 1 : 0;
+  }
+  // Without further branches, the chains of arithmetic overlap.
   const core::QueryRow query = problem.query_row(tile.request, tile.kv_head, row);
   const core::RowResult result = problem.ending(tile.request.index, tile.kv_head, query.head).finish(state);
-  if (writes & exists & tile.is_whole()) problem.store_statistics(query, result);
-  if (writes & exists & !tile.is_whole()) partials.states[tile.partial_row + (row - tile.rows.begin)] = state;
-  return !exists ? 0 : tile.is_whole() ? result.factor : 1;
+  if (writes & exists) problem.store_statistics(query, result);
+  return exists ? result.factor : 0;
 }
 
 /// Against a stale maximum, the peak's weight is not 1, so the product sees it rounded. In a row that it

@@ -60,9 +60,10 @@ struct Swizzled {
   }
 
   /// As a K-major operand (queries, keys): the product runs along the columns.
-  FOVEAL_DEVICE uint64_t column_step(int step) const {
-    return Descriptor(base, kChunkBytes, 8 * kLineBytes, true)
-        .at(step / 4 * kPanelBytes + step % 4 * kStepBytes);
+  FOVEAL_DEVICE Descriptor columns() const { return {base, kChunkBytes, 8 * kLineBytes, true}; }
+  FOVEAL_DEVICE uint64_t column_step(int step) const { return column_step(columns(), step); }
+  static FOVEAL_DEVICE uint64_t column_step(Descriptor columns, int step) {
+    return columns.at(step / 4 * kPanelBytes + step % 4 * kStepBytes);
   }
 
   /// As an MN-major operand (values): the product runs along the rows, 16 a step.
