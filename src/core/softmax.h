@@ -20,7 +20,7 @@ FOVEAL_HD float power_of_two(float x) {
 #endif
 }
 
-/// On a GPU these two take no branch, and are within two units in the last place.
+/// On a GPU these two take no branch, and are good to about 2 ** -22.
 FOVEAL_HD float logarithm_base_two(float x) {
 #ifdef __CUDA_ARCH__
   return __log2f(x);

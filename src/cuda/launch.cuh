@@ -37,7 +37,8 @@ inline bool prepare_kernel(const void* kernel, int device) {
   return attributes.ptxVersion >= 90;
 }
 
-/// The kernel must call `ptx::wait_for_previous_kernel` before it touches global memory.
+/// The kernel must call `ptx::wait_for_previous_kernel` before `ptx::allow_next_kernel`, and before it
+/// touches global memory. Only what its predecessor has itself waited for may be read earlier.
 template <auto kKernel, class... Arguments>
 void launch(const LaunchShape& shape, const core::Target& target, const Arguments&... arguments) {
   enum State : char { kUnprepared, kSerial, kOverlapping };

@@ -1,8 +1,8 @@
 // Joins the pieces of split tiles.
 //
 // Pieces are summed in groups of eight, and the groups are folded in order. A warp does all of that for 128
-// columns of a row. Where that would leave most of a block's warps waiting, they take a group each. Both ways
-// give the same bits.
+// columns of a row (a span), or for all its spans. Where that would leave most of a block's warps waiting,
+// they take a group each. All ways give the same bits.
 #include "core/plan.h"
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"

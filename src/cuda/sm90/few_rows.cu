@@ -93,7 +93,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .split_cost = 2,
           .slack_percent = 4,
           .least_piece = problem.is_latent ? 1 : 4,
-          .invariant_piece = problem.is_sparse   ? 192
+          .invariant_piece = problem.is_sparse   ? 256
                              : problem.is_latent ? 512
                                                  : 256,
           .schedule = heads_fill_card ? Schedule::kPerHead : Schedule::kPersistent};

@@ -48,6 +48,7 @@ class LatentLoader {
   /// Returns the next batch, like `expand`.
   FOVEAL_DEVICE Batch copy(const Batch& batch) {
     const int blocks = warp_uniform(batch.blocks);
+    const Batch next = find_batch();
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       Cursor::template for_each_row<S::kKeyDim, 4>(open_buffer(batch, block), [&](auto loader, int row) {
@@ -55,7 +56,7 @@ class LatentLoader {
       });
       Cursor::publish(batch.position + block);
     }
-    return find_batch();
+    return next;
   }
 
   /// A block, among those of its batch.

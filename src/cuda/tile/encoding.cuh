@@ -38,7 +38,7 @@ FOVEAL_HD constexpr Encoding usual_encoding(int width) {
 
 /// Calls `visit.template operator()<encoding>()`, for the quantised encodings that a row of `kWidth` can
 /// have.
-template <int kWidth, Repertoire kRepertoire = Repertoire::kAll, class Visitor>
+template <int kWidth, Repertoire kRepertoire, class Visitor>
 FOVEAL_DEVICE void visit_quantised(Encoding encoding, const Visitor& visit) {
   if constexpr (kRepertoire == Repertoire::kUsual) {
     visit.template operator()<usual_encoding(kWidth)>();
