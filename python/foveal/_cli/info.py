@@ -10,7 +10,7 @@ from foveal._cli.table import Table
 _CARDS = (
     ("A100, RTX 3090", 80, "Compiled only"),
     ("RTX 4090, L40S", 89, "Compiled only"),
-    ("H100, H200", 90, "Run on an H200"),
+    ("H100, H200", 90, "Run on both"),
     ("B200", 100, "Compiled only"),
     ("RTX 5090", 120, "Compiled only"),
 )
@@ -19,9 +19,9 @@ _SUPPORT_PAGE = """\
 
 <!-- Generated from the kernel table: foveal info --markdown > docs/support.md -->
 
-The GPU code has run on an H200, and has only been compiled for the other cards. The portable kernels have
-run there too, also from compute_80 PTX with 99 KB of shared memory. Later cards compile the build's PTX as
-they load it. `foveal selftest` checks every kernel on your own card.
+The GPU code has run on an H100 and an H200, and has only been compiled for the other cards. The portable
+kernels have also run on the H200 from compute_80 PTX with 99 KB of shared memory. Later cards compile the
+build's PTX as they load it. `foveal selftest` checks every kernel on your own card.
 
 {cards}
 
