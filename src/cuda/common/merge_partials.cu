@@ -13,8 +13,14 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kWarps = 12;  // Two blocks then leave a thread 80 registers; with 64, sm_80 and sm_120 spill.
+constexpr int kWarps = 12;
 constexpr int kBlocksPerProcessor = 2;
+// Two blocks at once leave a thread 80 registers, with which sm_89 spills.
+#if __CUDA_ARCH__ >= 900
+constexpr int kLeastResidentBlocks = kBlocksPerProcessor;
+#else
+[[maybe_unused]] constexpr int kLeastResidentBlocks = 1;
+#endif
 constexpr int kGroupPieces = 8;
 constexpr int kSpanColumns = 4 * kWarpSize;
 
@@ -212,7 +218,7 @@ FOVEAL_DEVICE void merge_run(const core::AttentionProblem& problem, const core::
   for (int i = 0; i < spans; ++i, span.move_right()) merge_as_warp(problem, partials, span);
 }
 
-__global__ __launch_bounds__(kWarps* kWarpSize, kBlocksPerProcessor) void merge_partials_kernel(
+__global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge_partials_kernel(
     const __grid_constant__ core::AttentionProblem problem, const core::PlanView plan,
     const core::Partials partials, const SpanGrid grid) {
   // The attention kernel has waited for the plan and the inputs, so they may be read while that kernel still
