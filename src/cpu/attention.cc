@@ -40,7 +40,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
 }
 
 size_t thread_bytes(const core::AttentionProblem& problem) {
-  return scratch_bytes_of<TileRunner>(problem, core::Partials{});
+  return scratch_bytes_of<TileRunner>(problem, core::Partials{}, nullptr);
 }
 
 size_t scratch_bytes(const core::AttentionProblem& problem, const core::Target& target) {
@@ -49,12 +49,12 @@ size_t scratch_bytes(const core::AttentionProblem& problem, const core::Target& 
 
 /// Takes the first item of every list, then the second, and so on.
 void run_lists(const core::AttentionProblem& problem, const core::PlanView& plan, core::Range workers,
-               TileRunner& runner) {
+               TileRunner& runner, Interruption& interruption) {
   int longest = 0;
   for (int worker = workers.begin; worker < workers.end; ++worker) {
     longest = std::max(longest, plan.lists[worker].items.size());
   }
-  for (int step = 0; step < longest; ++step) {
+  for (int step = 0; step < longest && !interruption.requested(); ++step) {
     for (int worker = workers.begin; worker < workers.end; ++worker) {
       const core::Range items = plan.lists[worker].items;
       if (step < items.size()) runner.add(core::resolve(problem, plan.items[items.begin + step]));
@@ -69,11 +69,12 @@ void run(const core::AttentionProblem& problem, const core::PlanView& plan, cons
   while (workers > 0 && plan.lists[workers - 1].items.empty()) --workers;
   const int together = lists_together(problem);
   const size_t share = thread_bytes(problem);
+  Interruption& interruption = Interruption::current();
   parallel_for(target.processors, core::ceil_div(workers, together), 1, [&](int64_t index, int thread) {
     Scratch scratch(memory, share * static_cast<size_t>(thread));
-    TileRunner runner(scratch, problem, partials);
+    TileRunner runner(scratch, problem, partials, &interruption);
     const int first = static_cast<int>(index) * together;
-    run_lists(problem, plan, {first, std::min(first + together, workers)}, runner);
+    run_lists(problem, plan, {first, std::min(first + together, workers)}, runner, interruption);
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "core/planner.h"
 #include "cpu/backend.h"
+#include "cpu/interruption.h"
 #include "cpu/key_blocks.h"
 #include "cpu/panels.h"
 #include "cpu/parallel_for.h"
@@ -60,12 +61,12 @@ class BandScorer {
         reader_(scratch, problem.dim, block_keys_) {}
 
   /// Writes one of `pieces` parts of the scores that `tokens` see.
-  void run(const ScoreJob& job, Range tokens, int piece, int pieces) {
+  void run(const ScoreJob& job, Range tokens, int piece, int pieces, Interruption& interruption) {
     while (!tokens.empty()) {
       const core::Request request = request_of_token(problem_.batch, tokens.begin);
       const Range own = tokens.intersect({request.first_token, request.first_token + request.queries});
       const Range keys = piece_of(choose_queries(job, request, own), piece, pieces);
-      if (!keys.empty()) score(request, keys);
+      if (!keys.empty()) score(request, keys, interruption);
       tokens.begin = own.end;
     }
   }
@@ -113,13 +114,15 @@ class BandScorer {
     }
   }
 
-  void score(const core::Request& request, Range keys) {
+  void score(const core::Request& request, Range keys, Interruption& interruption) {
     start_panels();
     const auto place_of = [&](int key) { return problem_.batch.place(problem_.k, request, key); };
     KeyBlock blocks[2];
     KeyBlock* current = &blocks[0];
     KeyBlock* next = &blocks[1];
+    int blocks_done = 0;
     for (current->gather(keys, block_keys_, false, place_of); current->count > 0; std::swap(current, next)) {
+      if (++blocks_done % kBlocksBetweenPolls == 0 && interruption.requested()) return;
       next->gather(keys, block_keys_, false, place_of);
       prefetcher_->clear();
       next->prefetch(problem_.k, {0, 1}, *prefetcher_);
@@ -179,12 +182,13 @@ void run_job(const core::IndexProblem& problem, const ScoreJob& job, void* memor
   const int pieces = std::min(core::ceil_div(wanted, std::max(bands, 1)),
                               core::ceil_div(problem.batch.max_keys, kLeastPiece));
   const size_t share = scratch_bytes_of<BandScorer>(problem);
+  Interruption& interruption = Interruption::current();
   parallel_for(target.processors, int64_t{bands} * pieces, 1, [&](int64_t task, int thread) {
     Scratch scratch(memory, share * static_cast<size_t>(thread));
     const int first = job.tokens.begin + static_cast<int>(task / pieces) * band;
     BandScorer(scratch, problem)
         .run(job, {first, first + std::min(band, job.tokens.end - first)}, static_cast<int>(task % pieces),
-             pieces);
+             pieces, interruption);
   });
 }
 

@@ -13,6 +13,9 @@ inline constexpr int kMaxBlockKeys = 96;
 /// Floats that hold the scores of any panel against any block.
 inline constexpr int kBlockScores = kMaxBlockKeys * kMaxPitch;
 
+/// So many of the largest blocks take a fraction of a second with the slowest instruction set.
+inline constexpr int kBlocksBetweenPolls = 8;
+
 /// Keys in a block that is converted to fp32, by the floats in a key and its value. Both are multiples of
 /// every register tile; the smaller leaves room in L2 for the queries and their sums.
 inline int converted_block_keys(int floats) { return floats <= 512 ? kMaxBlockKeys : kMaxBlockKeys / 2; }

@@ -35,9 +35,10 @@ void TileRunner::Panel::clear_sums() {
 }
 
 TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
-                       const core::Partials& partials)
+                       const core::Partials& partials, Interruption* interruption)
     : problem_(problem),
       partials_(partials),
+      interruption_(interruption),
       capacity_(largest_tile(problem)),
       converted_keys_(converted_block_keys(converted_floats(problem))),
       queries_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.key_dim))),
@@ -76,6 +77,7 @@ void TileRunner::flush(const core::Tile* following) {
   Range keys = tile_.keys;
   int blocks_done = 0;
   for (gather(keys, *current); current->count > 0; std::swap(current, next)) {
+    if (blocks_done % kBlocksBetweenPolls == 0 && interruption_->requested()) break;
     gather(keys, *next);
     prefetcher_->clear();
     prefetch_keys(*next);

@@ -3,6 +3,7 @@
 
 #include "core/attention_problem.h"
 #include "core/plan.h"
+#include "cpu/interruption.h"
 #include "cpu/key_blocks.h"
 #include "cpu/panels.h"
 #include "cpu/row_sum.h"
@@ -20,7 +21,8 @@ int largest_tile(const core::AttentionProblem& problem);
 /// most caches, so that reads memory in order; and they share the search for each key.
 class TileRunner {
  public:
-  TileRunner(Scratch& scratch, const core::AttentionProblem& problem, const core::Partials& partials);
+  TileRunner(Scratch& scratch, const core::AttentionProblem& problem, const core::Partials& partials,
+             Interruption* interruption);
 
   /// May run the tiles that were added earlier.
   void add(const core::Tile& tile);
@@ -61,6 +63,7 @@ class TileRunner {
 
   const core::AttentionProblem& problem_;
   const core::Partials& partials_;
+  Interruption* interruption_;
   const Routines& routines_ = routines();
   int capacity_;  ///< In rows, with their padding.
   int converted_keys_;
