@@ -80,7 +80,8 @@ void run(const core::AttentionProblem& problem, const core::PlanView& plan, cons
 
 /// Adds the pieces in their order.
 void merge_row(const core::AttentionProblem& problem, const core::Partials& partials,
-               const core::MergeItem& item, const core::Request& request, int row) {
+               const core::MergeItem& item, const core::Request& request, int row,
+               Interruption& interruption) {
   float values[2][kMaxRowWidth];
   RowSum total{{}, values[0]};
   for (int first = 0; first < item.pieces; first += kTermsInASum) {
@@ -91,7 +92,7 @@ void merge_row(const core::AttentionProblem& problem, const core::Partials& part
     }
     total.add(sum, problem.value_dim);
   }
-  total.finish(problem, request, item.kv_head, row);
+  total.finish(problem, request, item.kv_head, row, interruption);
 }
 
 }  // namespace
@@ -110,11 +111,13 @@ void merge_partials(const core::AttentionProblem& problem, const core::PlanView&
   if (count == 0) return;
   const int64_t floats = int64_t{plan.merges[0].rows.size()} * plan.merges[0].pieces * problem.value_dim;
   const int64_t grain = kFloatsWorthAThread / std::max<int64_t>(floats, 1);
+  Interruption& interruption = Interruption::current();
   parallel_for(target.processors, count, grain, [&](int64_t index, int /*thread*/) {
     const core::MergeItem& item = plan.merges[index];
     const core::Request request = problem.request(item.request);
     const core::Range rows = item.rows.intersect({0, request.queries * problem.group.value()});
-    for (int row = rows.begin; row < rows.end; ++row) merge_row(problem, partials, item, request, row);
+    for (int row = rows.begin; row < rows.end; ++row)
+      merge_row(problem, partials, item, request, row, interruption);
   });
 }
 

@@ -150,7 +150,7 @@ class BandScorer {
       for (int i = 0; i < cutter_.count(); ++i) {
         const QueryPanel& panel = panels_[query * cutter_.count() + i];
         routines().dot_products(panel, rows.part(part), scores_, *prefetcher_);
-        routines().add_rectified(scores_, keys.size(), panel.pitch, weights, totals);
+        routines().add_rectified(scores_, keys.size(), cutter_.rows(i).size(), panel.pitch, weights, totals);
         weights += panel.pitch;
       }
       float* const scores = band_[query].scores + keys.begin;

@@ -48,6 +48,7 @@ constexpr Routines routines_named(const char* instruction_set) {
           .store_e4m3_row = store_e4m3_row,
           .store_packed_row = store_packed_row,
           .add_scaled_row = add_scaled_row,
+          .is_finite = is_finite,
           .dot_products = dot_products,
           .add_values = add_values,
           .modify_scores = modify_scores,

@@ -65,6 +65,7 @@ struct Routines {
   void (*store_e4m3_row)(const float* values, float scale, int count, uint8_t* row);
   void (*store_packed_row)(const float* values, const core::KvCache& cache, core::Place place, int head);
   void (*add_scaled_row)(const float* values, float factor, int count, float* sums);
+  bool (*is_finite)(const float* values, int count);
 
   /// The product of every row with every key. Its bits don't depend on a key's place in the block.
   void (*dot_products)(const QueryPanel& panel, BlockRows keys, float* scores, Prefetcher& prefetcher);
@@ -78,8 +79,10 @@ struct Routines {
   /// Turns base-2 scores into weights.
   void (*update_softmax)(float* scores, int keys, int pitch, PanelSoftmax& softmax);
 
-  /// totals[key] += the sum over rows of weights[row] * relu(scores[key][row])
-  void (*add_rectified)(const float* scores, int keys, int pitch, const float* weights, float* totals);
+  /// totals[key] += the sum over rows of weights[row] * relu(scores[key][row]). `weights` has `pitch`
+  /// entries.
+  void (*add_rectified)(const float* scores, int keys, int rows, int pitch, const float* weights,
+                        float* totals);
   /// Lists `first + i` for each score that is at least `bound`, in order, and returns how many.
   int (*find_at_least)(const float* scores, int count, float bound, int first, int32_t* positions);
 };

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/attention_problem.h"
+#include "cpu/fp64_row.h"
 #include "cpu/rows.h"
 
 namespace foveal::cpu {
@@ -32,9 +34,13 @@ struct RowSum {
     add_scaled_row(other.values, core::rescale_factor(other.state.max, state.max), width, values);
   }
 
-  /// Writes the row's output and statistics.
-  void finish(const core::AttentionProblem& problem, const core::Request& request, int kv_head,
-              int row) const {
+  /// Writes the row's output and statistics. A sum that isn't finite may have overflowed, or met a NaN in a
+  /// key that only a neighbour sees, so that row starts again.
+  void finish(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
+              Interruption& interruption) const {
+    if (state.sum != 0 && !(std::isfinite(state.sum) && is_finite(values, problem.value_dim))) {
+      return attend_in_fp64(problem, request, kv_head, row, interruption);
+    }
     const core::QueryRow own = problem.query_row(request, kv_head, row);
     const core::RowResult result = problem.ending(request.index, kv_head, own.head).finish(state);
     uint8_t* const out = problem.out.row(own.token, own.head);

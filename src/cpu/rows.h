@@ -39,6 +39,8 @@ inline void store_quantised_row(const float* values, const core::KvCache& cache,
   }
 }
 
+inline bool is_finite(const float* values, int count) { return routines().is_finite(values, count); }
+
 /// sums += values * factor
 inline void add_scaled_row(const float* values, float factor, int count, float* sums) {
   routines().add_scaled_row(values, factor, count, sums);

@@ -93,7 +93,7 @@ void TileRunner::flush(const core::Tile* following) {
     if (++blocks_done % kTermsInASum == 0) set_sums_aside();
   }
   for (int member = 0; member < members_; ++member) {
-    for (int i = 0; i < cutter().count(); ++i) finish(panel_of(member, i), member);
+    for (int i = 0; i < cutter().count(); ++i) finish(panel_of(member, i), member, blocks_done > 0);
   }
   members_ = 0;
 }
@@ -205,8 +205,7 @@ void TileRunner::modify_scores(const Panel& panel, int kv_head, Range keys) {
 /// A panel spans few queries, so each row has few keys to hide.
 void TileRunner::mask_scores(const Panel& panel, Range keys) {
   for (int row = 0; row < panel.rows.size(); ++row) {
-    const Range seen =
-        problem_.visibility.keys_of(tile_.request, problem_.group.quotient(panel.rows.begin + row));
+    const Range seen = keys_of(panel.rows.begin + row);
     for (const Range hidden : {keys.intersect({0, seen.begin}), keys.intersect({seen.end, core::kMaxInt})}) {
       for (int key = hidden.begin; key < hidden.end; ++key) {
         scores_[(key - keys.begin) * panel.queries.pitch + row] = -core::kInfinity;
@@ -247,12 +246,16 @@ void TileRunner::set_sums_aside() {
   }
 }
 
-void TileRunner::finish(const Panel& panel, int member) const {
+void TileRunner::finish(const Panel& panel, int member, bool has_keys) const {
   for (int row = 0; row < panel.rows.size(); ++row) {
     RowSum sum = running_sum(panel, row);
     sum.add(panel.set_aside[row], problem_.value_dim);
+    // Even the best score has overflowed to -inf.
+    if (sum.state.sum == 0 && has_keys && !keys_of(panel.rows.begin + row).intersect(tile_.keys).empty()) {
+      sum.state.sum = core::not_a_number();
+    }
     if (partial_rows_[member] == core::WorkItem::kWhole) {
-      sum.finish(problem_, tile_.request, tile_.kv_head + member, panel.rows.begin + row);
+      sum.finish(problem_, tile_.request, tile_.kv_head + member, panel.rows.begin + row, *interruption_);
     } else {
       const int64_t partial_row = partial_rows_[member] + (panel.rows.begin - tile_.rows.begin) + row;
       partials_.states[partial_row] = sum.state;

@@ -48,6 +48,9 @@ class TileRunner {
   bool can_join(const core::Tile& tile) const;
   Panel& panel_of(int member, int index) const { return panels_[member * cutter().count() + index]; }
   PanelCutter cutter() const { return {tile_.rows.size(), problem_.key_dim}; }
+  core::Range keys_of(int row) const {
+    return problem_.visibility.keys_of(tile_.request, problem_.group.quotient(row));
+  }
 
   void start_panels();
   void gather(core::Range& keys, KeyBlock& block) const;
@@ -59,7 +62,7 @@ class TileRunner {
   void drop_weights(const Panel& panel, int kv_head, core::Range keys);
   RowSum running_sum(const Panel& panel, int row) const;
   void set_sums_aside();
-  void finish(const Panel& panel, int member) const;
+  void finish(const Panel& panel, int member, bool has_keys) const;
 
   const core::AttentionProblem& problem_;
   const core::Partials& partials_;

@@ -109,6 +109,14 @@ inline void store_row(const float* values, float factor, int count, DType type, 
   }
 }
 
+inline bool is_finite(const float* values, int count) {
+  auto finite = hn::FirstN(Floats(), kLanes);
+  int i = 0;
+  for (; i + kLanes <= count; i += kLanes) finite = hn::And(finite, hn::IsFinite(load(values + i)));
+  return hn::AllTrue(Floats(), finite) &&
+         std::all_of(values + i, values + count, [](float value) { return std::isfinite(value); });
+}
+
 inline void add_scaled_row(const float* values, float factor, int count, float* sums) {
   int i = 0;
   for (; i + kLanes <= count; i += kLanes) {

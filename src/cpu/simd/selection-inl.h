@@ -6,22 +6,42 @@ namespace foveal::cpu::HWY_NAMESPACE {
 /// Keeps NaN.
 HWY_INLINE Vector rectify(Vector x) { return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(Floats())), x); }
 
-inline void add_rectified(const float* scores, int keys, int pitch, const float* weights, float* totals) {
-  if (pitch < kLanes) {
-    for (int key = 0; key < keys; ++key, scores += pitch) {
-      for (int row = 0; row < pitch; ++row) totals[key] += weights[row] * std::max(scores[row], 0.0F);
-    }
-    return;
-  }
+/// A padding row is left out, not weighted by 0: against an infinite key it scores NaN.
+template <int kVectors, bool kIsPadded>
+void add_rectified_vectors(const float* scores, int keys, int rows, int pitch, const float* weights,
+                           float* totals) {
+  const auto last_rows = hn::FirstN(Floats(), rows - (kVectors - 1) * kLanes);
   for (int first = 0; first < keys; first += 4) {
     Vector sums[4];
     FOVEAL_UNROLL
     for (int i = 0; i < 4; ++i) {
       const float* const own = scores + int64_t{std::min(first + i, keys - 1)} * pitch;
-      sums[i] = hn::Mul(rectify(load(own)), load(weights));
-      if (pitch > kLanes) sums[i] = hn::MulAdd(rectify(load(own + kLanes)), load(weights + kLanes), sums[i]);
+      FOVEAL_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        Vector score = rectify(load(own + v * kLanes));
+        if (kIsPadded && v == kVectors - 1) score = hn::IfThenElseZero(last_rows, score);
+        const Vector weight = load(weights + v * kLanes);
+        sums[i] = v == 0 ? hn::Mul(score, weight) : hn::MulAdd(score, weight, sums[i]);
+      }
     }
     hn::StoreU(hn::Add(hn::LoadU(Quad(), totals + first), sum_each(sums)), Quad(), totals + first);
+  }
+}
+
+inline void add_rectified(const float* scores, int keys, int rows, int pitch, const float* weights,
+                          float* totals) {
+  if (pitch < kLanes) {
+    for (int key = 0; key < keys; ++key, scores += pitch) {
+      for (int row = 0; row < rows; ++row) totals[key] += weights[row] * std::max(scores[row], 0.0F);
+    }
+    return;
+  }
+  for (int row = 0; row < rows; row += 2 * kLanes) {
+    const int left = rows - row;
+    const auto add = left >= 2 * kLanes ? add_rectified_vectors<2, false>
+                     : left > kLanes    ? add_rectified_vectors<2, true>
+                                        : add_rectified_vectors<1, true>;
+    add(scores + row, keys, left, pitch, weights + row, totals);
   }
 }
 

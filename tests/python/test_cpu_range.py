@@ -1,0 +1,181 @@
+"""The CPU kernels over each type's whole range. 4 heads take narrow panels; 16 and 40 take the matrix unit."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import BF16, E4M3, FP16, FP32, assert_exactly, assert_same_bits, filled, normal
+
+import foveal
+from foveal import reference
+
+any_panel = pytest.mark.parametrize("heads", [4, 16, 40])
+wide_types = pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+all_types = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+
+
+def scaled(array, exponent):
+    return np.ldexp(array.astype(float), exponent).astype(array.dtype)
+
+
+def assert_right(q, k, v, **options):
+    """The promised accuracy, but for the spacing of subnormals, and with no floor under small results."""
+    out, lse = foveal.attention(q, k, v, **options)
+    expected, expected_lse = reference.attention(q, k, v, **options)
+    spacing = float(ml_dtypes.finfo(out.dtype).smallest_subnormal)
+    error = np.maximum(np.abs(out.astype(float) - expected) - spacing, 0)
+    limit = {BF16: 3e-3, FP16: 5e-4, FP32: 1e-5}[out.dtype]
+    assert np.linalg.norm(error) <= limit * np.linalg.norm(expected)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(lse, expected_lse.astype(FP32), rtol=3e-5, atol=3e-5)
+
+
+def random_call(rng, heads, dtype, keys=300):
+    return [normal(rng, shape, dtype) for shape in [(1, 1, heads, 64), (1, keys, 1, 64), (1, keys, 1, 64)]]
+
+
+@any_panel
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_a_lone_key_gives_back_every_value(rng, heads, dtype):
+    v = rng.permutation(1 << 16).astype(np.uint16).view(dtype).reshape(-1, 1, 1, 64)
+    out, _ = foveal.attention(filled(0, (len(v), 1, heads, 64), dtype), np.zeros_like(v), v)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(out.astype(FP32), np.broadcast_to(v.astype(FP32), out.shape))
+
+
+@any_panel
+@wide_types
+@pytest.mark.parametrize("exponent", [-130, -124, -110, -70, -50, 100, 125])
+@pytest.mark.parametrize("splits", [1, 3])
+def test_values_of_any_size(rng, heads, dtype, exponent, splits):
+    q, k, v = random_call(rng, heads, dtype)
+    assert_right(q, k, scaled(np.abs(v), exponent), splits=splits)
+
+
+@any_panel
+def test_tiny_values_outlast_later_blocks_of_zeros(rng, heads):
+    v = filled(0, (1, 512, 1, 64))
+    v[0, 130] = 2.0**-120
+    out, _ = foveal.attention(filled(0, (1, 1, heads, 64)), np.zeros_like(v), v, splits=1)
+    assert_exactly(out, 2.0**-129)
+
+
+@any_panel
+@all_types
+@pytest.mark.parametrize("splits", [1, 3])
+def test_the_mean_of_the_largest_values(rng, heads, dtype, splits):
+    q, k, v = random_call(rng, heads, dtype)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    out, _ = foveal.attention(q, k, np.full_like(v, largest), splits=splits)
+    assert_exactly(out, largest) if dtype != FP32 else np.testing.assert_allclose(out, largest, rtol=1e-6)
+
+
+@all_types
+def test_merging_the_largest_values(dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    outs, lses = [filled(largest, (2, 3, 40), dtype)] * 4, [np.zeros((2, 3), FP32)] * 4
+    assert_exactly(foveal.merge(outs, lses)[0], largest)
+
+
+@any_panel
+@wide_types
+@pytest.mark.parametrize(
+    ("of_q", "of_k"), [(-127, 124), (124, -127), (-60, 60), (-64, -60), (64, 60), (100, 20), (-126, 10)]
+)
+def test_ordinary_scores_from_extreme_factors(rng, heads, dtype, of_q, of_k):
+    q, k, v = random_call(rng, heads, dtype)
+    assert_right(scaled(q, of_q), scaled(k, of_k), v, scale=2.0 ** (-3 - of_q - of_k))
+
+
+@any_panel
+@all_types
+@pytest.mark.parametrize("size", ["30000", "largest"])
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("splits", [1, 2])
+def test_huge_scores(heads, dtype, size, sign, splits):
+    """Key 3 leads by far, also where every score is beyond fp32."""
+    size = 30000 if size == "30000" else float(ml_dtypes.finfo(dtype).max)
+    k = filled([[0 if sign > 0 else -size] * 256], (1, 256, 1, 128), dtype)
+    k[0, 3] = size if sign > 0 else -size / 2
+    v = filled([range(256)], k.shape, dtype)
+    q = filled(size, (1, 2, heads, 128), dtype)
+    assert_exactly(foveal.attention(q, k, v, splits=splits)[0], 3)
+    assert_right(q, k, v, splits=splits)
+
+
+@wide_types
+def test_a_row_in_fp64_honours_every_option(rng, dtype):
+    q, k, v = (normal(rng, shape, dtype) for shape in [(2, 9, 6, 40), (2, 70, 2, 40), (2, 70, 2, 40)])
+    options = {"window": (50, 2), "softcap": 2.0, "dropout": 0.3, "seed": 5}
+    options |= {"alibi_slopes": np.linspace(0, 0.1, 6, dtype=FP32), "sink": normal(rng, 6, FP32)}
+    assert_right(q, k, scaled(np.abs(v), 125), **options)
+
+
+@any_panel
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_a_long_tail_of_equal_weights_is_not_rounded(heads, dtype):
+    """The tail's weight lies halfway between two bf16 numbers."""
+    keys, weight = 1 << 18, 2.0**-26 * (1 + 2.0**-8)
+    k, v = filled(0, (1, keys, 1, 16), dtype), filled(1, (1, keys, 1, 16), dtype)
+    k[0, 0, 0, 0], v[0, 0] = 1, 0
+    assert_right(filled(1, (1, 1, heads, 16), dtype), k, v, scale=-np.log(weight), splits=1)
+
+
+@any_panel
+@all_types
+def test_the_mean_of_a_million_values(rng, heads, dtype):
+    v = np.tile(rng.uniform(1, 1.5, (1, 1 << 10, 1, 16)).astype(dtype), (1, 1 << 10, 1, 1))
+    out, _ = foveal.attention(filled(0, (1, 1, heads, 16), dtype), v, v, splits=1)
+    rounding = max(float(ml_dtypes.finfo(dtype).eps) / 2, 1e-5)
+    mean = np.broadcast_to(v[0, : 1 << 10].astype(float).mean(0), out.shape)
+    np.testing.assert_allclose(out.astype(float), mean, atol=1.1 * rounding, rtol=0)
+
+
+@pytest.mark.parametrize("heads", [1, 16])
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_value_reaches_only_the_queries_that_see_it(rng, heads, poison):
+    q, k, v = normal(rng, (1, 40, heads, 64)), normal(rng, (1, 40, 1, 64)), normal(rng, (1, 40, 1, 64))
+    expected, _ = reference.attention(q, k, v, causal=True)
+    v[0, 21, 0, 5] = expected[0, 21:, :, 5] = poison
+    out, _ = foveal.attention(q, k, v, causal=True)
+    np.testing.assert_allclose(out.astype(float), expected, rtol=2**-8, atol=1e-4)
+
+
+@any_panel
+@pytest.mark.parametrize("spoiled", ["k", "v"])
+def test_e4m3s_nan_is_read_as_nan(rng, heads, spoiled):
+    cache = {name: normal(rng, (1, 100, 1, 64), E4M3) for name in "kv"}
+    cache[spoiled].view(np.uint8)[0, 77, 0, 9] = 0x7F
+    out, _ = foveal.attention(normal(rng, (1, 1, heads, 64)), **cache)
+    assert_exactly(np.isnan(out.astype(FP32)), (np.arange(64) == 9) | (spoiled == "k"))
+
+
+def test_a_head_of_tiny_values_changes_no_other_heads_bits(rng):
+    q, k, v = normal(rng, (1, 1, 32, 64)), normal(rng, (1, 300, 2, 64)), normal(rng, (1, 300, 2, 64))
+    before = foveal.attention(q, k, v, batch_invariant=True)
+    v[0, 7, 0] = 1e-39
+    after = foveal.attention(q, k, v, batch_invariant=True)
+    assert_same_bits([each[:, :, 16:] for each in after], [each[:, :, 16:] for each in before])
+
+
+@pytest.mark.parametrize("heads", [1, 3, 8, 9, 20, 48])
+@all_types
+def test_padded_heads_leave_an_infinite_score_infinite(heads, dtype):
+    q, k = filled(1, (1, heads, 128), dtype), filled(1, (70, 128), dtype)
+    k[33, 5] = np.inf
+    scores = foveal.index_scores(q, k, np.ones((1, heads), FP32))
+    assert_exactly(scores, np.where(np.arange(70) == 33, np.inf, 128 * heads))
+
+
+@any_panel
+@pytest.mark.parametrize(("of_q", "of_k"), [(-130, 120), (120, -130), (-66, -66), (0, -128)])
+def test_index_scores_of_subnormals(rng, heads, of_q, of_k):
+    q, k = (rng.integers(-1, 2, shape).astype(BF16) for shape in [(3, heads, 64), (200, 64)])
+    q, k, weights = scaled(q, of_q), scaled(k, of_k), np.full((3, heads), 2.0**40, FP32)
+    assert_exactly(foveal.index_scores(q, k, weights), reference.index_scores(q, k, weights))
+
+
+def test_a_tiny_key_or_query_changes_no_other_scores_bits(rng):
+    q, k, weights = normal(rng, (3, 32, 64)), normal(rng, (200, 64)), normal(rng, (3, 32), FP32)
+    before = foveal.index_scores(q, k, weights)
+    q[0, 0, 0] = k[0, 0] = 1e-39
+    assert_same_bits([foveal.index_scores(q, k, weights)[1:, 1:]], [before[1:, 1:]])
