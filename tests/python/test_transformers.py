@@ -195,6 +195,57 @@ def test_a_compiled_model(name):
     assert_same(compiled(**inputs, use_cache=False).logits[real], eager(**inputs).logits[real])
 
 
+@pytest.mark.parametrize("keyword", ["past_key_values", "cache"])
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_sparse_layer_fills_its_cache_under_either_name(transformers, name, keyword):
+    """transformers 5.24 renamed the argument."""
+
+    def rename(layer, args, kwargs):
+        caches = [kwargs.pop(key) for key in ("past_key_values", "cache") if key in kwargs]
+        return args, kwargs | {keyword: caches[0]}
+
+    eager, model = pair(name)
+    model = copy.deepcopy(model)
+    for layer in model.model.layers:
+        layer.self_attn.register_forward_pre_hook(rename, with_kwargs=True)
+    options = {"min_new_tokens": 4, "max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(**batch("left"), **options), eager.generate(**batch("left"), **options))
+
+
+def test_cross_attention_without_a_mask_sees_every_state(transformers):
+    config = transformers.MllamaTextConfig(**SMALL, cross_attention_layers=[1])
+    model = transformers.MllamaTextModel(config).eval()
+    model.layers[1].cross_attn_attn_gate.fill_(1)
+    inputs, states = batch("none") | {"cross_attention_states": torch.randn(3, 30, 64)}, []
+    for implementation in ("eager", "foveal"):
+        model.set_attn_implementation(implementation)
+        states.append(model(**inputs, use_cache=False).last_hidden_state)
+    assert_same(*states)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v32"])
+def test_autocast(device, name):
+    inputs = batch("none")
+    expected = pair(name)[0](**inputs).logits
+
+    def typical_error(model):
+        with torch.autocast(device, torch.float16):
+            logits = copy.deepcopy(model).to(device)(inputs["input_ids"].to(device)).logits.float().cpu()
+        return ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.8)
+
+    eager_error, error = map(typical_error, pair(name))
+    assert error < 2 * eager_error < 0.02
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_oss", "glm_moe_dsa"])
+def test_with_gradients_on_only_the_backward_pass_raises(name):
+    with torch.enable_grad():
+        expected, actual = (copy.deepcopy(model)(**batch("none")).logits for model in pair(name))
+        assert_same(actual, expected)
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            actual.sum().backward()
+
+
 GAP = torch.ones(3, PROMPT, dtype=torch.long).index_fill(1, torch.tensor([9]), 0)
 
 
@@ -208,6 +259,8 @@ GAP = torch.ones(3, PROMPT, dtype=torch.long).index_fill(1, torch.tensor([9]), 0
         ("llama", {"output_attentions": True}, "output_attentions"),
         ("glm_moe_dsa", {"output_attentions": True}, "output_attentions"),
         ("llama", {"indices": torch.zeros(3, PROMPT, TOP)}, "indices"),
+        ("llama", {"tomorrows_option": 1}, "tomorrows_option"),
+        ("deepseek_v32", {"tomorrows_option": 1}, "tomorrows_option"),
         ("llama", {"position_bias": torch.zeros(1, 4, PROMPT, PROMPT)}, "position_bias"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -9,10 +10,8 @@ from torch import Tensor
 
 import foveal
 from foveal._torch_batches import dropout_seed, token_pages
-from foveal.integrations.transformers._mask import Mask, checked_mask, refuse_options
-
-# What models pass that changes the result, and that `foveal.attention` has no counterpart of.
-_REFUSED = ("position_bias", "head_mask", "indices", "block_indices", "cu_seq_lens_q", "output_attentions")
+from foveal.integrations.transformers._arguments import OF_SOME_MODELS, autocast, forward_only, refuse_unknown
+from foveal.integrations.transformers._mask import Mask, checked_mask
 
 
 def attend(
@@ -30,13 +29,26 @@ def attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and returns `[B, Sq, H, Dv]`, with no attention weights."""
-    refuse_options(**{name: kwargs.get(name) for name in _REFUSED})
+    refuse_unknown(kwargs, OF_SOME_MODELS)
     if attention_mask is None:  # A layer that makes no mask, such as a vision encoder's.
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         window = None if sliding_window is None else (sliding_window - 1,) * 2
         attention_mask = Mask(key.shape[2], causal, window)
     mask = checked_mask(attention_mask, key.shape[2])
+    run = functools.partial(_attend, mask, scaling, softcap, dropout)
+    return forward_only(run, *autocast(query, key, value), s_aux), None
 
+
+def _attend(
+    mask: Mask,
+    scaling: float | None,
+    softcap: float | None,
+    dropout: float,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sink: Tensor | None,
+) -> Tensor:
     page_table = None
     if mask.columns is None:
         k, v = key.transpose(1, 2), value.transpose(1, 2)
@@ -57,8 +69,8 @@ def attend(
         causal=mask.causal,
         window=mask.window,
         softcap=softcap,
-        sink=None if s_aux is None else s_aux.float(),
+        sink=None if sink is None else sink.float(),
         dropout=dropout,
         seed=dropout_seed(query.device) if dropout != 0 else 0,
     )
-    return out, None
+    return out

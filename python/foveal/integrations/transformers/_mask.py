@@ -11,8 +11,13 @@ from torch import Tensor
 from transformers import masking_utils
 
 from foveal._tracing import is_traced
+from foveal.integrations.transformers._arguments import refusal, refuse, refuse_unknown
 
 _PAIRS_CHECKED_AT_ONCE = 2**26
+# These say how a matrix may be stored or left out, and Foveal makes none.
+_MATRIX_OPTIONS = frozenset(
+    {"allow_is_bidirectional_skip", "allow_is_causal_skip", "allow_torch_fix", "config", "dtype"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Mask:
     columns: Tensor | None = None  # [B, Sk]: where those keys lie, unless they come first.
 
     def __getitem__(self, index: object) -> NoReturn:
-        _refuse("this model, which reads or edits the mask itself")
+        refuse("this model, which reads or edits the mask itself")
 
 
 def describe_mask(
@@ -45,6 +50,7 @@ def describe_mask(
     device: torch.device | str = "cpu",
     **kwargs: Any,
 ) -> Mask:
+    refuse_unknown(kwargs, _MATRIX_OPTIONS)
     if isinstance(attention_mask, Mask):  # With a static cache, `generate` has already made it.
         return attention_mask
 
@@ -83,7 +89,7 @@ def describe_mask(
     if attention_mask is None:
         return mask
     if attention_mask.ndim != 2:
-        _refuse(f"a padding mask with {attention_mask.ndim} axes")
+        refuse(f"a padding mask with {attention_mask.ndim} axes")
     is_kept = attention_mask[:, kv_offset : kv_offset + kv_length].bool()
     return _without_padding(
         mask, torch.nn.functional.pad(is_kept, (0, kv_length - is_kept.shape[1])), q_length
@@ -92,9 +98,9 @@ def describe_mask(
 
 def checked_mask(mask: object, keys: int) -> Mask:
     if not isinstance(mask, Mask):
-        _refuse("a ready-made attention mask; pass a padding mask [batch, keys]")
+        refuse("a ready-made attention mask; pass a padding mask [batch, keys]")
     if mask.keys != keys:  # DeepSeek-V4, for one, appends compressed keys.
-        _refuse(f"a layer with {keys} keys under a mask made for {mask.keys}")
+        refuse(f"a layer with {keys} keys under a mask made for {mask.keys}")
     return mask
 
 
@@ -102,13 +108,6 @@ def query_positions(mask: Mask, queries: int, device: torch.device) -> Tensor:
     """`[B, Sq]`, or `[1, Sq]` if the requests agree."""
     offset = mask.q_offset[:, None] if isinstance(mask.q_offset, Tensor) else mask.q_offset or 0
     return torch.arange(queries, device=device)[None] + offset
-
-
-def refuse_options(**options: object) -> None:
-    """Raises for the first option that is switched on."""
-    for name, value in options.items():
-        if value is not None and value is not False:
-            _refuse(f"`{name}`")
 
 
 def _query_blocks(queries: int, pairs_per_query: int, traced: bool) -> list[tuple[int, int]]:
@@ -158,14 +157,6 @@ def _is_known(flag: Tensor) -> bool:
 
 def _require(flag: Tensor, otherwise: str) -> None:
     if not _can_read(flag):
-        torch._assert_async(flag, _message(otherwise))
+        torch._assert_async(flag, refusal(otherwise))
     elif not flag:
-        _refuse(otherwise)
-
-
-def _message(what: str) -> str:
-    return f"attn_implementation foveal cannot honour {what}"
-
-
-def _refuse(what: str) -> NoReturn:
-    raise ValueError(_message(what))
+        refuse(otherwise)
