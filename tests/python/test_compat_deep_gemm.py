@@ -25,8 +25,9 @@ def assert_logits(actual, expected):
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=limit)
 
 
-@pytest.mark.parametrize("max_seqlen_k", [0, 256])
-def test_ranges_of_flat_keys(device, max_seqlen_k):
+@pytest.mark.parametrize(("max_seqlen_k", "scratch_scores"), [(0, 2**26), (256, 2**26), (231, 2000)])
+def test_ranges_of_flat_keys(device, max_seqlen_k, scratch_scores, monkeypatch):
+    monkeypatch.setattr(deep_gemm, "_MOST_SCRATCH_SCORES", scratch_scores)
     torch.manual_seed(0)
     q, k, scales, weights = (
         codes(5, HEADS, 128),
@@ -44,6 +45,11 @@ def test_ranges_of_flat_keys(device, max_seqlen_k):
     q, k, scales, weights, starts, ends = (x.to(device) for x in (q, k, scales, weights, starts, ends))
     actual = deep_gemm.fp8_mqa_logits(q, (k, scales), weights, starts, ends, not max_seqlen_k, max_seqlen_k)
     assert_logits(actual, expected)
+    for dtype in (torch.float32, torch.bfloat16):
+        newer = deep_gemm.fp8_fp4_mqa_logits(
+            (q, None), (k, scales), weights, starts, ends, max_seqlen_k, logits_dtype=dtype
+        )
+        torch.testing.assert_close(newer, actual.to(dtype), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -76,16 +82,25 @@ def test_paged_keys(device, dim, context_lens, width):
     q, cache, weights, lengths, table = (x.to(device) for x in (q, cache, weights, lengths, table))
     schedule = deep_gemm.get_paged_mqa_logits_metadata(lengths, PAGE, deep_gemm.get_num_sms())
     assert schedule.shape == (deep_gemm.get_num_sms() + 1, 2)
-    assert_logits(
-        deep_gemm.fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule, width), expected
-    )
+    arguments = cache, weights, lengths, table, schedule, width
+    actual = deep_gemm.fp8_paged_mqa_logits(q, *arguments)
+    assert_logits(actual, expected)
+    requests = torch.arange(2, dtype=torch.int32, device=device)
+    newer = deep_gemm.fp8_fp4_paged_mqa_logits((q, None), *arguments, torch.bfloat16, indices=requests)
+    torch.testing.assert_close(newer, actual.bfloat16(), rtol=0, atol=0)
 
 
 def test_refusals_name_the_argument():
     q, weights, ones = codes(1, 1, HEADS, 128), torch.ones(1, HEADS), torch.ones(1, 1, dtype=torch.int32)
     cache = torch.zeros(2, PAGE, 1, 132, dtype=torch.uint8)
-    with pytest.raises(NotImplementedError, match="indices"):
-        deep_gemm.fp8_paged_mqa_logits(q, cache, weights, ones, ones, None, 64, indices=ones[0])
+    with pytest.raises(ValueError, match="indices"):
+        deep_gemm.fp8_paged_mqa_logits(q, cache, weights, ones, ones, None, 64, indices=ones)
+    with pytest.raises(NotImplementedError, match=r"q\[1\]"):
+        deep_gemm.fp8_fp4_paged_mqa_logits((q, ones), cache, weights, ones, ones, None, 64)
+    with pytest.raises(TypeError, match="logits_dtype"):
+        deep_gemm.fp8_fp4_paged_mqa_logits((q, None), cache, weights, ones, ones, None, 64, False)
+    with pytest.raises(TypeError, match="max_seqlen_k"):
+        deep_gemm.fp8_fp4_mqa_logits((q[0], None), (q[0, 0], weights[0]), weights, ones[0], ones[0], False)
     with pytest.raises(ValueError, match="kv_cache"):
         deep_gemm.fp8_paged_mqa_logits(q, cache[..., :128], weights, ones, ones, None, 64)
     with pytest.raises(ValueError, match="weights"):

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 from support import assert_close
 
+import foveal
 from foveal import reference
 
 torch = pytest.importorskip("torch")
 flash_attn = pytest.importorskip("foveal.compat.flash_attn")
+flash_attn_3 = pytest.importorskip("foveal.compat.flash_attn_interface")
 
 HEADS, KV_HEADS, DIM = 4, 2, 64
 
@@ -263,7 +265,10 @@ def test_append_replays_in_a_graph():
         ("attention_chunk", {"attention_chunk": 8}),
         ("cp_world_size", {"cp_world_size": 2}),
         ("seqused_q", {"seqused_q": ints("cpu", [1])}),
-        ("cache_leftpad", {"cache_leftpad": ints("cpu", [1]), "page_table": ints("cpu", [[0]])}),
+        ("dynamic_causal", {"dynamic_causal": ints("cpu", [1])}),
+        ("casual", {"casual": True}),
+        ("fa_version", {"fa_version": 5}),
+        ("cu_seqlens_k_new", {"cu_seqlens_k_new": ints("cpu", [0, 1, 2])}),
         ("block_table and page_table", {"block_table": ints("cpu", [[0]]), "page_table": ints("cpu", [[0]])}),
         ("cache_seqlens", {"cache_seqlens": None}),
         ("cache_seqlens", {"cache_seqlens": 15}),
@@ -297,3 +302,233 @@ def test_append_takes_a_strided_last_axis():
     new = normal("cpu", 2, 1, 2, KV_HEADS, 2 * DIM)[..., ::2]
     flash_attn.flash_attn_with_kvcache(normal("cpu", 1, 2, HEADS, DIM), *caches, *new, cache_seqlens=3)
     assert torch.equal(caches[:, :, 3:5], new)
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    "padding",
+    [
+        {"cache_seqlens": [3, -1], "block_table": [[0], [0]]},
+        {"cache_seqlens": [3, -5], "cache_batch_idx": [0, 0]},
+        {"cache_seqlens": [3, 0], "cache_batch_idx": [0, -1]},
+        {"cache_seqlens": [3, 0], "cache_batch_idx": [1, -1], "block_table": [[1], [0]]},
+    ],
+)
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_a_padding_request_writes_nothing(device, padding, is_ragged):
+    caches, new = normal(device, 2, 2, 16, KV_HEADS, DIM), normal(device, 2, 2, 1, KV_HEADS, DIM)
+    q, expected = normal(device, 2, 1, HEADS, DIM), caches.clone()
+    expected[:, 0, 3] = new[:, 0, 0]
+    options = {name: ints(device, values) for name, values in padding.items()}
+    if is_ragged:
+        new, options["cu_seqlens_k_new"] = new.flatten(1, 2), ints(device, [0, 1, 2])
+    no_turn = tables(torch.zeros(4, 8, device=device))
+    result = flash_attn.flash_attn_with_kvcache(
+        q, *caches, *new, *no_turn, **options, return_softmax_lse=True
+    )
+    assert torch.equal(caches, expected)
+    assert_attends(result, [(q[0], *expected[:, 0, :4]), (q[1], *expected[:, 0, :0])])
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("rotary_cos", {"cache_seqlens": [3, 10]}),
+        ("rotary_cos", {"rotary_seqlens": [3, -1]}),
+        ("cache_seqlens", {"cache_seqlens": [3, 15], "rotary_seqlens": [3, 3]}),
+        ("cache_batch_idx", {"cache_batch_idx": [0, 2]}),
+        ("cu_seqlens_k_new", {"cu_seqlens_k_new": [0, 2, 5]}),
+    ],
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.timeout(120)
+def test_an_append_that_cannot_be_made_stores_nothing(device, name, change, is_compiled, monkeypatch):
+    k_cache, v_cache = (normal(device, 2, 16, KV_HEADS, DIM) for _ in range(2))
+    q, (k, v) = normal(device, 2, 2, HEADS, DIM), normal(device, 2, 2, 2, KV_HEADS, DIM)
+    angles, expected = torch.rand(8, 16, device=device), torch.stack([k_cache, v_cache])
+    options = {key: ints(device, values) for key, values in ({"cache_seqlens": [3, 3]} | change).items()}
+    new = [x.flatten(0, 1) if "cu_seqlens_k_new" in change else x for x in (k, v)]
+    function = flash_attn.flash_attn_with_kvcache
+    function = compiled(function) if is_compiled else function
+
+    def call():
+        return function(q, k_cache, v_cache, *new, *tables(angles), **options, return_softmax_lse=True)
+
+    monkeypatch.setenv("FOVEAL_CHECK", "1")
+    with pytest.raises(ValueError, match=f"request 1 .*{name}"):
+        call()
+    assert torch.equal(torch.stack([k_cache, v_cache]), expected)
+
+    monkeypatch.delenv("FOVEAL_CHECK")
+    if device == "cpu":  # As on a GPU.
+        monkeypatch.setattr("foveal.compat._append._checks_contents", lambda _: False)
+    out, lse = call()
+    expected[0, 0, 3:5], expected[1, 0, 3:5] = rotated(k[0], angles, [3, 4], True), v[0]
+    assert torch.equal(torch.stack([k_cache, v_cache]), expected)
+    assert out[1].isnan().all()
+    assert lse[1].isnan().all()
+    assert_attends((out[:1], lse[:1]), [(rotated(q[0], angles, [3], True), *expected[:, 0, :5])])
+
+
+def test_compiled_code_checks_the_table_before_it_appends():
+    k_cache, v_cache = (torch.zeros(2, 4, KV_HEADS, DIM, dtype=torch.bfloat16) for _ in range(2))
+    q, (k, v) = normal("cpu", 1, 1, HEADS, DIM), normal("cpu", 2, 1, 1, KV_HEADS, DIM)
+    function = compiled(flash_attn.flash_attn_with_kvcache)
+    with pytest.raises(ValueError, match="page_table"):
+        function(q, k_cache, v_cache, k, v, cache_seqlens=ints("cpu", [5]), block_table=ints("cpu", [[9, 0]]))
+    assert not k_cache.any()
+    assert not v_cache.any()
+
+
+def test_left_padding_in_pages(device):
+    q, caches = normal(device, 2, 2, HEADS, DIM), normal(device, 2, 6, 8, KV_HEADS, DIM)
+    table, new = ints(device, [[5, 0, 2], [1, 4, 2**31 - 1]]), normal(device, 2, 2, 2, KV_HEADS, DIM)
+    result = flash_attn.flash_attn_with_kvcache(
+        q, *caches, *new, cache_seqlens=ints(device, [22, 9]), cache_leftpad=ints(device, [11, 0]),
+        page_table=table, causal=True, return_softmax_lse=True,
+    )  # fmt: skip
+    first, second = (caches[:, pages].flatten(1, 2) for pages in (table[0], table[1, :2]))
+    assert torch.equal(first[:, 22:], new[:, 0])
+    assert_attends(result, [(q[0], *first[:, 11:]), (q[1], *second[:, :11])], causal=True)
+
+
+def test_packed_tensors(device):
+    qkv, offsets = normal(device, 2, 9, 3, HEADS, DIM), ints(device, [0, 9, 18])
+    flat, options = qkv.flatten(0, 1), (0.0, 0.2, True, (-1, -1), 0.0, None, False, True)
+    for result in (
+        flash_attn.flash_attn_qkvpacked_func(qkv, *options),
+        flash_attn.flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], *options),
+        flash_attn.flash_attn_varlen_qkvpacked_func(flat, offsets, 9, *options),
+        flash_attn.flash_attn_varlen_kvpacked_func(flat[:, 0], flat[:, 1:], offsets, offsets, 9, 9, *options),
+        flash_attn_3.flash_attn_qkvpacked_func(qkv, 0.2, True, return_attn_probs=True),
+    ):
+        assert_attends(result[:2], [request.unbind(1) for request in qkv], scale=0.2, causal=True)
+    with pytest.raises(ValueError, match="kv has shape"):
+        flash_attn.flash_attn_kvpacked_func(qkv[:, :, 0], qkv)
+
+
+def test_combine(device):
+    q, (k, v) = normal(device, 2, 5, HEADS, DIM), normal(device, 2, 2, 40, KV_HEADS, DIM)
+    parts = [reference.attention(q, k[:, keys], v[:, keys]) for keys in (slice(9), slice(0), slice(9, 40))]
+    outs, lses = (torch.tensor(np.stack(each)).to(device, torch.float32) for each in zip(*parts, strict=True))
+    result = flash_attn.flash_attn_combine(outs, lses.mT.contiguous().mT, out_dtype=torch.bfloat16)
+    assert result[0].dtype == torch.bfloat16
+    assert_close(result, reference.attention(q, k, v))
+    with pytest.raises(NotImplementedError, match="seqused"):
+        flash_attn.flash_attn_combine(outs, lses, seqused=ints(device, [5, 5]))
+
+
+def test_version_3_has_its_own_order_and_results(device):
+    q, (k, v) = normal(device, 1, 9, HEADS, DIM), normal(device, 2, 1, 5, KV_HEADS, DIM)
+    expected = reference.attention(q, k, v, scale=0.125, causal=True)
+    offsets, options = ints(device, [[0, 9], [0, 5]]), {"softmax_scale": 0.125, "causal": True}
+    for out, lse in (
+        flash_attn_3.flash_attn_func(q, k, v, 0.125, True, return_attn_probs=True),
+        flash_attn_3.flash_attn_varlen_func(
+            q[0], k[0], v[0], *offsets, 9, 5, None, None, 0.125, True, return_attn_probs=True
+        ),
+        flash_attn_3.flash_attn_with_kvcache(q, k, v, *[None] * 16, 0.125, True, return_softmax_lse=True),
+        flash_attn.flash_attn_func(q, k, v, **options, fa_version=3, return_attn_probs=True),
+        flash_attn.flash_attn_varlen_func(q, k, v, None, **options, ver=3, return_softmax_lse=True),
+    ):
+        assert lse[..., :4].isneginf().all()
+        assert_close((out.view_as(q), lse.mT.view(1, 9, HEADS)), expected)
+    with pytest.raises(TypeError, match="flash_attn_interface"):
+        flash_attn.flash_attn_func(q, k, v, 0.125, True)
+    with pytest.raises(NotImplementedError, match="dropout_p"):
+        flash_attn.flash_attn_func(q, k, v, 0.125, causal=True, fa_version=3)
+
+
+def test_one_split_is_batch_invariant(device, monkeypatch):
+    calls, attend = [], foveal.attention
+    monkeypatch.setattr(
+        foveal, "attention", lambda *a, **options: calls.append(options) or attend(*a, **options)
+    )
+    q, (k, v) = normal(device, 300, 8, 128), normal(device, 2, 2, 900, 1, 128)
+    lengths = ints(device, [900, 700])
+    alone, among = (
+        flash_attn.flash_attn_varlen_func(
+            q[:end], k[:count], v[:count], ints(device, [0, 1, end][: count + 1]), seqused_k=lengths[:count],
+            num_splits=1,
+        )
+        for count, end in ((1, 1), (2, 300))
+    )  # fmt: skip
+    assert torch.equal(alone[0], among[0])
+    flash_attn.flash_attn_with_kvcache(q[:2, None], k, v, num_splits=1)
+    flash_attn.flash_attn_func(q[:2, None], k, v, num_splits=1)
+    assert [options["batch_invariant"] for options in calls] == [True] * 4
+
+
+@pytest.mark.filterwarnings("error")
+def test_latent_attention_without_rope_reads_the_cache_in_place(device, monkeypatch):
+    caches, attend = [], foveal.attention
+    monkeypatch.setattr(
+        foveal, "attention", lambda *a, **options: caches.append(a[1]) or attend(*a, **options)
+    )
+    qv, v = normal(device, 2, 16, 512), normal(device, 80, 1, 1, 512)
+    offsets, lengths, table = (
+        ints(device, [0, 1, 2]),
+        ints(device, [40, 7]),
+        ints(device, range(80)).view(2, 40),
+    )
+    requests = [(qv[:1], v[:40, 0], v[:40, 0]), (qv[1:], v[40:47, 0], v[40:47, 0])]
+    vllm = flash_attn.flash_attn_varlen_func(
+        q=qv.new_zeros(2, 16, 64), k=v[..., :64], v=v, q_v=qv, cu_seqlens_q=offsets, seqused_k=lengths,
+        block_table=table, fa_version=3, return_softmax_lse=True,
+    )  # fmt: skip
+    assert_attends(vllm, requests, scale=64**-0.5)
+    sglang = flash_attn.flash_attn_with_kvcache(
+        q=None, k_cache=None, v_cache=v, qv=qv, only_qv=True, cu_seqlens_q=offsets, cache_seqlens=lengths,
+        page_table=table, return_softmax_lse=True,
+    )  # fmt: skip
+    assert_attends(sglang, requests)
+    assert [cache.data_ptr() for cache in caches] == [v.data_ptr()] * 2
+
+
+def test_keys_that_are_a_part_of_the_values_add_their_product(device):
+    q, qv = (torch.randint(-4, 5, (1, 3, HEADS, dim)).to(device, torch.bfloat16) / 4 for dim in (32, DIM))
+    v = normal(device, 1, 50, KV_HEADS, DIM)
+    result = flash_attn.flash_attn_func(q, v[..., 8:40], v, qv=qv, return_softmax_lse=True)
+    assert_attends(result, [(torch.cat([q, qv], -1)[0], torch.cat([v[..., 8:40], v], -1)[0], v[0])])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_ranks_of_a_dealt_cache_add_up(device, causal):
+    ranks, totals = 3, [40, 5]
+    q, (k, v) = normal(device, 11, HEADS, DIM), normal(device, 2, 2, 42, KV_HEADS, DIM)
+    offsets, parts = ints(device, [0, 7, 11]), []
+    for rank in range(ranks):
+        lengths = ints(device, [len(range(rank, total, ranks)) for total in totals])
+        metadata = flash_attn.get_scheduler_metadata(2, 7, 14, HEADS, KV_HEADS, DIM, lengths, causal=causal)
+        out, lse = flash_attn.flash_attn_varlen_func(
+            q, k[:, rank::ranks], v[:, rank::ranks], offsets, seqused_k=lengths, causal=causal, fa_version=3,
+            block_table=ints(device, [[0], [1]]), scheduler_metadata=metadata, return_softmax_lse=True,
+            cp_world_size=ranks, cp_rank=rank, cp_tot_seqused_k=ints(device, totals),
+        )  # fmt: skip
+        parts.append((out.float(), lse.T))
+    out, lse = foveal.merge(*zip(*parts, strict=True))
+    expected = reference.attention(
+        q, k, v, cu_seqlens_q=offsets, seqlens_k=ints(device, totals), causal=causal
+    )
+    torch.testing.assert_close(out.cpu().double(), torch.tensor(expected[0]), rtol=0, atol=0.02)
+    torch.testing.assert_close(lse.cpu().double(), torch.tensor(expected[1]), rtol=0, atol=1e-4)
+
+
+def test_e4m3_queries_into_fp16(device):
+    q, k, v = normal(device, 3, 1, 20, HEADS, DIM).to(torch.float8_e4m3fn)
+    given = torch.empty(q.shape, dtype=torch.float16, device=device)
+    result = flash_attn.flash_attn_func(q, k, v, out=given, return_softmax_lse=True)
+    assert result[0] is given
+    assert_attends(result, [(q[0].float(), k[0].float(), v[0].float())])
+
+
+def test_a_strided_last_axis(device):
+    q, k, v = normal(device, 3, 1, 20, HEADS, 2 * DIM)[..., ::2]
+    assert_attends(flash_attn.flash_attn_func(q, k, v, return_softmax_lse=True), [(q[0], k[0], v[0])])
+    with pytest.warns(UserWarning, match="strided last axis"):
+        result = flash_attn.flash_attn_with_kvcache(q, k, v, return_softmax_lse=True)
+    assert_attends(result, [(q[0], k[0], v[0])])

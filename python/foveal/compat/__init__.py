@@ -1,1 +1,1 @@
-"""Other libraries' interfaces on PyTorch tensors: `flash_mla`, `flash_attn` and `deep_gemm`."""
+"""Other libraries' interfaces on PyTorch tensors: FlashMLA, FlashAttention 2 and 3, and DeepGEMM."""

@@ -19,16 +19,38 @@ def refuse(function: str, **is_used: bool) -> None:
             raise UnsupportedArgumentError(f"{function}: Foveal does not implement `{name}`")
 
 
-def require_axes(name: str, tensor: Tensor, axes: str) -> None:
-    """Checks a tensor against a layout such as "tokens, 1, dim", in which a 1 is literal."""
+def require_axes(name: str, tensor: Tensor | None, axes: str) -> Tensor:
+    """Checks a tensor against a layout such as "tokens, 1, dim", in which a digit is literal."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a PyTorch tensor [{axes}]")
     names = axes.split(", ")
-    if tensor.ndim != len(names) or any(axis == "1" and tensor.shape[i] != 1 for i, axis in enumerate(names)):
+    if tensor.ndim != len(names) or any(
+        axis.isdigit() and tensor.shape[i] != int(axis) for i, axis in enumerate(names)
+    ):
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{axes}]")
+    return tensor
 
 
 def exported_lse(lse: Tensor) -> Tensor:
     """A contiguous copy in which empty rows hold +inf."""
     result = torch.empty(lse.shape, dtype=lse.dtype, device=lse.device)
-    return torch.nan_to_num(lse, nan=math.nan, posinf=math.inf, neginf=math.inf, out=result)
+    torch.nan_to_num(lse, nan=math.nan, posinf=math.inf, neginf=math.inf, out=result)
+    return result.contiguous()  # Tracing gives `out=` the input's strides.
+
+
+def is_e4m3(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float8_e4m3fn
+
+
+def widened(tensor: Tensor, out: Tensor | None = None) -> Tensor:
+    """e4m3 in the type of `out`, by default bf16. Both 16-bit types hold each of its values exactly."""
+    if not is_e4m3(tensor):
+        return tensor
+    return tensor.half() if isinstance(out, Tensor) and out.dtype == torch.float16 else tensor.bfloat16()
+
+
+def product(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Of two scales, where None is 1."""
+    if first is None or second is None:
+        return second if first is None else first
+    return first * second

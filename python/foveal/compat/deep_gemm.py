@@ -1,4 +1,4 @@
-"""The indexer's scores through DeepGEMM 2.6's interface."""
+"""The indexer's scores through DeepGEMM's interface: `fp8_fp4_*` are 2.9's, and `fp8_*` 2.6's."""
 
 from __future__ import annotations
 
@@ -10,10 +10,61 @@ from torch import Tensor
 import foveal
 from foveal.compat._conventions import refuse, require_axes
 
-__all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_num_sms", "get_paged_mqa_logits_metadata"]
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_num_sms",
+    "get_paged_mqa_logits_metadata",
+]
 
 _SCALE_BYTES = 4
 _INDEX_FP8_WIDTH = 128
+_MOST_SCRATCH_SCORES = 2**26
+_ALIGNED_SCORES = 16
+
+
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, Tensor | None] | Tensor,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    max_seqlen_k: int,
+    logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: Tensor | None = None,
+) -> Tensor:
+    """`fp8_mqa_logits`, where `q` is `(values, None)`. Each row begins at its query's first key."""
+    del schedule_meta
+    if isinstance(max_seqlen_k, bool):
+        raise TypeError(
+            f"max_seqlen_k is {max_seqlen_k}; expected a number, as there is no clean_logits here"
+        )
+    _check_logits_dtype(logits_dtype)
+    values = _query_values("fp8_fp4_mqa_logits", q)
+    scores = fp8_mqa_logits(values, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, True, max_seqlen_k)
+    return scores.to(logits_dtype)
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, Tensor | None] | Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+) -> Tensor:
+    """`fp8_paged_mqa_logits`, where `q` is `(values, None)`."""
+    _check_logits_dtype(logits_dtype)
+    values = _query_values("fp8_fp4_paged_mqa_logits", q)
+    scores = fp8_paged_mqa_logits(
+        values, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, indices=indices
+    )
+    return scores.to(logits_dtype)
 
 
 def fp8_mqa_logits(
@@ -36,16 +87,29 @@ def fp8_mqa_logits(
     require_axes("kv[0]", keys, "keys, dim")
     if max_seqlen_k < 0:
         raise ValueError(f"max_seqlen_k is {max_seqlen_k}; expected 0 or more")
-    scores: Tensor = foveal.index_scores(
-        q, keys, weights, k_scale=scales, starts=cu_seq_len_k_start, lengths=cu_seq_len_k_end
-    )
+    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
     if max_seqlen_k == 0:
-        return scores
-    if keys.shape[0] == 0:
-        return _with_width(scores, max_seqlen_k)
-    columns = cu_seq_len_k_start[:, None].long() + torch.arange(max_seqlen_k, device=q.device)
-    shifted = scores.gather(1, columns.clamp(0, keys.shape[0] - 1))
-    return shifted.masked_fill_((columns < 0) | (columns >= keys.shape[0]), -math.inf)
+        return foveal.index_scores(q, keys, weights, k_scale=scales, starts=starts, lengths=ends)
+    for name, each in (("weights", weights), ("cu_seq_len_k_start", starts), ("cu_seq_len_k_end", ends)):
+        if each.shape[:1] != q.shape[:1]:
+            raise ValueError(f"{name} has shape {list(each.shape)}; expected {q.shape[0]} rows, one a query")
+
+    # Whole rows are scored, a few at a time, between margins of -inf that let any window be cut from them.
+    count, margin = keys.shape[0], -(-max_seqlen_k // _ALIGNED_SCORES) * _ALIGNED_SCORES
+    width = -(-count // _ALIGNED_SCORES) * _ALIGNED_SCORES + 2 * margin
+    step = max(_MOST_SCRATCH_SCORES // width, 1)
+    scratch = q.new_empty((min(step, q.shape[0]), width), dtype=torch.float32)
+    scratch[:, :margin] = scratch[:, margin + count :] = -math.inf
+    pieces = []
+    for rows_q, rows_weights, first, end in zip(
+        *(x.split(step) for x in (q, weights, starts, ends)), strict=True
+    ):
+        rows = scratch[: rows_q.shape[0]]
+        scores = rows[:, margin : margin + count]
+        foveal.index_scores(rows_q, keys, rows_weights, k_scale=scales, starts=first, lengths=end, out=scores)
+        row_numbers = torch.arange(rows.shape[0], device=q.device)
+        pieces.append(rows.unfold(1, max_seqlen_k, 1)[row_numbers, first.clamp(-margin, count) + margin])
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
 
 def get_num_sms() -> int:
@@ -59,8 +123,7 @@ def get_paged_mqa_logits_metadata(
     context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
 ) -> Tensor:
     """Zeros in the shape of DeepGEMM's schedule, which engines copy into buffers. Foveal needs none."""
-    del block_kv
-    refuse("get_paged_mqa_logits_metadata", indices=indices is not None)
+    del block_kv, indices
     return torch.zeros(num_sms + 1, 2, dtype=torch.int32, device=context_lens.device)
 
 
@@ -78,14 +141,19 @@ def fp8_paged_mqa_logits(
     """Scores `q` `[B, n, H, D]`, with `weights` `[B * n, H]`, against bytes `[pages, page, 1, D + 4]`.
 
     `context_lens` is `[B, n]`, the keys that each query sees, or `[B]` for causal queries at a request's end.
+    `indices`, `[B]`, only tells DeepGEMM which rows of `block_table` are alike.
     Returns fp32 `[B * n, max_context_len]`, with -inf for unseen keys whatever `clean_logits` is.
     """
     del schedule_meta, clean_logits
-    refuse("fp8_paged_mqa_logits", indices=indices is not None)
     require_axes("q", q, "batch, queries, heads, dim")
     require_axes("kv_cache", kv_cache, "pages, page, 1, bytes")
     require_axes("block_table", block_table, "batch, pages")
     requests, queries, heads, dim = q.shape
+    if indices is not None and not indices.shape == block_table.shape[:1] == (requests,):
+        raise ValueError(
+            f"indices has shape {list(indices.shape)} and block_table {list(block_table.shape)}; "
+            f"expected {requests} rows in each, as in q"
+        )
     if weights.shape != (requests * queries, heads):
         raise ValueError(f"weights has shape {list(weights.shape)}; expected [{requests * queries}, {heads}]")
     if kv_cache.element_size() != 1 or kv_cache.shape[-1] != dim + _SCALE_BYTES:
@@ -110,6 +178,17 @@ def fp8_paged_mqa_logits(
         kv_format="index_fp8" if scales is None else None,
     )
     return _with_width(scores.flatten(0, 1), max_context_len)
+
+
+def _query_values(function: str, q: tuple[Tensor, Tensor | None] | Tensor) -> Tensor:
+    values, scales = (q, None) if isinstance(q, Tensor) else q
+    refuse(f"{function} with block scales (MXFP4 or MXFP8)", **{"q[1]": scales is not None})
+    return values
+
+
+def _check_logits_dtype(dtype: torch.dtype) -> None:
+    if dtype not in (torch.float32, torch.bfloat16):
+        raise TypeError(f"logits_dtype is {dtype}; expected torch.float32 or torch.bfloat16")
 
 
 def _codes_and_scales(cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,271 @@
+"""FlashAttention's arguments, translated into one call of `foveal.attention`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import foveal
+from foveal._torch_batches import dropout_seed, token_pages, token_places
+from foveal.compat._conventions import (
+    UnsupportedArgumentError,
+    exported_lse,
+    is_e4m3,
+    product,
+    refuse,
+    require_axes,
+    widened,
+)
+
+# These steer FlashAttention's kernels and leave its result alone.
+_HINTS = frozenset({"scheduler_metadata", "pack_gqa", "sm_margin"})
+# Features that a function may lack, with the value that switches each off. Any other keyword must be None.
+_SWITCHED_OFF = {
+    "attention_chunk": 0,
+    "cp_world_size": 1,
+    "cp_rank": 0,
+    "dynamic_causal": False,
+    "rel_bias_presheared": False,
+}
+
+
+def refuse_unknown(function: str, keywords: dict[str, Any]) -> None:
+    for name, value in keywords.items():
+        is_off = value is None or (isinstance(value, int) and value == _SWITCHED_OFF.get(name))
+        refuse(function, **{name: not is_off and name not in _HINTS})
+
+
+def either(**spellings: Any) -> Any:
+    first, second = spellings.values()
+    if first is not None and second is not None:
+        raise ValueError(f"{' and '.join(spellings)} are both given; expected one of them")
+    return second if first is None else first
+
+
+class Call:
+    """The arguments of `foveal.attention`. Its constructor honours or refuses each of `keywords`."""
+
+    def __init__(
+        self,
+        function: str,
+        tensors: dict[str, Tensor | None],
+        axes: tuple[str, str],
+        keywords: dict[str, Any],
+    ) -> None:
+        """`tensors` are the queries, keys and values, by name. `axes` are those of the first two."""
+        take = keywords.pop
+        self.function = function
+        self.version = either(fa_version=take("fa_version", None), ver=take("ver", None)) or 2
+        if self.version not in (2, 3, 4):
+            raise ValueError(f"fa_version or ver is {self.version!r}; expected 2, 3 or 4")
+        self.is_vllms_qv = keywords.get("q_v") is not None
+        qv = either(qv=take("qv", None), q_v=take("q_v", None))
+        self.only_qv = bool(take("only_qv", False))
+        (q_name, q), (k_name, k), (v_name, v) = tensors.items()
+        if self.only_qv:
+            if qv is None:
+                raise ValueError("qv is None; only_qv=True expects it")
+            q_name, q, qv, k_name, k = "qv", qv, None, v_name, v
+        self.v: Tensor | None = require_axes(v_name, v, axes[1])
+        self.k = require_axes(k_name, k, axes[1])
+        q = require_axes(q_name, q, axes[0])
+
+        out, sink = take("out", None), either(sinks=take("sinks", None), s_aux=take("s_aux", None))
+        self.q = widened(q, out)
+        self.qv: Tensor | None = None if qv is None else widened(qv, out)
+        self.options: dict[str, Any] = {"out": out, "sink": None if sink is None else sink.float()}
+        self.spoilt: Tensor | None = None  # Which requests get NaN.
+
+        # Engines pass descales with 16-bit tensors too, where they mean nothing.
+        q_descale, k_descale, v_descale = (take(f"{name}_descale", None) for name in "qkv")
+        if is_e4m3(self.k):
+            k_descale = v_descale if k_descale is None and self.only_qv else k_descale
+            self.options.update(
+                k_scale=product(q_descale if is_e4m3(q) else None, k_descale),
+                v_scale=1.0 if v_descale is None else v_descale,
+            )
+        elif is_e4m3(q):
+            raise TypeError(f"q is {q.dtype} and the keys are {self.k.dtype}; expected e4m3 keys too")
+        refuse_unknown(function, keywords)
+
+    def set_scores(
+        self,
+        scale: float | None,
+        causal: bool,
+        window: Sequence[int] | None,
+        softcap: float,
+        slopes: Tensor | None,
+    ) -> None:
+        if isinstance(scale, bool) or isinstance(causal, float) or isinstance(window, bool):
+            raise TypeError(
+                f"{self.function}: softmax_scale is {scale}, causal {causal} and window_size {window}; "
+                "expected FlashAttention 2's order. foveal.compat.flash_attn_interface has version 3's"
+            )
+        if scale is None and self.is_vllms_qv:
+            scale = self.q.shape[-1] ** -0.5  # FlashAttention 3's own default counts the second query too.
+        sides = None if window is None else tuple(-1 if side is None else max(side, -1) for side in window)
+        self.options.update(
+            scale=scale,
+            causal=causal,
+            window=None if sides == (-1, -1) else sides,
+            softcap=softcap if softcap is not None and softcap > 0 else None,
+            alibi_slopes=slopes,
+        )
+
+    def set_dropout(self, dropout: float, returns_probabilities: bool) -> None:
+        if dropout != 0:
+            refuse(f"{self.function} with dropout", return_attn_probs=returns_probabilities)
+            refuse(f"{self.function} for FlashAttention {self.version}", dropout_p=self.version > 2)
+            self.options.update(dropout=dropout, seed=dropout_seed(self.q.device))
+
+    def set_splits(self, splits: int | None) -> None:
+        """One split is how engines ask FlashAttention for batch invariance."""
+        if splits is not None and splits > 0:
+            self.options.update(splits=splits, batch_invariant=splits == 1)
+
+    def lay_out_keys(self, *, is_cache: bool) -> bool:
+        """Puts the keys and values in a form that Foveal reads. True if that took a copy."""
+        k, v = self.k, self.v
+        assert v is not None
+        if self.only_qv or self.qv is not None:
+            self.v, self.options["value_dim"] = None, v.shape[-1]
+            self.k = v if self.qv is None else self._latent_rows(self.qv, k, v)
+        is_joined = self.qv is not None and self.k.shape[-1] > v.shape[-1] and _offset_in(k, v) != v.shape[-1]
+        is_strided = any(rows is not None and _is_strided(rows) for rows in (self.k, self.v))
+        if is_cache and is_joined:
+            self._warn_of_copy(
+                "`qv`", "values and keys are cache[..., :Dv] and cache[..., Dv:] of one tensor"
+            )
+        elif is_cache and is_strided:
+            self._warn_of_copy("a strided last axis", "its rows are contiguous")
+        self.k = self.k.contiguous() if _is_strided(self.k) else self.k
+        self.v = self.v.contiguous() if self.v is not None and _is_strided(self.v) else self.v
+        return is_joined or is_strided
+
+    def _latent_rows(self, qv: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """q.k + qv.v is latent attention of (qv, q) over rows of (v, k). Joins the queries too."""
+        width, expected = k.shape[-1], (*self.q.shape[:-1], v.shape[-1])
+        if qv.shape != expected:
+            raise ValueError(f"qv has shape {list(qv.shape)}; expected {list(expected)}")
+        if k.shape[:-1] != v.shape[:-1] or k.dtype != v.dtype or width != self.q.shape[-1]:
+            raise ValueError(
+                f"the keys are {k.dtype} {list(k.shape)}; expected the values' {v.dtype} {list(v.shape)}, "
+                f"but for a last axis of {self.q.shape[-1]}"
+            )
+        offset = _offset_in(k, v)
+        if offset is not None and 0 <= offset <= v.shape[-1] - width:  # The keys are a part of the values.
+            if self.options["scale"] is None:
+                self.options["scale"] = (width + v.shape[-1]) ** -0.5
+            self.q = qv + torch.nn.functional.pad(self.q, (offset, v.shape[-1] - width - offset))
+            return v
+        self.q = torch.cat([qv, self.q], dim=-1)
+        if offset == v.shape[-1]:
+            return v.as_strided((*v.shape[:-1], v.shape[-1] + width), v.stride())
+        return torch.cat([v, k], dim=-1)
+
+    def _warn_of_copy(self, cause: str, remedy: str) -> None:
+        if not torch.compiler.is_compiling():
+            message = f"{self.function}: with {cause}, each call copies the whole cache, unless {remedy}"
+            warnings.warn(message, stacklevel=4)
+
+    def table_or_requests(self) -> Tensor:
+        table: Tensor | None = self.options["page_table"]
+        return torch.arange(self.k.shape[0], device=self.k.device)[:, None] if table is None else table
+
+    def skip_left_padding(self, padding: Tensor) -> None:
+        """Lists each request's keys one by one, from the first after its padding."""
+        (pages, page_size), table = self.k.shape[:2], self.table_or_requests()
+        k = token_pages(self.k)
+        if self.v is not None:
+            v = token_pages(self.v)
+            if (v.request_step, v.key_step) != (k.request_step, k.key_step):
+                raise UnsupportedArgumentError(
+                    f"{self.function}: `cache_leftpad` needs k_cache and v_cache to be laid out alike"
+                )
+            self.v = v.pages
+        keys, padding = table.shape[1] * page_size, padding.clamp(min=0).long()
+        positions = padding[:, None] + torch.arange(keys, device=padding.device)
+        page = table.gather(1, positions.clamp(max=keys - 1) // page_size).long()
+        exists = (positions < keys) & (page >= 0) & (page < pages)
+        lengths = self.options["seqlens_k"]
+        self.options.update(
+            page_table=torch.where(exists, k.table(positions % page_size, page), -1),
+            seqlens_k=(keys if lengths is None else lengths) - padding,
+        )
+        self.k = k.pages
+
+    def attend_to_shard(self, ranks: int, rank: int, totals: Tensor | None) -> None:
+        """Key j of this rank is key `j * ranks + rank` of a request that has `totals` keys in all."""
+        options = self.options
+        if not 0 <= rank < ranks or totals is None:
+            raise ValueError(
+                f"cp_world_size is {ranks} and cp_rank {rank}; expected a lower rank, and cp_tot_seqused_k"
+            )
+        refuse(
+            f"{self.function} with cp_world_size",
+            window_size=options["window"] is not None,
+            alibi_slopes=options["alibi_slopes"] is not None,
+            dropout_p="dropout" in options,
+        )
+        if not options["causal"]:
+            return
+        offsets, lengths = options["cu_seqlens_q"], options["seqlens_k"]
+        refuse(
+            f"{self.function} with cp_world_size and causal",
+            cu_seqlens_k=options["cu_seqlens_k"] is not None,
+            **{"cu_seqlens_q=None": offsets is None},
+        )
+        for name, each in (("cp_tot_seqused_k", totals), ("seqused_k", lengths)):
+            if each.shape != (offsets.shape[0] - 1,):
+                raise ValueError(f"{name} has shape {list(each.shape)}; expected one length a request")
+        if lengths.shape[0] == 0:
+            return
+        # The causal edge moves one key for every `ranks` queries, so each query becomes a request.
+        request, position, is_live = token_places(self.q, offsets)
+        seen = ((totals - offsets.diff())[request] + position - rank) // ranks + 1
+        options.update(
+            page_table=self.table_or_requests()[request],
+            seqlens_k=torch.minimum(seen, lengths[request]) * is_live,
+            cu_seqlens_q=torch.arange(self.q.shape[0] + 1, device=self.q.device),
+            causal=False,
+        )
+        for name in ("k_scale", "v_scale"):
+            if isinstance(options.get(name), Tensor) and options[name].ndim == 2:
+                options[name] = options[name][request]
+
+    def run(self, returns_lse: bool, returns_probabilities: bool = False) -> Any:
+        out, lse = foveal.attention(self.q, self.k, self.v, **self.options)
+        if self.spoilt is not None:
+            places = token_places(out, self.options["cu_seqlens_q"])
+            is_spoilt = (self.spoilt[places.request] & places.is_live)[..., None]
+            out.masked_fill_(is_spoilt[..., None], math.nan)
+            lse = lse.masked_fill(is_spoilt, math.nan) if returns_lse else lse
+        if not returns_lse and not returns_probabilities:
+            return out
+        if self.options["sink"] is not None:
+            lse = torch.logaddexp(lse, self.options["sink"])
+        if self.version == 4 and self.is_vllms_qv:
+            return out, lse
+        if self.version > 2:
+            return out, lse.transpose(-2, -1).contiguous()
+        lse = exported_lse(lse.transpose(-2, -1))
+        return (out, lse, out.new_empty(0)) if returns_probabilities else (out, lse)
+
+
+def _is_strided(rows: Tensor) -> bool:
+    return rows.stride(-1) != 1 and rows.shape[-1] > 1
+
+
+def _offset_in(k: Tensor, v: Tensor) -> int | None:
+    """How far each key begins after its value, if both are slices of the same rows."""
+    is_same_rows = (
+        k.stride(-1) == v.stride(-1) == 1
+        and all(size == 1 or k.stride(axis) == v.stride(axis) for axis, size in enumerate(k.shape))
+        and k.untyped_storage().data_ptr() == v.untyped_storage().data_ptr()
+    )
+    return int(k.storage_offset() - v.storage_offset()) if is_same_rows else None
