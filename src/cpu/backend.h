@@ -8,7 +8,7 @@ namespace foveal::cpu {
 
 /// The CPU with today's thread count.
 core::Target target();
-/// The vector instructions in use, such as "AVX2".
+/// The best instructions in use, such as "AVX2" or "AMX".
 const char* instruction_set();
 
 extern const core::AttentionKernel kAttention;

@@ -9,7 +9,7 @@
 
 namespace foveal::cpu {
 
-inline constexpr int kMaxBlockKeys = 96;
+inline constexpr int kMaxBlockKeys = 128;
 /// Floats that hold the scores of any panel against any block.
 inline constexpr int kBlockScores = kMaxBlockKeys * kMaxPitch;
 
@@ -18,7 +18,7 @@ inline constexpr int kBlocksBetweenPolls = 8;
 
 /// Keys in a block that is converted to fp32, by the floats in a key and its value. Both are multiples of
 /// every register tile; the smaller leaves room in L2 for the queries and their sums.
-inline int converted_block_keys(int floats) { return floats <= 512 ? kMaxBlockKeys : kMaxBlockKeys / 2; }
+inline int converted_block_keys(int floats) { return floats <= 512 ? 96 : 48; }
 
 /// Holds only keys that have a place.
 struct KeyBlock {
@@ -28,6 +28,8 @@ struct KeyBlock {
   core::Place places[kMaxBlockKeys];
 
   core::Range keys() const { return {first_key, first_key + count}; }
+  /// Where some of its keys lie in the block.
+  core::Range part(core::Range keys) const { return {keys.begin - first_key, keys.end - first_key}; }
 
   /// Takes up to `limit` keys from the front of `keys`. The block is empty only if none has a place.
   template <class PlaceOf>

@@ -14,9 +14,14 @@ inline constexpr int kMaxNarrowRows = 8;
 
 class PanelCutter {
  public:
-  PanelCutter(int rows, int depth) : rows_(rows), depth_(depth), lanes_(routines().lanes) {}
+  /// A matrix unit's panels are wide, by its tiles, and `MatrixBlock` fills them.
+  PanelCutter(int rows, int depth, bool for_matrix_unit = false)
+      : rows_(rows),
+        depth_(depth),
+        lanes_(for_matrix_unit ? kMatrixRows : routines().lanes),
+        is_wide_(for_matrix_unit || rows > kMaxNarrowRows) {}
 
-  bool is_wide() const { return rows_ > kMaxNarrowRows; }
+  bool is_wide() const { return is_wide_; }
   int count() const { return core::ceil_div(rows_, full_pitch()); }
   core::Range rows(int panel) const {
     return {panel * full_pitch(), std::min((panel + 1) * full_pitch(), rows_)};
@@ -53,6 +58,7 @@ class PanelCutter {
   int rows_;
   int depth_;
   int lanes_;
+  bool is_wide_;
 };
 
 }  // namespace foveal::cpu

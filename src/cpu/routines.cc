@@ -3,12 +3,11 @@
 #include "cpu/routines.h"
 
 #include <algorithm>
-#include <cstdlib>
-#include <string>
+#include <bit>
 
 #include "core/quantize.h"
 #include "core/softmax.h"
-#include "foveal/error.h"
+#include "cpu/level.h"
 
 // Assertions would call into Highway's library.
 #define HWY_IS_DEBUG_BUILD 0
@@ -35,6 +34,7 @@
 #include "cpu/simd/products-inl.h"
 #include "cpu/simd/softmax-inl.h"
 #include "cpu/simd/selection-inl.h"
+#include "cpu/simd/operands-inl.h"
 // clang-format on
 
 namespace foveal::cpu::HWY_NAMESPACE {
@@ -54,7 +54,15 @@ constexpr Routines routines_named(const char* instruction_set) {
           .modify_scores = modify_scores,
           .update_softmax = update_softmax,
           .add_rectified = add_rectified,
-          .find_at_least = find_at_least};
+          .find_at_least = find_at_least,
+          .is_within = is_within,
+          .narrow_to_bf16 = narrow_to_bf16,
+          .pack_queries = pack_queries,
+          .pack_keys = pack_keys,
+          .pack_values = pack_values,
+          .pack_weights = pack_weights,
+          .scale_scores = scale_scores,
+          .rescale_sums = rescale_sums};
 }
 
 }  // namespace foveal::cpu::HWY_NAMESPACE
@@ -63,19 +71,8 @@ constexpr Routines routines_named(const char* instruction_set) {
 namespace foveal::cpu {
 namespace {
 
-enum class Level : uint8_t { kBaseline, kAvx2, kAvx512 };
-
-Level allowed_level() {
-  const char* const setting = std::getenv("FOVEAL_CPU");
-  const std::string name = setting != nullptr ? setting : "";
-  if (name.empty() || name == "avx512") return Level::kAvx512;
-  if (name == "avx2") return Level::kAvx2;
-  if (name == "baseline") return Level::kBaseline;
-  throw ValueError("FOVEAL_CPU: got \"" + name + "\"; expected baseline, avx2 or avx512");
-}
-
 Routines choose_routines() {
-  [[maybe_unused]] const Level allowed = allowed_level();
+  [[maybe_unused]] const Level allowed = level_setting().value_or(Level::kAmx);
 #if HWY_TARGETS & HWY_AVX3
   if (allowed >= Level::kAvx512 && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw")) {

@@ -4,6 +4,7 @@
 
 #include "core/kv_cache.h"
 #include "core/portable.h"
+#include "cpu/matrix_unit.h"
 #include "cpu/prefetcher.h"
 
 namespace foveal::cpu {
@@ -52,6 +53,12 @@ struct PanelSums {
   int stride;
 };
 
+/// A tile's worth of rows of bf16, at any alignment.
+using Bf16Rows = const uint8_t* [kMatrixRows];
+
+/// Packing an element takes about as long as multiplying it with so many rows. It paces the prefetcher.
+inline constexpr int kPackingCost = 32;
+
 /// Score buffers have room for whole vectors.
 struct Routines {
   const char* instruction_set;
@@ -85,6 +92,20 @@ struct Routines {
                         float* totals);
   /// Lists `first + i` for each score that is at least `bound`, in order, and returns how many.
   int (*find_at_least)(const float* scores, int count, float bound, int first, int32_t* positions);
+
+  // For a matrix unit. Counts and widths are whole steps.
+  /// Whether these bf16 numbers are all 0, or have magnitudes from `least` to `most`.
+  bool (*is_within)(const void* codes, int count, float least, float most);
+  /// For numbers that bf16 holds.
+  void (*narrow_to_bf16)(const float* values, int count, uint8_t* row);
+  void (*pack_queries)(const Bf16Rows& rows, int steps, MatrixTile* tiles);
+  void (*pack_keys)(const Bf16Rows& rows, int steps, MatrixTile* tiles, Prefetcher& prefetcher);
+  /// Fills half of every `stride`-th tile. Returns false if an element lies between 0 and `least`.
+  bool (*pack_values)(const Bf16Rows& rows, int width, float least, MatrixTile* tiles, int64_t stride,
+                      int first_pair, Prefetcher& prefetcher);
+  void (*pack_weights)(const float* weights, int pitch, int steps, MatrixTile* tiles);
+  void (*scale_scores)(float* scores, int keys, int pitch, const float* scales);
+  void (*rescale_sums)(const float* rescale, PanelSums sums);
 };
 
 /// Those of the best instruction set that the CPU has and `FOVEAL_CPU` allows.

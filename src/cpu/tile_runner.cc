@@ -1,9 +1,11 @@
 // for each block of keys       gather the next block's places, and list its rows for prefetching
-//   for each KV head           read the rows, converted to fp32 if many query rows share them
+//   for each KV head           read the rows: if many query rows share them, as fp32 or as a matrix unit's
+//   operands
 //     for each panel of rows   scores -> modifier -> mask -> softmax -> dropout -> weighted values
 #include "cpu/tile_runner.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 namespace foveal::cpu {
@@ -15,6 +17,21 @@ using core::Range;
 constexpr int kNarrowBlockKeys = 24;
 /// A block of several KV heads and the one that is being prefetched must fit in L2.
 constexpr int kDecodeBlockKeys = 48;
+/// A matrix unit's sums pass through memory once a block, so its blocks are long.
+constexpr int kMatrixBlockKeys = kMaxBlockKeys;
+constexpr int kMatrixDecodeBlockKeys = 64;
+
+/// Within these, what a matrix unit flushes or overflows in a dot product cannot change a weight.
+constexpr Magnitudes kTrustedQueries{0x1p-126F, 0x1p50F};
+constexpr Magnitudes kTrustedScales{0x1p-60F, 0x1p40F};
+
+std::optional<MatrixBlock> matrix_block_for(Scratch& scratch, const core::AttentionProblem& problem) {
+  const MatrixUnit* const unit =
+      matrix_unit_for(problem.q.type, problem.k.is_packed() ? problem.q.type : problem.k.type);
+  if (unit == nullptr) return {};
+  return std::make_optional<MatrixBlock>(scratch, *unit, problem.key_dim, problem.value_dim,
+                                         kMatrixBlockKeys);
+}
 
 int converted_floats(const core::AttentionProblem& problem) {
   return problem.key_dim + (problem.is_latent ? 0 : problem.value_dim);
@@ -41,6 +58,7 @@ TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
       interruption_(interruption),
       capacity_(largest_tile(problem)),
       converted_keys_(converted_block_keys(converted_floats(problem))),
+      matrix_(matrix_block_for(scratch, problem)),
       queries_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.key_dim))),
       sums_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.value_dim))),
       set_aside_(scratch.take<RowSum>(capacity_)),
@@ -48,8 +66,11 @@ TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
       scores_(scratch.take<float>(kBlockScores)),
       panels_(scratch.take<Panel>(kMaxPanels)),
       prefetcher_(scratch.take<Prefetcher>(1)),
-      keys_(scratch, problem.key_dim, converted_keys_),
-      values_(scratch, problem.value_dim, problem.is_latent ? 0 : converted_keys_) {}
+      keys_(scratch, problem.key_dim, matrix_ ? kMatrixBlockKeys : converted_keys_),
+      values_(scratch, problem.value_dim,
+              problem.is_latent ? 0
+              : matrix_         ? kMatrixBlockKeys
+                                : converted_keys_) {}
 
 void TileRunner::add(const core::Tile& tile) {
   if (tile.rows.empty()) return;
@@ -69,15 +90,18 @@ bool TileRunner::can_join(const core::Tile& tile) const {
 void TileRunner::flush(const core::Tile* following) {
   if (members_ == 0) return;
   start_panels();
-  const int64_t products_per_key =
-      int64_t{members_} * cutter().padded_rows() * (problem_.key_dim + problem_.value_dim);
+  const int cost = cutter().padded_rows() + (uses_matrix_unit() ? kPackingCost : 0);
+  const int64_t products_per_key = int64_t{members_} * cost * (problem_.key_dim + problem_.value_dim);
   KeyBlock blocks[2];
   KeyBlock* current = &blocks[0];
   KeyBlock* next = &blocks[1];
   Range keys = tile_.keys;
   int blocks_done = 0;
   for (gather(keys, *current); current->count > 0; std::swap(current, next)) {
-    if (blocks_done % kBlocksBetweenPolls == 0 && interruption_->requested()) break;
+    if (blocks_done % kBlocksBetweenPolls == 0) {
+      if (interruption_->requested()) break;
+      if (uses_matrix_unit()) matrix_->claim();
+    }
     gather(keys, *next);
     prefetcher_->clear();
     prefetch_keys(*next);
@@ -87,9 +111,13 @@ void TileRunner::flush(const core::Tile* following) {
     }
     prefetcher_->spread_over(current->count * products_per_key);
 
-    keys_.open(current->is_extra ? problem_.extra : problem_.k, *current, cutter().is_wide());
-    if (!problem_.is_latent) values_.open(problem_.v, *current, cutter().is_wide());
-    for (int member = 0; member < members_; ++member) attend(*current, member);
+    if (uses_matrix_unit()) {
+      for (int member = 0; member < members_; ++member) attend_on_matrix_unit(*current, member);
+    } else {
+      keys_.open(cache_of(*current), *current, cutter().is_wide());
+      if (!problem_.is_latent) values_.open(problem_.v, *current, cutter().is_wide());
+      for (int member = 0; member < members_; ++member) attend(*current, member);
+    }
     if (++blocks_done % kTermsInASum == 0) set_sums_aside();
   }
   for (int member = 0; member < members_; ++member) {
@@ -105,6 +133,7 @@ void TileRunner::start_panels() {
   const int stride = padded_stride(problem_.value_dim);
   float* queries = queries_;
   int64_t first_sum = 0;
+  std::fill_n(has_values_in_fp32_, members_, !uses_matrix_unit() || matrix_->unit().add_values == nullptr);
   for (int member = 0; member < members_; ++member) {
     for (int i = 0; i < cutter.count(); ++i) {
       Panel& panel = panel_of(member, i);
@@ -112,15 +141,13 @@ void TileRunner::start_panels() {
       panel.keys_of_any = problem_.visibility.keys_of_any(request, problem_.queries_of(panel.rows));
       panel.keys_of_all = problem_.visibility.keys_of_all(request, problem_.queries_of(panel.rows));
 
-      panel.queries = cutter.start(i, queries);
-      for (int row = 0; row < panel.rows.size(); ++row) {
-        const core::QueryRow own =
-            problem_.query_row(request, tile_.kv_head + member, panel.rows.begin + row);
-        cutter.set_row(panel.queries, row, problem_.q.row(own.token, own.head), problem_.q.type,
-                       problem_.scores.of_row(request.index, tile_.kv_head + member, own.head).scale);
+      int rows = cutter.pitch(i);
+      if (uses_matrix_unit()) {
+        pack_queries(panel, tile_.kv_head + member, queries);
+      } else {
+        set_queries(panel, i, tile_.kv_head + member, queries);
+        rows = std::min(rows, core::round_up(panel.rows.size(), kNarrowPitch));
       }
-
-      const int rows = std::min(panel.queries.pitch, core::round_up(panel.rows.size(), kNarrowPitch));
       panel.sums = {sums_ + first_sum * stride, rows, columns, stride};
       panel.clear_sums();
       panel.set_aside = set_aside_ + first_sum;
@@ -131,10 +158,45 @@ void TileRunner::start_panels() {
   }
 }
 
+void TileRunner::set_queries(Panel& panel, int index, int kv_head, float*& memory) const {
+  const PanelCutter cutter = this->cutter();
+  panel.queries = cutter.start(index, memory);
+  for (int row = 0; row < panel.rows.size(); ++row) {
+    const core::QueryRow own = problem_.query_row(tile_.request, kv_head, panel.rows.begin + row);
+    cutter.set_row(panel.queries, row, problem_.q.row(own.token, own.head), problem_.q.type,
+                   problem_.scores.of_row(tile_.request.index, kv_head, own.head).scale);
+  }
+}
+
+/// A row that the unit cannot be trusted with gets NaN for its scale, which sends it to fp64 in the end.
+void TileRunner::pack_queries(Panel& panel, int kv_head, float*& memory) {
+  const uint8_t* rows[kMaxPitch];
+  for (int row = 0; row < panel.rows.size(); ++row) {
+    const core::QueryRow own = problem_.query_row(tile_.request, kv_head, panel.rows.begin + row);
+    rows[row] = problem_.q.row(own.token, own.head);
+    panel.scales[row] = problem_.scores.of_row(tile_.request.index, kv_head, own.head).scale;
+  }
+  std::fill(panel.scales + panel.rows.size(), std::end(panel.scales), 0.0F);
+  uint32_t outliers = 0;
+  panel.queries =
+      matrix_->pack_queries(rows, panel.rows.size(), problem_.q.type, kTrustedQueries, memory, outliers);
+  const bool trusts_scale =
+      kTrustedScales.contains(problem_.scores.plain_scale(tile_.request.index, kv_head));
+  for (int row = 0; row < panel.rows.size(); ++row) {
+    if (!trusts_scale || (outliers >> row & 1) != 0) panel.scales[row] = core::not_a_number();
+  }
+}
+
+int TileRunner::block_keys() const {
+  const bool is_decode = tile_.rows.size() <= kDecodeRows;
+  if (uses_matrix_unit()) return is_decode ? kMatrixDecodeBlockKeys : kMatrixBlockKeys;
+  if (!cutter().is_wide()) return kNarrowBlockKeys;
+  return is_decode ? kDecodeBlockKeys : converted_keys_;
+}
+
 void TileRunner::gather(Range& keys, KeyBlock& block) const {
   const core::Request& request = tile_.request;
-  const int wide_limit = tile_.rows.size() > kDecodeRows ? converted_keys_ : kDecodeBlockKeys;
-  const int limit = cutter().is_wide() ? wide_limit : kNarrowBlockKeys;
+  const int limit = block_keys();
   block.count = 0;
   while (block.count == 0 && !keys.empty()) {
     // A block comes from one cache.
@@ -147,7 +209,7 @@ void TileRunner::gather(Range& keys, KeyBlock& block) const {
 
 void TileRunner::prefetch_keys(const KeyBlock& block) {
   const Range heads{tile_.kv_head, tile_.kv_head + members_};
-  block.prefetch(block.is_extra ? problem_.extra : problem_.k, heads, *prefetcher_);
+  block.prefetch(cache_of(block), heads, *prefetcher_);
   if (!problem_.is_latent) block.prefetch(problem_.v, heads, *prefetcher_);
 }
 
@@ -168,22 +230,60 @@ void TileRunner::attend(const KeyBlock& block, int member) {
     Panel& panel = panels_[member * panels + i];
     const Range keys = block.keys().intersect(panel.keys_of_any);
     if (keys.empty()) continue;
-    const Range part{keys.begin - block.first_key, keys.end - block.first_key};
-    const int pitch = panel.queries.pitch;
-
+    const Range part = block.part(keys);
     routines_.dot_products(panel.queries, key_rows.part(part), scores_, *prefetcher_);
-    if (problem_.scores.softcap != 0 || problem_.scores.alibi_slopes.is_tensor()) {
-      modify_scores(panel, kv_head, keys);
-    }
-    if (keys.intersect(panel.keys_of_all).size() < keys.size()) mask_scores(panel, keys);
-    routines_.update_softmax(scores_, keys.size(), pitch, panel.softmax);
-    if (problem_.dropout.enabled()) drop_weights(panel, kv_head, keys);
-    routines_.add_values(scores_, pitch, value_rows.part(part), panel.softmax.rescale, panel.sums,
-                         *prefetcher_);
+    weigh(panel, kv_head, keys, scores_);
+    routines_.add_values(scores_, panel.queries.pitch, value_rows.part(part), panel.softmax.rescale,
+                         panel.sums, *prefetcher_);
   }
 }
 
-void TileRunner::modify_scores(const Panel& panel, int kv_head, Range keys) {
+void TileRunner::attend_on_matrix_unit(const KeyBlock& block, int member) {
+  const int kv_head = tile_.kv_head + member;
+  bool& in_fp32 = has_values_in_fp32_[member];
+  if (in_fp32) {
+    matrix_->read_keys(cache_of(block), block, kv_head, *prefetcher_);
+  } else {
+    in_fp32 = !matrix_->read_keys_and_values(cache_of(block), problem_.is_latent ? nullptr : &problem_.v,
+                                             block, kv_head, *prefetcher_);
+  }
+  BlockRows value_rows{};
+  if (in_fp32) {
+    BlockReader& reader = problem_.is_latent ? keys_ : values_;
+    reader.open(problem_.is_latent ? cache_of(block) : problem_.v, block, true);
+    value_rows = reader.read(kv_head, problem_.q.type);
+  }
+
+  const int panels = cutter().count();
+  for (int i = 0; i < panels; ++i) {
+    Panel& panel = panels_[member * panels + i];
+    const Range keys = block.keys().intersect(panel.keys_of_any);
+    if (keys.empty()) continue;
+    const Range part = block.part(keys);
+    const int pitch = panel.queries.pitch;
+    float* const scores = matrix_->dot_products(panel.queries, part, scores_, *prefetcher_);
+    routines_.scale_scores(scores, keys.size(), pitch, panel.scales);
+    weigh(panel, kv_head, keys, scores);
+    if (in_fp32) {
+      routines_.add_values(scores, pitch, value_rows.part(part), panel.softmax.rescale, panel.sums,
+                           *prefetcher_);
+    } else {
+      matrix_->add_values(scores, pitch, part, panel.softmax.rescale, panel.sums, *prefetcher_);
+    }
+  }
+}
+
+/// Turns scaled dot products into weights.
+void TileRunner::weigh(Panel& panel, int kv_head, Range keys, float* scores) const {
+  if (problem_.scores.softcap != 0 || problem_.scores.alibi_slopes.is_tensor()) {
+    modify_scores(panel, kv_head, keys, scores);
+  }
+  if (keys.intersect(panel.keys_of_all).size() < keys.size()) mask_scores(panel, keys, scores);
+  routines_.update_softmax(scores, keys.size(), panel.queries.pitch, panel.softmax);
+  if (problem_.dropout.enabled()) drop_weights(panel, kv_head, keys, scores);
+}
+
+void TileRunner::modify_scores(const Panel& panel, int kv_head, Range keys, float* scores) const {
   const core::Request& request = tile_.request;
   const int pitch = panel.queries.pitch;
   PanelLanes slopes = {};
@@ -199,22 +299,22 @@ void TileRunner::modify_scores(const Panel& panel, int kv_head, Range keys) {
       distances[lane] = static_cast<float>(distance);
     }
   }
-  routines_.modify_scores(scores_, keys.size(), pitch, cap, slopes, distances);
+  routines_.modify_scores(scores, keys.size(), pitch, cap, slopes, distances);
 }
 
 /// A panel spans few queries, so each row has few keys to hide.
-void TileRunner::mask_scores(const Panel& panel, Range keys) {
+void TileRunner::mask_scores(const Panel& panel, Range keys, float* scores) const {
   for (int row = 0; row < panel.rows.size(); ++row) {
     const Range seen = keys_of(panel.rows.begin + row);
     for (const Range hidden : {keys.intersect({0, seen.begin}), keys.intersect({seen.end, core::kMaxInt})}) {
       for (int key = hidden.begin; key < hidden.end; ++key) {
-        scores_[(key - keys.begin) * panel.queries.pitch + row] = -core::kInfinity;
+        scores[(key - keys.begin) * panel.queries.pitch + row] = -core::kInfinity;
       }
     }
   }
 }
 
-void TileRunner::drop_weights(const Panel& panel, int kv_head, Range keys) {
+void TileRunner::drop_weights(const Panel& panel, int kv_head, Range keys, float* weights) const {
   for (int row = 0; row < panel.rows.size(); ++row) {
     const core::QueryRow own = problem_.query_row(tile_.request, kv_head, panel.rows.begin + row);
     uint32_t kept = 0;
@@ -222,7 +322,7 @@ void TileRunner::drop_weights(const Panel& panel, int kv_head, Range keys) {
       if (key == keys.begin || key % 4 == 0) {
         kept = problem_.dropout.kept_quad(tile_.request.index, own.head, own.query, key / 4);
       }
-      scores_[(key - keys.begin) * panel.queries.pitch + row] *= static_cast<float>(kept >> (key % 4) & 1);
+      weights[(key - keys.begin) * panel.queries.pitch + row] *= static_cast<float>(kept >> (key % 4) & 1);
     }
   }
 }

@@ -1,10 +1,13 @@
 // One thread's attention: takes tiles, and leaves their results or partial results.
 #pragma once
 
+#include <optional>
+
 #include "core/attention_problem.h"
 #include "core/plan.h"
 #include "cpu/interruption.h"
 #include "cpu/key_blocks.h"
+#include "cpu/matrix_block.h"
 #include "cpu/panels.h"
 #include "cpu/row_sum.h"
 #include "cpu/scratch.h"
@@ -35,6 +38,7 @@ class TileRunner {
 
   struct Panel {
     QueryPanel queries;
+    PanelLanes scales;  ///< Of a matrix unit's scores. Queries in fp32 include theirs.
     PanelSums sums;
     PanelSoftmax softmax;
     RowSum* set_aside;  ///< For each row, what earlier blocks came to.
@@ -47,19 +51,28 @@ class TileRunner {
 
   bool can_join(const core::Tile& tile) const;
   Panel& panel_of(int member, int index) const { return panels_[member * cutter().count() + index]; }
-  PanelCutter cutter() const { return {tile_.rows.size(), problem_.key_dim}; }
+  bool uses_matrix_unit() const { return matrix_ && tile_.rows.size() >= matrix_->unit().least_rows; }
+  PanelCutter cutter() const { return {tile_.rows.size(), problem_.key_dim, uses_matrix_unit()}; }
+  const core::KvCache& cache_of(const KeyBlock& block) const {
+    return block.is_extra ? problem_.extra : problem_.k;
+  }
   core::Range keys_of(int row) const {
     return problem_.visibility.keys_of(tile_.request, problem_.group.quotient(row));
   }
 
   void start_panels();
+  void set_queries(Panel& panel, int index, int kv_head, float*& memory) const;
+  void pack_queries(Panel& panel, int kv_head, float*& memory);
+  int block_keys() const;
   void gather(core::Range& keys, KeyBlock& block) const;
   void prefetch_keys(const KeyBlock& block);
   void prefetch_rows(const core::TokenRows& rows, int width, const core::Tile& tile);
   void attend(const KeyBlock& block, int member);
-  void modify_scores(const Panel& panel, int kv_head, core::Range keys);
-  void mask_scores(const Panel& panel, core::Range keys);
-  void drop_weights(const Panel& panel, int kv_head, core::Range keys);
+  void attend_on_matrix_unit(const KeyBlock& block, int member);
+  void weigh(Panel& panel, int kv_head, core::Range keys, float* scores) const;
+  void modify_scores(const Panel& panel, int kv_head, core::Range keys, float* scores) const;
+  void mask_scores(const Panel& panel, core::Range keys, float* scores) const;
+  void drop_weights(const Panel& panel, int kv_head, core::Range keys, float* weights) const;
   RowSum running_sum(const Panel& panel, int row) const;
   void set_sums_aside();
   void finish(const Panel& panel, int member, bool has_keys) const;
@@ -70,6 +83,7 @@ class TileRunner {
   const Routines& routines_ = routines();
   int capacity_;  ///< In rows, with their padding.
   int converted_keys_;
+  std::optional<MatrixBlock> matrix_;
   float* queries_;
   float* sums_;
   RowSum* set_aside_;
@@ -83,6 +97,7 @@ class TileRunner {
   core::Tile tile_{};  ///< The first of those that are waiting.
   int members_ = 0;    ///< Member i is the KV head `tile_.kv_head + i`.
   int64_t partial_rows_[kMaxHeads];
+  bool has_values_in_fp32_[kMaxHeads];  ///< For good, once it is set: the unit would flush tiny sums too.
 };
 
 }  // namespace foveal::cpu
