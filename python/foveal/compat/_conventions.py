@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from foveal._tracing import is_traced
+
 
 class UnsupportedArgumentError(NotImplementedError, ValueError):
     """An argument that the other library implements and Foveal doesn't."""
@@ -33,9 +35,9 @@ def require_axes(name: str, tensor: Tensor | None, axes: str) -> Tensor:
 
 def exported_lse(lse: Tensor) -> Tensor:
     """A contiguous copy in which empty rows hold +inf."""
-    result = torch.empty(lse.shape, dtype=lse.dtype, device=lse.device)
-    torch.nan_to_num(lse, nan=math.nan, posinf=math.inf, neginf=math.inf, out=result)
-    return result.contiguous()  # Tracing gives `out=` the input's strides.
+    # `out=` saves a kernel, but tracing would give it the input's strides.
+    out = None if is_traced(lse) else torch.empty(lse.shape, dtype=lse.dtype, device=lse.device)
+    return torch.nan_to_num(lse, nan=math.nan, posinf=math.inf, neginf=math.inf, out=out).contiguous()
 
 
 def is_e4m3(tensor: Tensor) -> bool:
