@@ -24,6 +24,12 @@ constexpr int kLeastResidentBlocks = kBlocksPerProcessor;
 constexpr int kGroupPieces = 8;
 constexpr int kSpanColumns = 4 * kWarpSize;
 
+struct SharedMemory {
+  float4 states[kWarps];
+  float4 values[kWarps][kWarpSize];
+  bool is_shared[kWarps];
+};
+
 /// Four columns of a weighted sum.
 struct Sum {
   core::SoftmaxState state;
@@ -182,8 +188,8 @@ FOVEAL_DEVICE void merge_as_warp(const core::AttentionProblem& problem, const co
 
 FOVEAL_DEVICE void merge_as_block(const core::AttentionProblem& problem, const core::Partials& partials,
                                   const Span& span) {
-  __shared__ float4 states[kWarps];
-  __shared__ float4 values[kWarps][kWarpSize];
+  auto& states = dynamic_shared<SharedMemory>().states;
+  auto& values = dynamic_shared<SharedMemory>().values;
   const int warp = warp_index();
   const auto shared_sum = [&](int i) {
     return Sum{{states[i].x, states[i].y, states[i].z}, values[i][lane_index()]};
@@ -244,7 +250,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge
     return;
   }
 
-  __shared__ bool is_shared[kWarps];
+  auto& is_shared = dynamic_shared<SharedMemory>().is_shared;
   for (unsigned first = blockIdx.x; first < spans; first += kWarps * gridDim.x) {
     const int groups = span.groups();
     const int busy_warps = __syncthreads_count(groups > 1) / kWarpSize;
@@ -275,8 +281,8 @@ void merge_partials(const core::AttentionProblem& problem, const core::PlanView&
       core::Divisor(core::clamp_to_int(most_queries * problem.group.value(), 1, plan.tile_rows))};
   const int blocks =
       core::clamp_to_int(grid.count(plan.merge_capacity), 1, kBlocksPerProcessor * target.processors);
-  launch<merge_partials_kernel>({static_cast<unsigned>(blocks), kWarps * kWarpSize}, target, problem, plan,
-                                partials, grid);
+  launch<merge_partials_kernel>({static_cast<unsigned>(blocks), kWarps * kWarpSize, sizeof(SharedMemory)},
+                                target, problem, plan, partials, grid);
 }
 
 }  // namespace foveal::cuda

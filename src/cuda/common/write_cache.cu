@@ -145,7 +145,7 @@ template <bool kPacked>
 __global__ __launch_bounds__(kThreads,
                              1) void write_cache_kernel(const __grid_constant__ core::CacheProblem problem,
                                                         const __grid_constant__ WriteShape shape) {
-  __shared__ Queue queue;
+  auto& queue = dynamic_shared<Queue>();
   if (threadIdx.x == 0) queue.length = 0;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
@@ -170,7 +170,7 @@ void write_cache(const core::CacheProblem& problem, const core::Target& target) 
   const WriteShape shape{core::packed_layout(cache.format), core::Divisor(octets),
                          core::Divisor(problem.heads * octets)};
   const LaunchShape grid{static_cast<unsigned>(core::clamp_to_int(problem.tokens, 1, target.processors)),
-                         kThreads};
+                         kThreads, sizeof(Queue)};
   if (problem.heads * octets == 0) return;
   if (cache.is_packed()) {
     launch<write_cache_kernel<true>>(grid, target, problem, shape);

@@ -128,6 +128,14 @@ FOVEAL_DEVICE void load_matrices(uint32_t (&fragment)[4], SharedAddress row) {
   }
 }
 
+FOVEAL_DEVICE constexpr bool can_store_matrices() {
+#if __CUDA_ARCH__ >= 900
+  return true;
+#else
+  return false;
+#endif
+}
+
 template <bool kTranspose = false>
 FOVEAL_DEVICE void store_matrices(SharedAddress row, const uint32_t (&fragment)[4]) {
   if constexpr (kTranspose) {

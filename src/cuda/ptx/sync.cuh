@@ -1,6 +1,8 @@
 // Barriers and fences. Those on mbarriers and proxies need Hopper.
 #pragma once
 
+#include <cstdio>
+
 #include "cuda/ptx/common.cuh"
 
 namespace foveal::cuda::ptx {
@@ -82,6 +84,22 @@ FOVEAL_DEVICE uint64_t nanoseconds() {
   uint64_t time;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
+}
+
+/// With FOVEAL_BARRIER_TIMEOUT, a wait of two seconds prints `name` and traps.
+FOVEAL_DEVICE void mbarrier_wait(SharedAddress barrier, uint32_t parity, [[maybe_unused]] const char* name) {
+#ifdef FOVEAL_BARRIER_TIMEOUT
+  const uint64_t deadline = nanoseconds() + 2'000'000'000;
+  while (!mbarrier_try_wait(barrier, parity)) {
+    if (nanoseconds() < deadline) continue;
+    if (lane_index() == 0)
+      printf("block %u, warp %u: stuck at %s\n", blockIdx.x, threadIdx.x / kWarpSize, name);
+    __trap();
+  }
+#else
+  while (!mbarrier_try_wait(barrier, parity)) {
+  }
+#endif
 }
 
 /// Every kernel calls this before it touches global memory: `launch` lets it start while its predecessor

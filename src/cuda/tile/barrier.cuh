@@ -1,8 +1,6 @@
 // Barriers in shared memory, and a position in a ring of buffers that they guard. Needs Hopper.
 #pragma once
 
-#include <cstdio>
-
 #include "cuda/ptx/sync.cuh"
 
 namespace foveal::cuda::tile {
@@ -41,20 +39,8 @@ class Barrier {
 
   FOVEAL_DEVICE bool is_complete(uint32_t parity) const { return ptx::mbarrier_test(address(), parity); }
 
-  /// With FOVEAL_BARRIER_TIMEOUT, a wait of two seconds prints `name` and traps.
-  FOVEAL_DEVICE void wait(uint32_t parity, [[maybe_unused]] const char* name) const {
-#ifdef FOVEAL_BARRIER_TIMEOUT
-    const uint64_t deadline = ptx::nanoseconds() + 2'000'000'000;
-    while (!ptx::mbarrier_try_wait(address(), parity)) {
-      if (ptx::nanoseconds() < deadline) continue;
-      if (lane_index() == 0)
-        printf("block %u, warp %u: stuck at %s\n", blockIdx.x, threadIdx.x / kWarpSize, name);
-      __trap();
-    }
-#else
-    while (!ptx::mbarrier_try_wait(address(), parity)) {
-    }
-#endif
+  FOVEAL_DEVICE void wait(uint32_t parity, const char* name) const {
+    ptx::mbarrier_wait(address(), parity, name);
   }
 
  private:

@@ -43,15 +43,15 @@ FOVEAL_DEVICE void stage_panel(Swizzled<kWarpRows> staging, const float (&sums)[
   for (int step = 0; step < kSteps && kSteps * panel + step < kCount / 8; ++step) {
     uint32_t fragment[4];
     pack_fragment<kType>(fragment, sums, kSteps * panel + step);
-#if __CUDA_ARCH__ >= 900
-    ptx::store_matrices(staging.fragment(0, step), fragment);
-#else
+    if (ptx::can_store_matrices()) {
+      ptx::store_matrices(staging.fragment(0, step), fragment);
+      continue;
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       ptx::store_shared(staging.chunk(fragment_row(i % 2), 2 * step + i / 2) + 2 * fragment_column(0),
                         fragment[i]);
     }
-#endif
   }
   __syncwarp();
 }
