@@ -23,6 +23,9 @@ enum class KvFormat : std::uint8_t {
   kV41Fp8,
   kV41Fp4,
   kIndexFp8,
+  kV32Fp8Nope,
+  kV41Fp8Split,
+  kV41Fp4Split,
 };
 
 /// How a plan deals its work items to workers.

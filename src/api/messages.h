@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/kv_format.h"
 #include "foveal/error.h"
 #include "foveal/tensor.h"
 #include "foveal/types.h"
@@ -17,8 +18,11 @@ namespace foveal::api {
 /// Indexed by the enumerators. Python uses the same names.
 inline constexpr std::array<std::string_view, 8> kDTypeNames = {
     "float32", "float16", "bfloat16", "float8_e4m3fn", "uint8", "int32", "int64", "bool"};
-inline constexpr std::array<std::string_view, 6> kFormatNames = {"plain",   "v32_fp8", "v4_fp8",
-                                                                 "v41_fp8", "v41_fp4", "index_fp8"};
+inline constexpr auto kFormatNames = [] {
+  std::array<std::string_view, core::kFormats.size()> names;
+  for (size_t index = 0; index < names.size(); ++index) names[index] = core::kFormats[index].name;
+  return names;
+}();
 inline constexpr std::array<std::string_view, 4> kScheduleNames = {"auto", "grid", "persistent", "per_head"};
 
 /// The enumerator of that name.

@@ -58,7 +58,7 @@ struct KvCache {
   }
 
   /// One element in any format and at any alignment: the definition, and the slow path.
-  FOVEAL_HD float element(Place place, int head, int column) const {
+  float element(Place place, int head, int column) const {
     if (!is_packed()) return load_element(row(place, head), column, type);
     return packed_element(packed_layout(format), row(place, head), scales(place, head), column);
   }

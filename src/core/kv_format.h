@@ -1,6 +1,9 @@
 // The packed cache layouts. Users store these bytes, so a layout never changes.
 #pragma once
 
+#include <array>
+#include <string_view>
+
 #include "core/numbers.h"
 #include "core/portable.h"
 #include "foveal/types.h"
@@ -24,23 +27,38 @@ struct PackedLayout {
     return code_bytes() + (scales_follow_page ? 0 : scale_bytes);
   }
   FOVEAL_HD constexpr int token_bytes() const { return code_bytes() + scale_bytes + 2 * (width - codes); }
+
+  friend constexpr bool operator==(const PackedLayout&, const PackedLayout&) = default;
 };
 
-/// For every format but `kPlain`.
-FOVEAL_HD constexpr PackedLayout packed_layout(KvFormat format) {
-  switch (format) {
-    case KvFormat::kV32Fp8:
-      return {576, 512, 8, 128, ScaleType::kFloat32, 16, false};
-    case KvFormat::kV4Fp8:
-      return {512, 448, 8, 64, ScaleType::kE8m0, 8, true};
-    case KvFormat::kV41Fp8:
-      return {512, 512, 8, 32, ScaleType::kE8m0, 16, false};
-    case KvFormat::kV41Fp4:
-      return {512, 512, 4, 16, ScaleType::kE4m3, 32, false};
-    default:
-      return {128, 128, 8, 128, ScaleType::kFloat32, 4, true};
+struct FormatRow {
+  KvFormat format;
+  std::string_view name;
+  PackedLayout layout;
+};
+
+/// Every format, in the order of `KvFormat`. Names, sizes and the kernels' decoders all follow from it.
+inline constexpr auto kFormats = std::to_array<FormatRow>({
+    {KvFormat::kPlain, "plain", {}},
+    {KvFormat::kV32Fp8, "v32_fp8", {576, 512, 8, 128, ScaleType::kFloat32, 16, false}},
+    {KvFormat::kV4Fp8, "v4_fp8", {512, 448, 8, 64, ScaleType::kE8m0, 8, true}},
+    {KvFormat::kV41Fp8, "v41_fp8", {512, 512, 8, 32, ScaleType::kE8m0, 16, false}},
+    {KvFormat::kV41Fp4, "v41_fp4", {512, 512, 4, 16, ScaleType::kE4m3, 32, false}},
+    {KvFormat::kIndexFp8, "index_fp8", {128, 128, 8, 128, ScaleType::kFloat32, 4, true}},
+    {KvFormat::kV32Fp8Nope, "v32_fp8_nope", {512, 512, 8, 128, ScaleType::kFloat32, 16, false}},
+    {KvFormat::kV41Fp8Split, "v41_fp8_split", {512, 512, 8, 32, ScaleType::kE8m0, 16, true}},
+    {KvFormat::kV41Fp4Split, "v41_fp4_split", {512, 512, 4, 16, ScaleType::kE4m3, 32, true}},
+});
+
+static_assert([] {
+  for (size_t index = 0; index < kFormats.size(); ++index) {
+    if (kFormats[index].format != static_cast<KvFormat>(index)) return false;
   }
-}
+  return true;
+}());
+
+/// All zeros for `kPlain`. A GPU can use it only in constant expressions.
+constexpr PackedLayout packed_layout(KvFormat format) { return kFormats[static_cast<size_t>(format)].layout; }
 
 FOVEAL_HD float load_scale(const uint8_t* scales, int group, ScaleType type) {
   if (type == ScaleType::kE8m0) return from_e8m0(scales[group]);

@@ -1,6 +1,8 @@
 // The small floating-point types, one element at a time. Kernels convert vectors, to the same values.
 #pragma once
 
+#include <cmath>
+
 #include "core/portable.h"
 #include "foveal/types.h"
 
@@ -71,6 +73,22 @@ FOVEAL_HD uint16_t to_fp16(float value) {
   return static_cast<uint16_t>(sign_bit(value) << 15 | NarrowFloat<5, 10>::encode(value, 0x7C00));
 }
 
+FOVEAL_HD constexpr float largest_of(DType type) {
+  return type == DType::kFloat16 ? 65504 : type == DType::kBFloat16 ? 0x1.FEp127F : 0x1.FFFFFEp127F;
+}
+
+/// For the elements of a quantised cache, on their way to `type`: fp16's 65,504 is stored as 65,536.
+/// Infinities and NaN stay as they are.
+FOVEAL_HD float saturated(float value, DType type) {
+  return fabsf(value) < kInfinity ? copysignf(fminf(fabsf(value), largest_of(type)), value) : value;
+}
+
+/// For results: one that only rounded weights or codes took past the end of `type` stays finite.
+FOVEAL_HD float kept_finite(float value, DType type) {
+  constexpr float kLessOneE4m3Rounding = 15.0F / 16;
+  return fabsf(value) * kLessOneE4m3Rounding <= largest_of(type) ? saturated(value, type) : value;
+}
+
 FOVEAL_HD float from_e4m3(uint8_t code) {
   const uint32_t magnitude = code & 0x7FU;
   if (magnitude == 0x7F) return not_a_number();
@@ -94,9 +112,9 @@ FOVEAL_HD uint8_t to_e2m1(float value) {
   return static_cast<uint8_t>(sign_bit(value) << 3 | NarrowFloat<2, 1>::encode(value, 7));
 }
 
-/// 2 ** (code - 127).
+/// 2 ** (code - 127); 255 is NaN.
 FOVEAL_HD float from_e8m0(uint8_t code) {
-  return bit_cast<float>(code == 0 ? 0x00400000U : uint32_t{code} << 23);
+  return bit_cast<float>(uint32_t{code} << 23 | (code == 0 || code == 255 ? 0x00400000U : 0));
 }
 
 /// Element `index` of an array of a floating-point `type`, at any alignment.

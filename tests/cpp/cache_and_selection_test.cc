@@ -32,12 +32,13 @@ TEST_P(PackedCache, RowsComeBackAndAreAttendedTo) {
   expect_runs(results.out, {-1.5F});
 }
 
-INSTANTIATE_TEST_SUITE_P(Formats, PackedCache,
-                         testing::Values(PackedCase{KvFormat::kV32Fp8, 656, 576},
-                                         PackedCase{KvFormat::kV4Fp8, 584, 512},
-                                         PackedCase{KvFormat::kV41Fp8, 528, 512},
-                                         PackedCase{KvFormat::kV41Fp4, 288, 512},
-                                         PackedCase{KvFormat::kIndexFp8, 132, 128}));
+INSTANTIATE_TEST_SUITE_P(
+    Formats, PackedCache,
+    testing::Values(PackedCase{KvFormat::kV32Fp8, 656, 576}, PackedCase{KvFormat::kV4Fp8, 584, 512},
+                    PackedCase{KvFormat::kV41Fp8, 528, 512}, PackedCase{KvFormat::kV41Fp4, 288, 512},
+                    PackedCase{KvFormat::kIndexFp8, 132, 128}, PackedCase{KvFormat::kV32Fp8Nope, 528, 512},
+                    PackedCase{KvFormat::kV41Fp8Split, 528, 512},
+                    PackedCase{KvFormat::kV41Fp4Split, 288, 512}));
 
 TEST(PlainCache, E4m3HasAScaleForEachHead) {
   const HostTensor cache = filled(DType::kFloat8E4m3, {1, 2, 2, 3}, 0);

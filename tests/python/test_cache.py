@@ -45,7 +45,7 @@ def by_hand(rng, kv_format, tokens, exponents):
     """Each token's bytes and its fp32 values: every code but NaN, and scales with these binary exponents."""
     layout = FORMATS[kv_format]
     groups = (tokens, layout.scales)
-    if kv_format == "v41_fp4":
+    if layout.is_fp4:
         codes, stored = rng.integers(0, 16, (tokens, 512)), rng.integers(0, 127, groups)
         values, scales = e2m1_value(codes), e4m3_value(stored)
     else:
@@ -53,7 +53,7 @@ def by_hand(rng, kv_format, tokens, exponents):
             0, 2, (tokens, layout.codes)
         )
         values, powers = e4m3_value(codes), rng.choice(exponents, groups)
-        if kv_format in ("v32_fp8", "index_fp8"):
+        if layout.scale_type == "fp32":
             stored = scales = (rng.uniform(1, 2, groups) * 2.0**powers).astype(FP32)
         else:
             stored, scales = powers + 127, 2.0**powers
@@ -124,7 +124,7 @@ def written(device, cache, rows, slots, **options):
 def test_written_rows_are_as_near_as_the_format_allows(device, rng, kv_format, page_size, dtype, layout):
     form = FORMATS[kv_format]
     shape = (64 // page_size, page_size, form.token_bytes)
-    magnitudes = [0.5, 1, 20] if kv_format == "v41_fp4" else [1e-3, 1, 3000]
+    magnitudes = [0.5, 1, 20] if form.is_fp4 else [1e-3, 1, 3000]
     rows = normal(rng, (40, form.width), dtype, scale=rng.choice(magnitudes, (40, 1)))
     rows[7] = 0
     slots = rng.permutation(64)[:40].astype(np.int32)
@@ -140,7 +140,7 @@ def test_written_rows_are_as_near_as_the_format_allows(device, rng, kv_format, p
     values, stored = (array[:, : form.codes].reshape(38, form.scales, -1) for array in (values, stored))
     peak = np.abs(values).max(axis=-1, keepdims=True)
     # Half a step of the code, or of its subnormals under a scale that may be twice the least one.
-    allowed = peak / 5 if kv_format == "v41_fp4" else np.maximum(np.abs(values) / 16, peak / 448 / 2**9)
+    allowed = peak / 5 if form.is_fp4 else np.maximum(np.abs(values) / 16, peak / 448 / 2**9)
     assert (np.abs(stored - values) <= allowed * 1.001).all()
 
     marks = np.zeros((64, form.token_bytes), bool)
@@ -151,14 +151,13 @@ def test_written_rows_are_as_near_as_the_format_allows(device, rng, kv_format, p
 @pytest.mark.parametrize("kv_format", FORMATS)
 def test_the_writer_gives_the_documented_bytes(device, rng, kv_format):
     """Every group holds its largest code, times a power of two, so there is one right encoding."""
-    form, is_fp4 = FORMATS[kv_format], kv_format == "v41_fp4"
+    form = FORMATS[kv_format]
+    is_fp4 = form.is_fp4
     codes = rng.integers(1, 8 if is_fp4 else 127, (4, form.codes))
     codes[:, :: form.codes // form.scales] = 7 if is_fp4 else 126
     codes += rng.integers(0, 2, codes.shape) * (8 if is_fp4 else 128)
     powers, tail = rng.integers(-4, 5, (4, form.scales)), normal(rng, (4, 64))
-    stored = {"v32_fp8": 2.0**powers, "index_fp8": 2.0**powers, "v41_fp4": (powers + 7) << 3}.get(
-        kv_format, powers + 127
-    )
+    stored = {"fp32": 2.0**powers, "e8m0": powers + 127, "e4m3": (powers + 7) << 3}[form.scale_type]
     values = (e2m1_value if is_fp4 else e4m3_value)(codes) * np.repeat(
         2.0**powers, form.codes // form.scales, axis=1
     )

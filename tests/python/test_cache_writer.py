@@ -29,14 +29,14 @@ def documented_bytes(kv_format, rows):
     form = FORMATS[kv_format]
     groups = rows[:, : form.codes].reshape(len(rows), form.scales, -1)
     largest = np.where(np.isfinite(groups), np.abs(groups), 0).max(axis=-1)
-    if kv_format == "v41_fp4":
+    if form.is_fp4:
         scales = np.clip(largest / 6, 2.0**-9, 448).astype(E4M3)
         stored = scales.view(np.uint8)
         quotients = np.where(np.isnan(groups), 0, groups / scales.astype(FP32)[..., None])
         codes = np.clip(quotients, -6, 6).astype(ml_dtypes.float4_e2m1fn)
     else:
         stored = scales = np.minimum(np.maximum(largest, FP32.type(1e-4)) / 448, FP32.type(2.0**119))
-        if kv_format in ("v4_fp8", "v41_fp8"):
+        if form.scale_type == "e8m0":
             powers = np.ceil(np.log2(scales.astype(float)))
             stored, scales = powers.astype(int) + 127, (2.0**powers).astype(FP32)
         codes = np.clip(groups / scales[..., None], -448, 448).astype(E4M3)
@@ -62,7 +62,7 @@ def test_huge_values_read_back_finite(device, kv_format):
     rows, slots = np.full((1, form.width), ml_dtypes.finfo(BF16).max, BF16), np.zeros(1, np.int32)
     cache = after_writing(device, (1, 1, form.token_bytes), np.uint8, rows, slots, kv_format=kv_format)
     back = fetch(foveal.read_cache(put(cache, device), put(slots, device), kv_format=kv_format))
-    assert_exactly(back[:, : form.codes], 2688 if kv_format == "v41_fp4" else 448 * 2.0**119, "elements")
+    assert_exactly(back[:, : form.codes], 2688 if form.is_fp4 else 448 * 2.0**119, "elements")
 
 
 @pytest.mark.parametrize(("tokens", "distinct"), [(50, 7), (9000, 1), (60000, 40000)])

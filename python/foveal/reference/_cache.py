@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from foveal.reference._arrays import (
@@ -46,20 +47,29 @@ def _v41_fp4(token: Array) -> Array:
     return _scaled(_E2M1_VALUES[nibbles.reshape(*token.shape[:-1], 512)], _E4M3_VALUES[token[..., 256:]])
 
 
-def _index_fp8(token: Array) -> Array:
-    return _scaled(_E4M3_VALUES[token[..., :128]], token[..., 128:].view(np.float32))
+def _fp32_scales(codes: int) -> Callable[[Array], Array]:
+    return lambda token: _scaled(_E4M3_VALUES[token[..., :codes]], token[..., codes:].view(np.float32))
 
 
 _DECODERS: dict[str, Callable[[Array], Array]] = {
     "v32_fp8": _v32_fp8,
+    "v32_fp8_nope": _fp32_scales(512),
     "v4_fp8": _v4_fp8,
     "v41_fp8": _v41_fp8,
+    "v41_fp8_split": _v41_fp8,
     "v41_fp4": _v41_fp4,
-    "index_fp8": _index_fp8,
+    "v41_fp4_split": _v41_fp4,
+    "index_fp8": _fp32_scales(128),
 }
 
 # In these formats a page holds so many bytes of each token first, and the rest of each token after them.
-_BYTES_FIRST = {"v4_fp8": 576, "index_fp8": 128}
+_BYTES_FIRST = {"v4_fp8": 576, "v41_fp8_split": 512, "v41_fp4_split": 256, "index_fp8": 128}
+
+
+def _saturated(values: Array, dtype: Any) -> Array:
+    """Rounded to `dtype`, in which a finite value stays finite."""
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return np.where(np.isfinite(values), np.clip(values, -largest, largest), values).astype(dtype)
 
 
 class Cache:
@@ -91,7 +101,7 @@ class Cache:
         if self.kv_format is None:
             return floats(gather(self.tensor, *np.divmod(slots, max(self.page_size, 1))))
         with np.errstate(over="ignore", invalid="ignore"):
-            return floats(_DECODERS[self.kv_format](self.token_bytes(slots)).astype(dtype))
+            return floats(_saturated(_DECODERS[self.kv_format](self.token_bytes(slots)), dtype))
 
     def holds(self, slots: Array) -> Array:
         return np.asarray((slots >= 0) & (slots < self.pages * self.page_size))
@@ -117,6 +127,8 @@ def read_cache(
     if scale is not None:
         found = found * floats(scale).astype(np.float32).reshape(-1, 1)
     rows = np.zeros(slots.shape + found.shape[1:])
+    is_quantised = numpy_type(source.tensor.dtype).itemsize == 1
     with np.errstate(over="ignore"):
-        rows[valid] = floats(found.astype(numpy_type(dtype)))
+        rounded = _saturated(found, numpy_type(dtype)) if is_quantised else found.astype(numpy_type(dtype))
+    rows[valid] = floats(rounded)
     return rows if cache.ndim == 4 else rows[..., 0, :]

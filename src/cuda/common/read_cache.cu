@@ -4,6 +4,12 @@
 namespace foveal::cuda {
 namespace {
 
+FOVEAL_DEVICE Octet saturated(float (&values)[kOctet], DType type) {
+#pragma unroll
+  for (float& value : values) value = core::saturated(value, type);
+  return {values, type};
+}
+
 FOVEAL_DEVICE Octet dequantize(const core::CacheProblem& problem, const core::PackedLayout& layout,
                                core::Place place, int head, int column) {
   const core::KvCache& cache = problem.cache;
@@ -23,7 +29,7 @@ FOVEAL_DEVICE Octet dequantize(const core::CacheProblem& problem, const core::Pa
     for (int i = 0; i < kOctet; ++i)
       values[i] = core::from_e4m3(static_cast<uint8_t>(codes >> 8 * i)) * scale;
   }
-  return {values, problem.rows.type};
+  return saturated(values, problem.rows.type);
 }
 
 FOVEAL_DEVICE Octet read_octet(const core::CacheProblem& problem, const core::PackedLayout& layout,
@@ -32,11 +38,13 @@ FOVEAL_DEVICE Octet read_octet(const core::CacheProblem& problem, const core::Pa
   if (!place.exists()) return {};
   if (cache.is_packed() ? column < layout.codes : cache.is_e4m3())
     return dequantize(problem, layout, place, head, column);
-  // A packed row's tail is a short plain row.
-  const DType type = cache.is_packed() ? DType::kBFloat16 : cache.type;
-  const int skipped = cache.is_packed() ? layout.codes : 0;
-  const uint8_t* const row = cache.row(place, head) + (cache.is_packed() ? layout.tail_offset() : 0);
-  return Octet(row, type, column - skipped, cache.width - skipped).converted(type, problem.rows.type);
+  const uint8_t* const row = cache.row(place, head);
+  if (!cache.is_packed())
+    return Octet(row, cache.type, column, cache.width).converted(cache.type, problem.rows.type);
+  float tail[kOctet];
+  Octet(row + layout.tail_offset(), DType::kBFloat16, column - layout.codes, cache.width - layout.codes)
+      .widen(DType::kBFloat16, tail);
+  return saturated(tail, problem.rows.type);
 }
 
 __global__ __launch_bounds__(kElementwiseThreads) void read_cache_kernel(

@@ -25,6 +25,13 @@ FOVEAL_DEVICE uint32_t pack(float first, float second) {
   return pair;
 }
 
+/// To fp16, rounded to nearest even; all beyond its range, infinities too, becomes its largest number.
+FOVEAL_DEVICE uint32_t pack_saturated_fp16(float first, float second) {
+  uint32_t pair;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+
 template <DType kType>
 FOVEAL_DEVICE float2 unpack(uint32_t pair) {
   if constexpr (kType == DType::kBFloat16) {
@@ -51,7 +58,7 @@ FOVEAL_DEVICE uint32_t widen_codes(uint32_t codes) {
   return permute_bytes(codes, 0, kPair == 0 ? 0x9180 : 0xB3A2);
 }
 
-/// Pair `kPair` of four e4m3 codes as fp16, exactly. Before Ada, the NaN code reads as 480.
+/// Pair `kPair` of four e4m3 codes as fp16, exactly.
 template <int kPair>
 FOVEAL_DEVICE uint32_t e4m3_to_fp16(uint32_t codes) {
 #if __CUDA_ARCH__ >= 890
@@ -65,6 +72,7 @@ FOVEAL_DEVICE uint32_t e4m3_to_fp16(uint32_t codes) {
 #else
   constexpr uint32_t kBiasGap = 0x5C005C00;  // 2 ** 8
   uint32_t pair = widen_codes<kPair>(codes) << 7 & 0xBF80BF80U;
+  pair |= (pair + 0x00800080U) & 0x40004000U;  // Only the NaN code carries into the exponent's top bit.
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(kBiasGap));
   return pair;
 #endif

@@ -24,7 +24,7 @@ struct Contents {
 
   FOVEAL_DEVICE bool has(Bit bit) const { return (bits & bit) != 0; }
   FOVEAL_DEVICE tile::Encoding encoding() const {
-    return static_cast<tile::Encoding>(bits >> kEncodingShift & 7);
+    return static_cast<tile::Encoding>(bits >> kEncodingShift & 15);
   }
 };
 
@@ -261,14 +261,14 @@ class KeyStream {
   /// Rows of 512 leave a wider buffer's last panel as it is; the products skip it.
   template <class Visitor>
   static FOVEAL_DEVICE void visit_encoding(tile::Encoding encoding, const Visitor& visit) {
-    using enum tile::Encoding;
     if constexpr (kWidth == kPackedWidth) {
-      if (encoding == kV32Fp8) return visit.template operator()<kV32Fp8, 576>();
-      if (encoding == kV4Fp8) return visit.template operator()<kV4Fp8, 512>();
-      if (encoding == kV41Fp8) return visit.template operator()<kV41Fp8, 512>();
-      if (encoding == kV41Fp4) return visit.template operator()<kV41Fp4, 512>();
+      const auto visit_own_width = [&]<tile::Encoding kEncoding>() {
+        visit.template operator()<kEncoding, tile::kLayoutOf<kEncoding, kWidth>.width>();
+      };
+      if (tile::visit_packed<576>(encoding, visit_own_width)) return;
+      if (tile::visit_packed<512>(encoding, visit_own_width)) return;
     }
-    visit.template operator()<kE4m3, kWidth>();
+    visit.template operator()<tile::Encoding::kE4m3, kWidth>();
   }
 
   static FOVEAL_DEVICE int first_own_row() { return static_cast<int>(fresh_thread_index() / kRowLanes); }
@@ -291,7 +291,7 @@ class KeyStream {
                                          : core::load_element(elements, column, source.cache.type);
       }
       ptx::store_shared(target.chunk(row, column / 8) + 2 * (column % 8),
-                        static_cast<uint16_t>(ptx::pack<kType>(value, 0)));
+                        static_cast<uint16_t>(tile::pack_saturated<kType>(value, 0)));
     }
   }
 

@@ -153,10 +153,10 @@ std::vector<Probe> run_probes(const core::Target& target) {
       {"sums as an operand, transposed ldmatrix, fp16", multiplies<values_probe<kFp16>>(target)},
       {"loading 16-bit rows", loads_rows<kBf16, Encoding::k16Bit, 576>(target)},
       {"loading e4m3 rows", loads_rows<kFp16, Encoding::kE4m3, 128>(target)},
-      {"loading v32_fp8 rows", loads_rows<kBf16, Encoding::kV32Fp8, 576>(target)},
-      {"loading v4_fp8 rows", loads_rows<kFp16, Encoding::kV4Fp8, 512>(target)},
-      {"loading v41_fp8 rows", loads_rows<kBf16, Encoding::kV41Fp8, 512>(target)},
-      {"loading v41_fp4 rows", loads_rows<kBf16, Encoding::kV41Fp4, 512>(target)},
+      {"loading v32_fp8 rows", loads_rows<kBf16, tile::kEncodingOf<KvFormat::kV32Fp8>, 576>(target)},
+      {"loading v4_fp8 rows", loads_rows<kFp16, tile::kEncodingOf<KvFormat::kV4Fp8>, 512>(target)},
+      {"loading v41_fp8 rows", loads_rows<kBf16, tile::kEncodingOf<KvFormat::kV41Fp8>, 512>(target)},
+      {"loading v41_fp4 rows", loads_rows<kBf16, tile::kEncodingOf<KvFormat::kV41Fp4>, 512>(target)},
   };
 }
 

@@ -173,10 +173,11 @@ class RowSource {
     if constexpr (kLayout.scales_follow_page) ptx::prefetch_to_l2(row_ + to_scales_);
   }
 
-  /// Its scales, in the one format that keeps them apart.
+  /// Its scales, in the encodings that keep them apart.
   template <tile::Encoding kEncoding>
   FOVEAL_DEVICE const uint8_t* scales_of(const uint8_t* row, int lane) const {
-    return kEncoding == tile::Encoding::kV4Fp8 ? row + __shfl_sync(kAllLanes, to_scales_, lane) : nullptr;
+    constexpr bool kApart = tile::kLayoutOf<kEncoding, 512>.scales_follow_page;
+    return kApart ? row + __shfl_sync(kAllLanes, to_scales_, lane) : nullptr;
   }
 
  private:

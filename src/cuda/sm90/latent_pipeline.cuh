@@ -31,7 +31,7 @@ inline constexpr int kScorersPass = kKeys / 16 - 1;
 
 /// How many chunks of codes a lane holds while it expands a row: as many as its registers allow.
 template <tile::Encoding kEncoding>
-inline constexpr int kChunksAtOnce = kEncoding == tile::Encoding::kV41Fp4 ? 2 : 4;
+inline constexpr int kChunksAtOnce = tile::kLayoutOf<kEncoding, kValueDim>.code_bits == 4 ? 2 : 4;
 
 enum class Content : uint8_t { kNothing, kKeys, kQueries, kEndOfRound };
 

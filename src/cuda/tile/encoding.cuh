@@ -6,19 +6,27 @@
 
 namespace foveal::cuda::tile {
 
-/// The packed formats keep their numbers.
-enum class Encoding : uint8_t {
-  k16Bit = static_cast<uint8_t>(KvFormat::kPlain),
-  kV32Fp8 = static_cast<uint8_t>(KvFormat::kV32Fp8),
-  kV4Fp8 = static_cast<uint8_t>(KvFormat::kV4Fp8),
-  kV41Fp8 = static_cast<uint8_t>(KvFormat::kV41Fp8),
-  kV41Fp4 = static_cast<uint8_t>(KvFormat::kV41Fp4),
-  kE4m3 = 7,
-};
+/// A packed row's encoding is the number of a format.
+enum class Encoding : uint8_t { k16Bit = 0, kE4m3 = 15 };
+static_assert(core::kFormats.size() <= static_cast<size_t>(Encoding::kE4m3), "kernels keep it in four bits");
 
-FOVEAL_HD Encoding encoding_of(const core::KvCache& cache) {
-  return cache.is_e4m3() ? Encoding::kE4m3 : static_cast<Encoding>(cache.format);
+/// Formats that differ only in where the scales lie share the decoder that is told their address.
+constexpr Encoding encoding_of(KvFormat format) {
+  core::PackedLayout apart = core::packed_layout(format);
+  const bool has_tail = apart.codes < apart.width;
+  apart.scales_follow_page = true;
+  for (const core::FormatRow& row : core::kFormats) {
+    if (row.layout == apart && !has_tail) return static_cast<Encoding>(row.format);
+  }
+  return static_cast<Encoding>(format);
 }
+
+inline Encoding encoding_of(const core::KvCache& cache) {
+  return cache.is_e4m3() ? Encoding::kE4m3 : encoding_of(cache.format);
+}
+
+template <KvFormat kFormat>
+inline constexpr Encoding kEncodingOf = encoding_of(kFormat);
 
 /// Of a quantised row of `kWidth` elements.
 template <Encoding kEncoding, int kWidth>
@@ -33,23 +41,34 @@ enum class Repertoire : uint8_t { k16Bit, kUsual, kAll };
 
 /// What `Repertoire::kUsual` adds to 16-bit rows.
 FOVEAL_HD constexpr Encoding usual_encoding(int width) {
-  return width == 576 ? Encoding::kV32Fp8 : Encoding::kV4Fp8;
+  return width == 576 ? kEncodingOf<KvFormat::kV32Fp8> : kEncodingOf<KvFormat::kV4Fp8>;
 }
 
-/// Calls `visit.template operator()<encoding>()`, for the quantised encodings that a row of `kWidth` can
-/// have.
+/// Calls `visit.template operator()<encoding>()` and returns true, if that is a packed encoding of rows of
+/// `kWidth`.
+template <int kWidth, size_t kRow = 1, class Visitor>
+FOVEAL_DEVICE bool visit_packed(Encoding encoding, const Visitor& visit) {
+  if constexpr (kRow < core::kFormats.size()) {
+    constexpr auto kOwn = static_cast<Encoding>(kRow);
+    if constexpr (kEncodingOf<static_cast<KvFormat>(kRow)> == kOwn &&
+                  kLayoutOf<kOwn, kWidth>.width == kWidth) {
+      if (encoding == kOwn) {
+        visit.template operator()<kOwn>();
+        return true;
+      }
+    }
+    return visit_packed<kWidth, kRow + 1>(encoding, visit);
+  } else {
+    return false;
+  }
+}
+
+/// The same for every quantised encoding of a repertoire.
 template <int kWidth, Repertoire kRepertoire, class Visitor>
 FOVEAL_DEVICE void visit_quantised(Encoding encoding, const Visitor& visit) {
   if constexpr (kRepertoire == Repertoire::kUsual) {
     visit.template operator()<usual_encoding(kWidth)>();
-  } else {
-    if constexpr (kWidth == 576) {
-      if (encoding == Encoding::kV32Fp8) return visit.template operator()<Encoding::kV32Fp8>();
-    } else if constexpr (kWidth == 512) {
-      if (encoding == Encoding::kV4Fp8) return visit.template operator()<Encoding::kV4Fp8>();
-      if (encoding == Encoding::kV41Fp8) return visit.template operator()<Encoding::kV41Fp8>();
-      if (encoding == Encoding::kV41Fp4) return visit.template operator()<Encoding::kV41Fp4>();
-    }
+  } else if (!visit_packed<kWidth>(encoding, visit)) {
     visit.template operator()<Encoding::kE4m3>();
   }
 }
@@ -89,7 +108,7 @@ class ChunkScale {
   static constexpr core::ScaleType kStored = kLayoutOf<kEncoding, 512>.scale_type;
   /// bf16 holds a one-byte scale exactly, and multiplies two elements at once. With V4.1's formats ptxas
   /// then spills.
-  static constexpr bool kIsPair = kType == DType::kBFloat16 && kEncoding == Encoding::kV4Fp8;
+  static constexpr bool kIsPair = kType == DType::kBFloat16 && kEncoding == kEncodingOf<KvFormat::kV4Fp8>;
 
   uint32_t bits_;
 };

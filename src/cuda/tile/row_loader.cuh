@@ -71,7 +71,10 @@ class RowLoader {
                       present && inside);
     }
     if constexpr (kLayout.scales_follow_page) {
-      if (lane_ == 0) ptx::copy_async<kLayout.scale_bytes>(own_staged(kLayout.code_bytes()), scales, present);
+      constexpr int kBytes = core::lesser(kLayout.scale_bytes, kChunkBytes);
+      const int own_byte = kLayout.scale_bytes > kBytes ? lane_ * kBytes : 0;
+      if (lane_ < kLayout.scale_bytes / kBytes)
+        ptx::copy_async<kBytes>(own_staged(kLayout.code_bytes()), scales + own_byte, present);
     }
     if constexpr (kLayout.codes < kWidth) {
       constexpr int kOffset = kLayout.tail_offset() - 2 * kLayout.codes + (kSteps - 1) * kLanes * kChunkBytes;

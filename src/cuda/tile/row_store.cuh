@@ -45,12 +45,12 @@ FOVEAL_DEVICE void stage_panel(Swizzled<kWarpRows> staging, const float (&sums)[
     pack_fragment<kType>(fragment, sums, kSteps * panel + step);
     if (ptx::can_store_matrices()) {
       ptx::store_matrices(staging.fragment(0, step), fragment);
-      continue;
-    }
+    } else {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      ptx::store_shared(staging.chunk(fragment_row(i % 2), 2 * step + i / 2) + 2 * fragment_column(0),
-                        fragment[i]);
+      for (int i = 0; i < 4; ++i) {
+        ptx::store_shared(staging.chunk(fragment_row(i % 2), 2 * step + i / 2) + 2 * fragment_column(0),
+                          fragment[i]);
+      }
     }
   }
   __syncwarp();

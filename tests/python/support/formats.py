@@ -12,36 +12,36 @@ class Format(NamedTuple):
     width: int
     codes: int
     scales: int
+    scale_type: str
     bytes_first: int = 0  # If a page holds so many bytes of every token before any of their scales.
+
+    @property
+    def is_fp4(self):
+        return self.scale_type == "e4m3"
 
 
 FORMATS = {
-    "v32_fp8": Format(656, 576, 512, 4),
-    "v4_fp8": Format(584, 512, 448, 7, bytes_first=576),
-    "v41_fp8": Format(528, 512, 512, 16),
-    "v41_fp4": Format(288, 512, 512, 32),
-    "index_fp8": Format(132, 128, 128, 1, bytes_first=128),
+    "v32_fp8": Format(656, 576, 512, 4, "fp32"),
+    "v32_fp8_nope": Format(528, 512, 512, 4, "fp32"),
+    "v4_fp8": Format(584, 512, 448, 7, "e8m0", bytes_first=576),
+    "v41_fp8": Format(528, 512, 512, 16, "e8m0"),
+    "v41_fp8_split": Format(528, 512, 512, 16, "e8m0", bytes_first=512),
+    "v41_fp4": Format(288, 512, 512, 32, "e4m3"),
+    "v41_fp4_split": Format(288, 512, 512, 32, "e4m3", bytes_first=256),
+    "index_fp8": Format(132, 128, 128, 1, "fp32", bytes_first=128),
 }
 
 
 def pack(kv_format, codes, scales, tail=None):
     """Each token's bytes, from its codes, its scales (fp32 numbers, or codes too) and its bf16 elements."""
-    codes = codes.astype(np.uint8)
+    form = FORMATS[kv_format]
+    codes, scales = codes.astype(np.uint8), scales.astype("<f4" if form.scale_type == "fp32" else np.uint8)
     if kv_format == "v32_fp8":
-        parts = [codes, scales.astype("<f4"), tail.astype(BF16)]
+        parts = [codes, scales, tail.astype(BF16)]
     elif kv_format == "v4_fp8":
-        parts = [
-            codes,
-            tail.astype(BF16),
-            scales.astype(np.uint8),
-            poisoned((*codes.shape[:-1], 1), np.uint8),
-        ]
-    elif kv_format == "v41_fp8":
-        parts = [codes, scales.astype(np.uint8)]
-    elif kv_format == "v41_fp4":
-        parts = [codes[..., 0::2] | codes[..., 1::2] << 4, scales.astype(np.uint8)]
+        parts = [codes, tail.astype(BF16), scales, poisoned((*codes.shape[:-1], 1), np.uint8)]
     else:
-        parts = [codes, scales.astype("<f4")]
+        parts = [codes[..., 0::2] | codes[..., 1::2] << 4 if form.is_fp4 else codes, scales]
     return np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts], axis=-1)
 
 
@@ -66,18 +66,18 @@ def cache_rows(rng, shape, kind):
         return normal(rng, shape, kind)
     layout, rows = FORMATS[kind], shape[:-1]
     groups = (*rows, layout.scales)
-    if kind == "v41_fp4":
+    if layout.is_fp4:
         codes = rng.integers(0, 16, (*rows, layout.codes), np.uint8)
         return pack(kind, codes, rng.uniform(0.15, 0.5, groups).astype(E4M3).view(np.uint8))
     codes = _NORMAL_CODES[rng.integers(0, 4096, (*rows, layout.codes), np.uint16)]
-    is_fp32 = kind in ("v32_fp8", "index_fp8")
+    is_fp32 = layout.scale_type == "fp32"
     scales = rng.uniform(0.5, 1.5, groups) / 64 if is_fp32 else rng.integers(119, 123, groups)
     return pack(kind, codes, scales, normal(rng, (*rows, 64)))
 
 
 def rows_of_ones(count, kv_format):
     layout = FORMATS[kv_format]
-    code = 2 if kv_format == "v41_fp4" else 0x38
-    scale = {"v4_fp8": 127, "v41_fp8": 127, "v41_fp4": 0x38}.get(kv_format, 1.0)
+    code = 2 if layout.is_fp4 else 0x38
+    scale = {"fp32": 1.0, "e8m0": 127, "e4m3": 0x38}[layout.scale_type]
     codes, scales = np.full((count, layout.codes), code), np.full((count, layout.scales), scale)
     return pack(kv_format, codes, scales, np.ones((count, 64)))
