@@ -31,7 +31,7 @@ void write_row(const core::CacheProblem& problem, core::Place place, int token, 
   if (cache.is_packed() || cache.is_e4m3()) {
     store_quantised_row(values, cache, place, head, problem.scale(0, head));
   } else {
-    store_row(values, 1, cache.width, cache.type, cache.row(place, head));
+    store_cache_row(values, 1, cache.width, cache.type, false, cache.row(place, head));
   }
 }
 
@@ -45,7 +45,8 @@ void read_row(const core::CacheProblem& problem, core::Place place, int token, i
   } else {
     float values[kMaxRowWidth];
     load_cache_row(cache, place, head, DType::kFloat32, values);
-    store_row(values, cache.is_e4m3() ? problem.scale(0, head) : 1, cache.width, problem.rows.type, target);
+    store_cache_row(values, cache.is_e4m3() ? problem.scale(0, head) : 1, cache.width, problem.rows.type,
+                    cache.is_packed() || cache.is_e4m3(), target);
   }
 }
 

@@ -28,12 +28,10 @@ Bf16Reader::Bf16Reader(Scratch& scratch, int most_width)
 template <class Load>
 const Bf16Rows& Bf16Reader::convert(int count, int width, const Load& load) {
   const int padded = core::round_up(width, kMatrixDepth);
-  alignas(kCacheLine) float values[kMaxRowWidth];
-  std::fill(values + width, values + padded, 0.0F);
   for (int row = 0; row < count; ++row) {
     uint8_t* const converted = converted_ + int64_t{2} * row * padded;
-    load(row, values);
-    routines().narrow_to_bf16(values, padded, converted);
+    load(row, converted);
+    if (padded > width) std::fill(converted + 2 * width, converted + 2 * padded, uint8_t{0});
     rows_[row] = converted;
   }
   std::fill(rows_ + count, std::end(rows_), kZeros);
@@ -41,8 +39,12 @@ const Bf16Rows& Bf16Reader::convert(int count, int width, const Load& load) {
 }
 
 const Bf16Rows& Bf16Reader::read(const uint8_t* const* rows, int count, DType type, int width) {
-  if (type != DType::kBFloat16 || width % kMatrixDepth != 0) {
-    return convert(count, width, [&](int row, float* values) { load_row(rows[row], type, width, values); });
+  if (type == DType::kFloat8E4m3) {
+    return convert(count, width,
+                   [&](int row, uint8_t* to) { routines_.load_e4m3_as_bf16(rows[row], width, to); });
+  }
+  if (width % kMatrixDepth != 0) {
+    return convert(count, width, [&](int row, uint8_t* to) { std::copy_n(rows[row], 2 * width, to); });
   }
   std::fill(std::copy_n(rows, count, rows_), std::end(rows_), kZeros);
   return rows_;
@@ -50,8 +52,8 @@ const Bf16Rows& Bf16Reader::read(const uint8_t* const* rows, int count, DType ty
 
 const Bf16Rows& Bf16Reader::read(const core::KvCache& cache, const core::Place* places, int count, int head) {
   if (cache.is_packed()) {
-    return convert(count, cache.width, [&](int row, float* values) {
-      load_cache_row(cache, places[row], head, DType::kBFloat16, values);
+    return convert(count, cache.width, [&](int row, uint8_t* to) {
+      routines_.load_packed_as_bf16(cache, places[row], head, to);
     });
   }
   Bf16Rows rows;

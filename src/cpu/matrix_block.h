@@ -36,6 +36,7 @@ class Bf16Reader {
   template <class Load>
   const Bf16Rows& convert(int count, int width, const Load& load);
 
+  const Routines& routines_ = routines();
   uint8_t* converted_;
   Bf16Rows rows_;
 };

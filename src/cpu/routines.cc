@@ -30,6 +30,7 @@
 // These have no include guards: each is read once an instruction set, in this order.
 #include "cpu/simd/vectors-inl.h"
 #include "cpu/simd/rows-inl.h"
+#include "cpu/simd/packed-inl.h"
 #include "cpu/simd/quantize-inl.h"
 #include "cpu/simd/products-inl.h"
 #include "cpu/simd/softmax-inl.h"
@@ -56,7 +57,8 @@ constexpr Routines routines_named(const char* instruction_set) {
           .add_rectified = add_rectified,
           .find_at_least = find_at_least,
           .is_within = is_within,
-          .narrow_to_bf16 = narrow_to_bf16,
+          .load_e4m3_as_bf16 = load_e4m3_as_bf16,
+          .load_packed_as_bf16 = load_packed_as_bf16,
           .pack_queries = pack_queries,
           .pack_keys = pack_keys,
           .pack_values = pack_values,

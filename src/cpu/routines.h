@@ -68,7 +68,8 @@ struct Routines {
   void (*load_row)(const uint8_t* row, DType type, int count, float* values);
   void (*load_packed_row)(const core::KvCache& cache, core::Place place, int head, DType rounding,
                           float* values);
-  void (*store_row)(const float* values, float factor, int count, DType type, uint8_t* row);
+  /// Magnitudes up to `reach` saturate.
+  void (*store_row)(const float* values, float factor, int count, DType type, float reach, uint8_t* row);
   void (*store_e4m3_row)(const float* values, float scale, int count, uint8_t* row);
   void (*store_packed_row)(const float* values, const core::KvCache& cache, core::Place place, int head);
   void (*add_scaled_row)(const float* values, float factor, int count, float* sums);
@@ -93,11 +94,11 @@ struct Routines {
   /// Lists `first + i` for each score that is at least `bound`, in order, and returns how many.
   int (*find_at_least)(const float* scores, int count, float bound, int first, int32_t* positions);
 
-  // For a matrix unit. Counts and widths are whole steps.
+  // For a matrix unit. What is packed or checked is whole steps wide.
   /// Whether these bf16 numbers are all 0, or have magnitudes from `least` to `most`.
   bool (*is_within)(const void* codes, int count, float least, float most);
-  /// For numbers that bf16 holds.
-  void (*narrow_to_bf16)(const float* values, int count, uint8_t* row);
+  void (*load_e4m3_as_bf16)(const uint8_t* codes, int count, uint8_t* row);
+  void (*load_packed_as_bf16)(const core::KvCache& cache, core::Place place, int head, uint8_t* row);
   void (*pack_queries)(const Bf16Rows& rows, int steps, MatrixTile* tiles);
   void (*pack_keys)(const Bf16Rows& rows, int steps, MatrixTile* tiles, Prefetcher& prefetcher);
   /// Fills half of every `stride`-th tile. Returns false if an element lies between 0 and `least`.

@@ -1,6 +1,8 @@
 // Rows of any type, format and alignment, to and from fp32, with the values of core/numbers.h.
 #pragma once
 
+#include <algorithm>
+
 #include "core/kv_cache.h"
 #include "cpu/routines.h"
 
@@ -14,7 +16,8 @@ inline void load_row(const uint8_t* row, DType type, int count, float* values) {
   routines().load_row(row, type, count, values);
 }
 
-/// `cache.width` elements. Those of a packed row are rounded to `rounding`; a plain e4m3 row gives its codes.
+/// `cache.width` elements. Those of a packed row are saturated and rounded to `rounding`; a plain e4m3 row
+/// gives its codes.
 inline void load_cache_row(const core::KvCache& cache, core::Place place, int head, DType rounding,
                            float* values) {
   if (cache.is_packed()) {
@@ -24,9 +27,16 @@ inline void load_cache_row(const core::KvCache& cache, core::Place place, int he
   }
 }
 
-/// Stores `values * factor` as fp32, bf16 or fp16.
+/// Stores a result, `values * factor`, as fp32, bf16 or fp16, `core::kept_finite`.
 inline void store_row(const float* values, float factor, int count, DType type, uint8_t* row) {
-  routines().store_row(values, factor, count, type, row);
+  const float reach = std::min(core::largest_of(type) * (16.0F / 15), core::largest_of(DType::kFloat32));
+  routines().store_row(values, factor, count, type, reach, row);
+}
+
+/// The same for a cache's row. Those of a quantised cache are `core::saturated`, and others overflow.
+inline void store_cache_row(const float* values, float factor, int count, DType type, bool saturates,
+                            uint8_t* row) {
+  routines().store_row(values, factor, count, type, saturates ? core::largest_of(DType::kFloat32) : 0, row);
 }
 
 /// Quantises `cache.width` values into a packed or e4m3 cache. `scale` is that of the latter.

@@ -3,7 +3,18 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import BF16, E4M3, FP16, FP32, assert_exactly, assert_same_bits, filled, normal
+from support import (
+    BF16,
+    E4M3,
+    FORMATS,
+    FP16,
+    FP32,
+    LATENT_FORMATS,
+    assert_exactly,
+    assert_same_bits,
+    filled,
+    normal,
+)
 
 import foveal
 from foveal import reference
@@ -179,3 +190,21 @@ def test_a_tiny_key_or_query_changes_no_other_scores_bits(rng):
     before = foveal.index_scores(q, k, weights)
     q[0, 0, 0] = k[0, 0] = 1e-39
     assert_same_bits([foveal.index_scores(q, k, weights)[1:, 1:]], [before[1:, 1:]])
+
+
+@any_panel
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("kv_format", LATENT_FORMATS)
+def test_packed_rows_of_any_bytes(rng, heads, dtype, kv_format):
+    """Every scale and code, NaN among them. Each token lists one row, and gets it back."""
+    cache = rng.integers(0, 256, (64, 2, FORMATS[kv_format].token_bytes), np.uint8)
+    cache[:48] = np.where(cache[:48] & 0x7F == 0x7F, 1, cache[:48])
+    slots = np.arange(128, dtype=np.int32)
+    with np.errstate(all="ignore"):
+        rows = reference.read_cache(cache, slots, kv_format=kv_format, dtype=dtype)
+    read = foveal.read_cache(cache, slots, kv_format=kv_format, dtype=dtype)
+    np.testing.assert_array_equal(read.astype(float), rows)
+    q = filled(0, (128, heads, rows.shape[-1]), dtype)
+    out = foveal.sparse_attention(q, cache, slots[:, None], kv_format=kv_format)[0]
+    expected = np.where(np.isfinite(rows).all(-1, keepdims=True), rows[:, :512], np.nan)
+    np.testing.assert_array_equal(out.astype(float), np.broadcast_to(expected[:, None], out.shape))

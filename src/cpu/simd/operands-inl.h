@@ -3,9 +3,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-using Codes = hn::Repartition<uint16_t, Floats>;
 using Ranks = hn::Repartition<int16_t, Floats>;
-constexpr int kVectorBytes = kLanes * sizeof(float);
 
 /// Whether bf16 numbers, other than zeros, stay above some magnitude.
 class Floor {
@@ -38,14 +36,6 @@ inline bool is_within(const void* codes, int count, float least, float most) {
   }
   const auto ceiling = hn::Set(Ranks(), static_cast<int16_t>(core::to_bf16(most)));
   return floor.reaches(least) && hn::AllFalse(Ranks(), hn::Gt(highest, ceiling));
-}
-
-inline void narrow_to_bf16(const float* values, int count, uint8_t* row) {
-  for (int i = 0; i < count; i += 2 * kLanes) {
-    const auto first = hn::BitCast(Codes(), load(values + i));
-    const auto second = hn::BitCast(Codes(), load(values + i + kLanes));
-    store_bytes(hn::ConcatOdd(Codes(), second, first), Codes(), row + 2 * i);
-  }
 }
 
 HWY_INLINE void transpose(const MatrixTile& from, MatrixTile& to) {

@@ -59,7 +59,7 @@ inline void store_packed_row(const float* values, const core::KvCache& cache, co
     for (size_t i = 0; i < sizeof(nibbles); i += 2)
       row[i / 2] = static_cast<uint8_t>(nibbles[i] | nibbles[i + 1] << 4);
   }
-  store_row_as<DType::kBFloat16>(values + layout.codes, 1, layout.width - layout.codes,
+  store_row_as<DType::kBFloat16>(values + layout.codes, 1, layout.width - layout.codes, 0,
                                  row + layout.tail_offset());
 }
 

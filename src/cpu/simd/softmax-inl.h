@@ -78,13 +78,18 @@ inline void update_softmax(float* scores, int keys, int pitch, PanelSoftmax& sof
   for (int lane = 0; lane < period; lane += kLanes) {
     const Vector old_max = load(softmax.max + lane);
     Vector max = old_max;
-#pragma GCC unroll 4
-    for (int i = lane; i < count; i += period) max = hn::Max(load(scores + i), max);
+    int i = lane;
+    for (; i + 3 * period < count; i += 4 * period) {  // One chain of maxima would wait for itself.
+      const Vector first = hn::Max(load(scores + i), load(scores + i + period));
+      max =
+          hn::Max(hn::Max(first, hn::Max(load(scores + i + 2 * period), load(scores + i + 3 * period))), max);
+    }
+    for (; i < count; i += period) max = hn::Max(load(scores + i), max);
     max = share_maxima(max, pitch);
 
     const Vector shift = hn::IfThenZeroElse(hn::Eq(max, nothing), max);
     Vector sum = hn::Zero(Floats());
-    for (int i = lane; i < count; i += period) {
+    for (i = lane; i < count; i += period) {
       const Vector weight = power_of_two(hn::Sub(load(scores + i), shift));
       store(weight, scores + i);
       sum = hn::Add(sum, weight);

@@ -11,9 +11,11 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Words = hn::Rebind<uint32_t, Floats>;
 using Halves = hn::Rebind<uint16_t, Floats>;
+using Codes = hn::Repartition<uint16_t, Floats>;
 using Vector = hn::Vec<Floats>;
 
 constexpr int kLanes = static_cast<int>(hn::MaxLanes(Floats()));
+constexpr int kVectorBytes = kLanes * sizeof(float);
 static_assert(4 <= kLanes && kLanes <= kMaxLanes);
 
 constexpr bool kHas32Registers = kLanes == 16 || HWY_ARCH_ARM_A64;
@@ -71,20 +73,35 @@ HWY_INLINE Vector load_as(const uint8_t* row, int64_t index) {
   }
 }
 
-/// To nearest even.
+/// To nearest even, for all but NaN.
 template <DType kType>
-HWY_INLINE Vector round_to(Vector vector) {
+HWY_INLINE Vector round_number_to(Vector vector) {
   if constexpr (kType == DType::kBFloat16) {
     const auto bits = hn::BitCast(Words(), vector);
     const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 1));
     const auto raised = hn::Add(bits, hn::Add(odd, hn::Set(Words(), 0x7FFF)));
-    const Vector rounded = hn::BitCast(Floats(), hn::And(raised, hn::Set(Words(), 0xFFFF0000U)));
-    return hn::IfThenElse(hn::Eq(vector, vector), rounded, splat(core::not_a_number()));
+    return hn::BitCast(Floats(), hn::And(raised, hn::Set(Words(), 0xFFFF0000U)));
   } else if constexpr (kType == DType::kFloat16) {
     return from_fp16(to_fp16(vector));
   } else {
     return vector;
   }
+}
+
+template <DType kType>
+HWY_INLINE Vector round_to(Vector vector) {
+  const Vector rounded = round_number_to<kType>(vector);
+  if constexpr (kType != DType::kBFloat16) return rounded;
+  return hn::IfThenElse(hn::Eq(vector, vector), rounded, splat(core::not_a_number()));
+}
+
+/// Magnitudes up to `reach` stop at the end of the type.
+template <DType kType>
+HWY_INLINE Vector saturate(Vector vector, float reach) {
+  if constexpr (kType == DType::kFloat32) return vector;
+  const Vector largest = splat(core::largest_of(kType));
+  return hn::IfThenElse(hn::Le(hn::Abs(vector), splat(reach)), hn::Clamp(vector, hn::Neg(largest), largest),
+                        vector);
 }
 
 template <DType kType>
