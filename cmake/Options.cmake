@@ -12,6 +12,7 @@ foveal_setting(FOVEAL_CUDA AUTO "Build the CUDA kernels: ON, OFF, or AUTO (if nv
 foveal_setting(FOVEAL_CUDA_ARCHS "" "GPU architectures, such as \"80 90a 90-virtual\"; empty for all")
 option(FOVEAL_PYTHON "Build the Python extension module" OFF)
 option(FOVEAL_TESTS "Build the C++ tests" OFF)
+option(FOVEAL_MODEL "Build the GPU kernels for the host model of the card, for tests" OFF)
 option(FOVEAL_WERROR "Treat compiler warnings as errors" OFF)
 option(FOVEAL_STRICT "Fail on register spills and serialised wgmma" OFF)
 option(FOVEAL_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)

@@ -1,4 +1,4 @@
-"""The `device` fixture, the markers and the time-outs."""
+"""The `device` and `gpu` fixtures, the markers and the time-outs."""
 
 import functools
 import os
@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "2")
 
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.model_plugin"]
 
 GPU_SECONDS = 30
 CPU_SECONDS = 300
@@ -75,10 +76,20 @@ def pytest_runtest_call(item):
     return result
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    """Each back end, by PyTorch's name for it."""
-    return request.param
+def pytest_generate_tests(metafunc):
+    """`device` is each back end, by PyTorch's name for it, and `gpu` each but the CPU.
+
+    The model's build adds its cards, such as "sm_90", for tests that don't take PyTorch.
+    """
+    from support import model
+
+    gpus = [pytest.param("cuda", marks=pytest.mark.gpu)]
+    takes_torch = "torch" in metafunc.fixturenames or hasattr(metafunc.module, "torch")
+    if not takes_torch and metafunc.definition.get_closest_marker("not_on_model") is None:
+        gpus += [pytest.param(card, marks=pytest.mark.model) for card in model.cards()]
+    for name, values in [("device", ["cpu", *gpus]), ("gpu", gpus)]:
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, values)
 
 
 @pytest.fixture

@@ -12,7 +12,6 @@ from support.data import (
     FP32,
     INT_MAX,
     INT_MIN,
-    LATENT_FORMATS,
     STALE_PAGE,
     filled,
     ints,
@@ -22,9 +21,11 @@ from support.data import (
     relaid,
     types_of,
 )
-from support.devices import fetch, is_hopper, poisoned_workspace, put, run, to_torch
+from support.devices import fetch, info_of, is_hopper, poisoned_workspace, put, run, to_torch
 from support.formats import FORMATS, cache_rows, pack, paginate, rows_of_ones
 from support.problems import ROUTES, dense_case, index_case, operation_of, repeated, route_case, sparse_case
+
+LATENT_FORMATS = tuple(name for name in FORMATS if name != "index_fp8")
 
 __all__ = [
     "BF16",
@@ -48,6 +49,7 @@ __all__ = [
     "filled",
     "for_all",
     "index_case",
+    "info_of",
     "ints",
     "is_hopper",
     "normal",

@@ -10,7 +10,6 @@ FP16 = np.dtype(np.float16)
 FP32 = np.dtype(np.float32)
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 
-LATENT_FORMATS = ("v32_fp8", "v4_fp8", "v41_fp8", "v41_fp4")
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 STALE_PAGE = 2147480000
 

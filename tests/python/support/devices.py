@@ -1,4 +1,7 @@
-"""Moving arrays to a back end and results from it. The CPU gets NumPy arrays, a GPU PyTorch tensors."""
+"""Moving arrays to a back end and results from it.
+
+The CPU gets NumPy arrays, a GPU PyTorch tensors, and a modelled card DLPack tensors.
+"""
 
 import ctypes
 import os
@@ -7,6 +10,13 @@ import numpy as np
 
 import foveal
 from foveal import reference
+from support import model
+
+
+def _memory_of(array):
+    """The bytes from its first element to its last, with the gaps."""
+    reach = sum((n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True))
+    return (ctypes.c_uint8 * (array.itemsize + reach if array.size else 0)).from_address(array.ctypes.data)
 
 
 def to_torch(array, device="cpu"):
@@ -16,12 +26,9 @@ def to_torch(array, device="cpu"):
     dtype = getattr(torch, array.dtype.name)
     if array.size == 0:
         return torch.empty(array.shape, dtype=dtype, device=device)
-    address = array.ctypes.data
-    span = array.itemsize + sum(
-        (n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)
-    )
-    memory = torch.empty(address % 16 + span, dtype=torch.uint8, device=device)[address % 16 :]
-    memory.copy_(torch.frombuffer((ctypes.c_uint8 * span).from_address(address), dtype=torch.uint8))
+    source, offset = _memory_of(array), array.ctypes.data % 16
+    memory = torch.empty(offset + len(source), dtype=torch.uint8, device=device)[offset:]
+    memory.copy_(torch.frombuffer(source, dtype=torch.uint8))
     return memory.view(dtype).as_strided(array.shape, [stride // array.itemsize for stride in array.strides])
 
 
@@ -29,6 +36,9 @@ def put(value, device):
     """Moves every array in `value`, which may be a list, tuple or dict."""
     if device == "cpu":
         return value
+    if isinstance(value, np.ndarray) and device in model.cards():
+        memory = np.frombuffer(_memory_of(value), np.uint8)
+        return model.ModelArray.from_bytes(device, memory, value.ctypes.data % 16, value)
     if isinstance(value, np.ndarray):
         return to_torch(value, device)
     if isinstance(value, dict):
@@ -48,17 +58,20 @@ def run(device, operation, *args, **kwargs):
 
 
 def poisoned_workspace(device, size):
-    if device == "cpu":
-        return np.full(size, 0xFF, np.uint8)
+    if device != "cuda":
+        return put(np.full(size, 0xFF, np.uint8), device)
     import torch
 
     return torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
 
 
-def is_hopper():
-    """Whether tuned shapes are expected to reach the sm90 kernels."""
-    import torch
+def info_of(device):
+    """The entry of `foveal.devices()`."""
+    return foveal.devices()[0 if device == "cpu" else 1 + model.cards().get(device, 0)]
 
+
+def is_hopper(device="cuda"):
+    """Whether tuned shapes are expected to reach the sm90 kernels."""
     built = any(kernel.name.startswith("sm90/") for kernel in foveal.kernels())
     held_back = os.environ.get("FOVEAL_KERNELS") == "portable" or "FOVEAL_MAX_SHARED_KB" in os.environ
-    return built and not held_back and torch.cuda.get_device_capability() == (9, 0)
+    return built and not held_back and info_of(device).architecture == "sm_90"

@@ -1,0 +1,51 @@
+// Shared memory: its bounds, and who last wrote each 16 bytes.
+#pragma once
+
+#include <optional>
+
+#include "card/machine.h"
+
+namespace foveal::model {
+
+struct SharedPlace {
+  Block* block;
+  uint32_t offset;  ///< In the block's window.
+
+  uint8_t* bytes() const { return block->shared->bytes.data() + offset; }
+  Stamp& stamp() const { return block->shared->stamps[offset / kChunkBytes]; }
+  /// As the kernel counts, for reports.
+  int byte() const { return static_cast<int>(offset - SharedWindow::kFirst); }
+
+  void mark(size_t size, Stamp written) const {
+    const size_t last = (offset + size - 1) / kChunkBytes;
+    for (size_t chunk = offset / kChunkBytes; chunk <= last; ++chunk) block->shared->stamps[chunk] = written;
+  }
+
+  /// What a copy is about to overwrite is as good as lost.
+  void start_copy(size_t size) const {
+    std::fill_n(bytes(), size, kPoison);
+    mark(size, kInFlight);
+  }
+};
+
+/// Where the chunks of an operand that no barrier has released are read from instead.
+inline constexpr uint32_t kPoisonedOffset = 0;
+
+void poison_shared_memory(Block& block, size_t bytes);
+
+/// Reports an access by `what` that is misaligned, or outside the cluster's shared memory.
+SharedPlace checked_place(Block& own, SharedAddress address, size_t size, size_t alignment, const char* what);
+
+/// Empty if the pointer is near no shared memory of the running cluster.
+std::optional<SharedAddress> find_shared(const void* pointer);
+
+/// The bytes of 32, 64 or 128 in which TMA and wgmma permute chunks; 16 for none.
+inline uint32_t swizzle(uint32_t address, uint32_t span) {
+  return address ^ (address >> 3 & (span - kChunkBytes));
+}
+
+inline Stamp stamp_of_store(const Warp& warp) {
+  return {static_cast<uint16_t>(warp.writer), true, warp.clock.time(warp.writer)};
+}
+
+}  // namespace foveal::model
