@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import foveal
+from foveal._ranks import gather, in_step
 from foveal._torch_batches import paged_slots, token_places
 
 __all__ = ["attention", "select_tokens", "sparse_attention"]
@@ -21,6 +22,7 @@ __all__ = ["attention", "select_tokens", "sparse_attention"]
 _SCORES_AT_ONCE = 2**26
 
 
+@in_step
 def attention(
     q: Tensor,
     k: Tensor,
@@ -44,9 +46,10 @@ def attention(
     before, total = _locate_shard(_keys_of_requests(k, queries, options), group)
     first_query = total - queries if q_offset is None else q_offset
     part, lse = foveal.attention(q, k, v, q_offset=first_query - before, **options)
-    return _merge(part, lse, sink, out, group)
+    return foveal.merge(*gather(group, out=part, lse=lse), sink=sink, out=out)
 
 
+@in_step
 def sparse_attention(
     q: Tensor,
     kv: Tensor,
@@ -62,10 +65,11 @@ def sparse_attention(
     `indices` names slots of this rank's `kv`, as `select_tokens` returns them.
     """
     part, lse, max_logits = foveal.sparse_attention(q, kv, indices, **options)
-    dist.all_reduce(max_logits, dist.ReduceOp.MAX, group)
-    return (*_merge(part, lse, sink, out, group), max_logits)
+    parts, lses, maxima = gather(group, out=part, lse=lse, max_logits=max_logits)
+    return (*foveal.merge(parts, lses, sink=sink, out=out), maxima.amax(0))
 
 
+@in_step
 def select_tokens(
     q: Tensor,
     k: Tensor,
@@ -134,24 +138,10 @@ def _keys_of_requests(k: Tensor, queries: Tensor, shard: dict[str, Any]) -> Tens
     return lengths.long().clamp(min=0)
 
 
-def _gather(tensor: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    """Every rank's tensor, along a new first axis."""
-    gathered = tensor.new_empty((dist.get_world_size(group), *tensor.shape))
-    dist.all_gather_into_tensor(gathered.view(-1), tensor.contiguous().view(-1), group)
-    return gathered
-
-
 def _locate_shard(sizes: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:
     """The sum of `sizes` over the earlier ranks, and over all."""
-    gathered = _gather(sizes, group)
+    (gathered,) = gather(group, lengths=sizes)
     return gathered[: dist.get_rank(group)].sum(0), gathered.sum(0)
-
-
-def _merge(
-    part: Tensor, lse: Tensor, sink: Tensor | None, out: Tensor | None, group: dist.ProcessGroup | None
-) -> tuple[Tensor, Tensor]:
-    out, lse = foveal.merge(_gather(part, group), _gather(lse, group), sink=sink, out=out)
-    return out, lse
 
 
 def _candidates(
@@ -190,14 +180,14 @@ def _keep_winners(
     """Of this rank's `found` candidates a query, those that are among the best of all ranks."""
     count = positions.shape[-1]
     column = torch.arange(count, device=positions.device)
-    all_found = _gather(found, group).unsqueeze(-1)
+    all_found, all_scores = gather(group, counts=found.long().unsqueeze(-1), scores=scores)
     starts = all_found.cumsum(0) - all_found
 
     # The candidates stand in the order of their keys and without gaps, so ties fall as on one device.
     spare = all_found.shape[0] * count
     places = torch.where(column < all_found, starts + column, spare).movedim(0, -2).flatten(-2)
     pool = scores.new_zeros((*found.shape, spare + 1))
-    pool.scatter_(-1, places, _gather(scores, group).movedim(0, -2).flatten(-2))
+    pool.scatter_(-1, places, all_scores.movedim(0, -2).flatten(-2))
     winners = foveal.top_k(pool, count, lengths=all_found.sum(0)[..., 0])
 
     start = starts[dist.get_rank(group)]

@@ -116,6 +116,36 @@ def check_sparse(shard, whole):
         assert_close(actual, foveal.sparse_attention(q, whole.of(kv), slots, sink=sink))
 
 
+def check_errors(rank, ranks):
+    """One rank's mistake raises on all, and the calls after it are paired rightly."""
+    q, lists, weights = torch.zeros(1, 1, 1, 8), ints([[[0, 1]]]), torch.ones(1, 1, 1)
+    kv = torch.ones(1, 2, 1, 8)
+
+    def sparse(value=1, q=q, **options):
+        return distributed.sparse_attention(q, kv * value, lists.expand(1, q.shape[1], 2), **options)[0]
+
+    def dense(value=1, **options):
+        return distributed.attention(q, kv, kv * value, **options)[0]
+
+    def select(**options):
+        return distributed.select_tokens(q, kv[:, :, 0], weights, **{"count": 2} | options)
+
+    for call, mistake, error, cause in [
+        (sparse, {"lengths": ints([[3]])}, ValueError, "lengths: got length 3"),
+        (sparse, {"sink": torch.zeros(5)}, ValueError, "sink"),
+        (sparse, {"q": torch.zeros(1, 2, 1, 8)}, ValueError, "the same calls and shapes"),
+        (dense, {"seqlens_k": ints([1, 1])}, ValueError, "lengths have shape"),
+        (dense, {"seqlens_k": ints([9])}, ValueError, "seqlens_k"),
+        (dense, {"out": torch.zeros(1, 1, 1, 8).int()}, TypeError, "out"),
+        (select, {"count": 3}, ValueError, "the same calls and shapes"),
+        (select, {"k_scale": "1"}, TypeError, "k_scale"),
+        (select, {"starts": ints([[0]])}, TypeError, "starts"),
+    ]:
+        with pytest.raises(error, match=cause):
+            call(**mistake if rank == ranks - 1 else {})
+        assert_close([sparse(100), dense(7)], [q + 100, q + 7])
+
+
 def run_rank(rank, ranks, store):
     limit = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", limit, ranks, rank)
@@ -123,6 +153,7 @@ def run_rank(rank, ranks, store):
     distributed._SCORES_AT_ONCE = 200  # So that the queries are scored in several parts.
     for layout, check in itertools.product(("padded", "ragged", "paged"), (check_dense, check_sparse)):
         check(Shard(layout, ranks, rank), Shard(layout, ranks))
+    check_errors(rank, ranks)
     dist.destroy_process_group()
 
 
