@@ -1,6 +1,7 @@
 #include "api/contents.h"
 
 #include <algorithm>
+#include <cmath>
 #include <span>
 
 #include "api/device.h"
@@ -61,6 +62,37 @@ void check_pages(const core::Batch& batch, const core::KvCache& cache, int reque
   }
 }
 
+/// The values must be readable on the host.
+void check_scales(const char* name, const core::HeadValues& scales, int request, int heads) {
+  for (int head = 0; head < heads && scales.is_tensor(); ++head) {
+    if (const float scale = scales(request, head); !std::isfinite(scale) || scale <= 0) {
+      fail(name, ": got ", scale, " for head ", head,
+           scales.request_stride != 0 ? text(" of request ", request) : "",
+           "; expected a positive, finite number");
+    }
+  }
+}
+
+/// Leaves the indexer's scales, if it has a tensor of them, readable on the host.
+void fetch_key_scales(core::KvCache& scales, HostCopies& copies) {
+  constexpr int64_t kBytes = sizeof(float);
+  if (scales.data == nullptr) return;
+  scales.data = static_cast<uint8_t*>(
+      copies.fetch(Tensor(scales.data, DType::kFloat32, {scales.pages, scales.page_size.value()},
+                          {scales.page_stride / kBytes, scales.row_stride / kBytes})));
+}
+
+void check_index_keys(const core::IndexProblem& problem, const core::Request& request, int index,
+                      core::Range keys) {
+  if (problem.batch.page_table.present()) check_pages(problem.batch, problem.k, index, keys);
+  for (int key = keys.begin; key < keys.end && problem.k_scale.data != nullptr; ++key) {
+    const float scale =
+        *reinterpret_cast<const float*>(problem.k_scale.row(problem.batch.place(problem.k, request, key)));
+    if (!std::isfinite(scale))
+      fail("k_scale: got ", scale, " for key ", key, " of request ", index, "; expected a finite number");
+  }
+}
+
 void fetch_by_token(core::IndexArray& array, const core::TokenRows& rows, int tokens, HostCopies& copies) {
   copies.fetch(array, rows.batch_tokens.quotient(tokens), rows.batch_tokens.value());
 }
@@ -90,12 +122,23 @@ void check_row_lengths(const char* name, core::IndexArray& lengths, const core::
 }  // namespace
 
 void HostCopies::fetch(core::IndexArray& array, int64_t rows, int64_t columns) {
-  if (target_.device.kind == DeviceKind::kCpu || !array.present() || rows == 0 || columns == 0) return;
-  const Extent extent = extent_of(Tensor(array.data, array.is_int64 ? DType::kInt64 : DType::kInt32,
-                                         {rows, columns}, {array.strides[0], array.strides[1]}));
+  if (!array.present()) return;
+  array.data = fetch(Tensor(array.data, array.is_int64 ? DType::kInt64 : DType::kInt32, {rows, columns},
+                            {array.strides[0], array.strides[1]}));
+}
+
+void HostCopies::fetch(core::HeadValues& values, int64_t requests, int64_t heads) {
+  if (!values.is_tensor()) return;
+  values.data = static_cast<const float*>(fetch(
+      Tensor(values.data, DType::kFloat32, {requests, heads}, {values.request_stride, values.head_stride})));
+}
+
+void* HostCopies::fetch(const Tensor& tensor) {
+  if (target_.device.kind == DeviceKind::kCpu || tensor.empty()) return tensor.data;
+  const Extent extent = extent_of(tensor);
   const auto bytes = static_cast<size_t>(extent.end - extent.begin);
-  const std::intptr_t before = reinterpret_cast<std::intptr_t>(array.data) - extent.begin;
-  array.data = static_cast<char*>(fetch(static_cast<const char*>(array.data) - before, bytes)) + before;
+  const std::intptr_t before = reinterpret_cast<std::intptr_t>(tensor.data) - extent.begin;
+  return static_cast<char*>(fetch(static_cast<const char*>(tensor.data) - before, bytes)) + before;
 }
 
 void* HostCopies::fetch(const void* data, size_t bytes) {
@@ -114,9 +157,14 @@ void check_contents(core::AttentionProblem problem, HostCopies& copies) {
     return;
   }
   check_batch(batch, problem.k, copies);
-  for (int index = 0; index < batch.requests && batch.page_table.present(); ++index) {
+  copies.fetch(problem.scores.k_scale, batch.requests, problem.kv_heads);
+  copies.fetch(problem.v_scale, batch.requests, problem.kv_heads);
+  for (int index = 0; index < batch.requests; ++index) {
     const core::Request request = batch.request(index);
-    if (request.queries == 0) continue;
+    if (request.queries == 0 || request.keys == 0) continue;
+    check_scales("k_scale", problem.scores.k_scale, index, problem.kv_heads);
+    check_scales("v_scale", problem.v_scale, index, problem.kv_heads);
+    if (!batch.page_table.present()) continue;
     check_pages(batch, problem.k, index, problem.visibility.keys_of_any(request, {0, request.queries}));
   }
 }
@@ -130,15 +178,17 @@ void check_contents(core::IndexProblem problem, HostCopies& copies) {
     return index;
   });
   fetch_by_token(problem.starts, problem.q, batch.tokens, copies);
-  for (int index = 0; index < batch.requests && batch.page_table.present(); ++index) {
+  if (!batch.page_table.present() && problem.k_scale.data == nullptr) return;
+  fetch_key_scales(problem.k_scale, copies);
+  for (int index = 0; index < batch.requests; ++index) {
     const core::Request request = batch.request(index);
     core::Range checked;
     for (int query = 0; query < request.queries; ++query) {
       const core::Range keys = problem.keys_of(request, query);
       if (keys.empty()) continue;
       if (keys.end < checked.begin || keys.begin > checked.end) checked = {keys.begin, keys.begin};
-      check_pages(batch, problem.k, index, {keys.begin, checked.begin});
-      check_pages(batch, problem.k, index, {checked.end, keys.end});
+      check_index_keys(problem, request, index, {keys.begin, checked.begin});
+      check_index_keys(problem, request, index, {checked.end, keys.end});
       checked = {std::min(checked.begin, keys.begin), std::max(checked.end, keys.end)};
     }
   }
@@ -146,6 +196,11 @@ void check_contents(core::IndexProblem problem, HostCopies& copies) {
 
 void check_contents(core::TopKProblem problem, HostCopies& copies) {
   check_row_lengths("lengths", problem.lengths, problem.scores, problem.rows, problem.columns, copies);
+}
+
+void check_contents(core::CacheProblem problem, HostCopies& copies) {
+  copies.fetch(problem.scale, 1, problem.heads);
+  check_scales("scale", problem.scale, 0, problem.heads);
 }
 
 void check_plan(core::AttentionProblem problem, const core::PlanLayout& layout, const void* memory,

@@ -1,4 +1,4 @@
-// Checks on the values of lengths, offsets and tables. Kernels are safe without them, but not right.
+// Checks on the values of lengths, offsets, tables and scales. Kernels are safe without them, but not right.
 #pragma once
 
 #include <vector>
@@ -7,6 +7,8 @@
 #include "core/kernel.h"
 #include "core/plan_layout.h"
 #include "core/selection_problem.h"
+#include "core/utility_problems.h"
+#include "foveal/tensor.h"
 
 namespace foveal::api {
 
@@ -17,6 +19,9 @@ class HostCopies {
 
   /// Points an array of so many rows and columns at host memory.
   void fetch(core::IndexArray& array, int64_t rows, int64_t columns = 1);
+  void fetch(core::HeadValues& values, int64_t requests, int64_t heads);
+  /// Returns the tensor's address in host memory, where it has the same strides.
+  void* fetch(const Tensor& tensor);
   /// Returns the same bytes in host memory.
   void* fetch(const void* data, size_t bytes);
 
@@ -29,6 +34,7 @@ class HostCopies {
 void check_contents(core::AttentionProblem problem, HostCopies& copies);
 void check_contents(core::IndexProblem problem, HostCopies& copies);
 void check_contents(core::TopKProblem problem, HostCopies& copies);
+void check_contents(core::CacheProblem problem, HostCopies& copies);
 
 /// A plan follows key lengths that have changed, but not query offsets: it would leave rows unwritten.
 void check_plan(core::AttentionProblem problem, const core::PlanLayout& layout, const void* memory,

@@ -32,6 +32,7 @@ class WriteCacheCall final : public Call {
 
  private:
   void prepare() override {}
+  void check_contents(HostCopies& copies) const override { api::check_contents(problem_, copies); }
   void launch(uint8_t* workspace) override;
 
   core::CacheProblem problem_;
@@ -45,6 +46,7 @@ class ReadCacheCall final : public Call {
 
  private:
   void prepare() override;
+  void check_contents(HostCopies& copies) const override { api::check_contents(problem_, copies); }
   void launch(uint8_t* workspace) override;
 
   int token_axes_;
