@@ -4,9 +4,17 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
+# DLPack's header, from the Python package of its maintainers. Distributions carry too old a one.
+execute_process(COMMAND ${Python_EXECUTABLE} -c
+                        "import importlib.util as u; print(*u.find_spec('tvm_ffi').submodule_search_locations)"
+                OUTPUT_VARIABLE tvm_ffi_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_path(FOVEAL_DLPACK_INCLUDE_DIR dlpack/dlpack.h PATHS ${tvm_ffi_dir}/include
+          NO_DEFAULT_PATH NO_CACHE REQUIRED)
+
 file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cc)
 nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN foveal
                     ${binding_sources})
+target_include_directories(_core SYSTEM PRIVATE ${FOVEAL_DLPACK_INCLUDE_DIR})
 target_compile_definitions(_core PRIVATE ${FOVEAL_BUILD_DEFINITIONS})
 target_link_libraries(_core PRIVATE foveal foveal_internal)
 # The static CUDA runtime must not meet the one that PyTorch loads.

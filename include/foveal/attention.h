@@ -9,25 +9,29 @@
 #include <span>
 
 #include "foveal/context.h"
+#include "foveal/options.h"
 #include "foveal/plan.h"
 #include "foveal/tensor.h"
 #include "foveal/types.h"
 
 namespace foveal {
 
+#define FOVEAL_SPARSE_ATTENTION_OPTIONS(OPTION)  \
+  OPTION(std::optional<Tensor>, lengths)         \
+  OPTION(std::optional<double>, scale)           \
+  OPTION(std::optional<std::int64_t>, value_dim) \
+  OPTION(std::optional<Tensor>, sink)            \
+  OPTION(KvFormat, kv_format)                    \
+  OPTION(std::optional<Tensor>, extra_kv)        \
+  OPTION(std::optional<Tensor>, extra_indices)   \
+  OPTION(std::optional<Tensor>, extra_lengths)   \
+  OPTION(KvFormat, extra_kv_format)              \
+  OPTION(std::optional<std::int64_t>, splits)    \
+  OPTION(bool, batch_invariant)                  \
+  OPTION(const Plan*, plan)
+
 struct SparseAttentionOptions {
-  std::optional<Tensor> lengths{};
-  std::optional<double> scale{};
-  std::optional<std::int64_t> value_dim{};
-  std::optional<Tensor> sink{};
-  KvFormat kv_format = KvFormat::kPlain;
-  std::optional<Tensor> extra_kv{};
-  std::optional<Tensor> extra_indices{};
-  std::optional<Tensor> extra_lengths{};
-  KvFormat extra_kv_format = KvFormat::kPlain;
-  std::optional<std::int64_t> splits{};
-  bool batch_invariant = false;
-  const Plan* plan = nullptr;
+  FOVEAL_SPARSE_ATTENTION_OPTIONS(FOVEAL_DECLARE_OPTION)
 };
 
 struct SparseAttentionResults {
@@ -52,28 +56,31 @@ struct Window {
   std::int64_t right = -1;
 };
 
+#define FOVEAL_ATTENTION_OPTIONS(OPTION)          \
+  OPTION(std::optional<Tensor>, cu_seqlens_q)     \
+  OPTION(std::optional<Tensor>, cu_seqlens_k)     \
+  OPTION(std::optional<Tensor>, seqlens_k)        \
+  OPTION(std::optional<Tensor>, page_table)       \
+  OPTION(NumberOrTensor<std::int64_t>, q_offset)  \
+  OPTION(std::optional<double>, scale)            \
+  OPTION(bool, causal)                            \
+  OPTION(Window, window)                          \
+  OPTION(double, softcap) /* 0 is none. */        \
+  OPTION(std::optional<Tensor>, alibi_slopes)     \
+  OPTION(std::optional<Tensor>, sink)             \
+  OPTION(double, dropout)                         \
+  OPTION(NumberOrTensor<std::int64_t>, seed)      \
+  OPTION(std::optional<std::int64_t>, value_dim)  \
+  OPTION(KvFormat, kv_format)                     \
+  OPTION(NumberOrTensor<double>, k_scale)         \
+  OPTION(NumberOrTensor<double>, v_scale)         \
+  OPTION(std::optional<std::int64_t>, splits)     \
+  OPTION(std::optional<std::int64_t>, split_size) \
+  OPTION(bool, batch_invariant)                   \
+  OPTION(const Plan*, plan)
+
 struct AttentionOptions {
-  std::optional<Tensor> cu_seqlens_q{};
-  std::optional<Tensor> cu_seqlens_k{};
-  std::optional<Tensor> seqlens_k{};
-  std::optional<Tensor> page_table{};
-  NumberOrTensor<std::int64_t> q_offset{};
-  std::optional<double> scale{};
-  bool causal = false;
-  Window window{};
-  double softcap = 0;  ///< 0 is none.
-  std::optional<Tensor> alibi_slopes{};
-  std::optional<Tensor> sink{};
-  double dropout = 0;
-  NumberOrTensor<std::int64_t> seed{};
-  std::optional<std::int64_t> value_dim{};
-  KvFormat kv_format = KvFormat::kPlain;
-  NumberOrTensor<double> k_scale{};
-  NumberOrTensor<double> v_scale{};
-  std::optional<std::int64_t> splits{};
-  std::optional<std::int64_t> split_size{};
-  bool batch_invariant = false;
-  const Plan* plan = nullptr;
+  FOVEAL_ATTENTION_OPTIONS(FOVEAL_DECLARE_OPTION)
 };
 
 struct AttentionResults {

@@ -2,14 +2,18 @@
 #pragma once
 
 #include "foveal/context.h"
+#include "foveal/options.h"
 #include "foveal/tensor.h"
 #include "foveal/types.h"
 
 namespace foveal {
 
+#define FOVEAL_CACHE_OPTIONS(OPTION) \
+  OPTION(KvFormat, kv_format)        \
+  OPTION(NumberOrTensor<double>, scale) /* Of a plain e4m3 cache: a number or `[heads]`. */
+
 struct CacheOptions {
-  KvFormat kv_format = KvFormat::kPlain;
-  NumberOrTensor<double> scale{};  ///< Of a plain e4m3 cache: a number or `[heads]`.
+  FOVEAL_CACHE_OPTIONS(FOVEAL_DECLARE_OPTION)
 };
 
 /// Quantises `rows` and scatters them. A slot outside the cache is skipped.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <optional>
 
 namespace foveal {
@@ -15,6 +16,9 @@ struct Workspace {
 struct Context {
   void* stream = nullptr;                ///< A `cudaStream_t`. A call on the CPU returns when it is done.
   std::optional<Workspace> workspace{};  ///< Without one, the call allocates its own, in stream order.
+  /// A long call on the CPU calls this about five times a second, on the caller's thread. If it throws, the
+  /// call stops and throws the same; its results may then hold anything.
+  std::function<void()> poll{};
 };
 
 }  // namespace foveal

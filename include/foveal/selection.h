@@ -8,20 +8,24 @@
 #include <optional>
 
 #include "foveal/context.h"
+#include "foveal/options.h"
 #include "foveal/tensor.h"
 #include "foveal/types.h"
 
 namespace foveal {
 
+#define FOVEAL_INDEX_OPTIONS(OPTION)          \
+  OPTION(std::optional<Tensor>, cu_seqlens_q) \
+  OPTION(std::optional<Tensor>, cu_seqlens_k) \
+  OPTION(std::optional<Tensor>, seqlens_k)    \
+  OPTION(std::optional<Tensor>, page_table)   \
+  OPTION(std::optional<Tensor>, lengths)      \
+  OPTION(std::optional<Tensor>, starts)       \
+  OPTION(NumberOrTensor<double>, k_scale)     \
+  OPTION(KvFormat, kv_format)
+
 struct IndexOptions {
-  std::optional<Tensor> cu_seqlens_q{};
-  std::optional<Tensor> cu_seqlens_k{};
-  std::optional<Tensor> seqlens_k{};
-  std::optional<Tensor> page_table{};
-  std::optional<Tensor> lengths{};
-  std::optional<Tensor> starts{};
-  NumberOrTensor<double> k_scale{};
-  KvFormat kv_format = KvFormat::kPlain;
+  FOVEAL_INDEX_OPTIONS(FOVEAL_DECLARE_OPTION)
 };
 
 /// `scores` is fp32, with a column for each key that the shapes allow a request.
@@ -32,8 +36,10 @@ std::size_t index_scores_workspace_size(const Tensor& q, const Tensor& k, const 
 const char* index_scores_kernel(const Tensor& q, const Tensor& k, const Tensor& weights,
                                 const IndexOptions& options = {});
 
+#define FOVEAL_TOP_K_OPTIONS(OPTION) OPTION(std::optional<Tensor>, lengths)
+
 struct TopKOptions {
-  std::optional<Tensor> lengths{};
+  FOVEAL_TOP_K_OPTIONS(FOVEAL_DECLARE_OPTION)
 };
 
 /// `indices` is int32, `count` a row.

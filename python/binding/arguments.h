@@ -1,66 +1,103 @@
-// Reads an operation's arguments, which the Python layer passes by position, in the order of its signature.
+// Reads an operation's arguments by name, as the caller gave them. A target's type says how.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include <optional>
+#include <string_view>
 #include <vector>
 
-#include "api/messages.h"
 #include "foveal/attention.h"
 #include "tensors.h"
 
 namespace foveal::binding {
 
 /// A tensor that the caller gives for writing.
-struct Given {
+struct Written {
   nb::handle object;
   Tensor view;
 };
 
 class Arguments {
  public:
-  explicit Arguments(nb::handle values) : values_(values) {}
+  Arguments(const char* function, nb::handle positional, nb::handle keywords);
 
   Tensors& tensors() { return tensors_; }
 
-  Tensor tensor(const char* name, Tensors::Access access = Tensors::Access::kRead);
-  std::optional<Tensor> optional_tensor(const char* name);
-  std::optional<Given> optional_output(const char* name);
-  /// A list of tensors, or one whose first axis counts them. None gives none.
-  std::vector<Tensor> parts(const char* name);
-
-  /// Integers beyond 64 bits saturate.
-  int64_t integer(const char* name);
-  std::optional<int64_t> optional_integer(const char* name);
-  std::optional<double> optional_real(const char* name);
-  bool flag(const char* name);
-
-  NumberOrTensor<int64_t> integer_or_tensor(const char* name);
-  NumberOrTensor<double> real_or_tensor(const char* name);
-  /// A number counts modulo 2^64.
-  NumberOrTensor<int64_t> seed();
-  Window window();
-  /// A type of NumPy or PyTorch, or its name.
-  std::optional<DType> dtype();
-  const Plan* plan();
-
-  /// None gives no value.
-  template <class Enum>
-  std::optional<Enum> choice(const char* name, std::span<const std::string_view> names) {
-    const nb::handle value = next();
-    if (value.is_none()) return {};
-    return static_cast<Enum>(position_among(name, value, names));
+  /// The next argument that may come by position.
+  template <class Value>
+  Value required(const char* name) {
+    const nb::handle value = take_next(name);
+    if (!value.is_valid()) report_missing(name);
+    return converted<Value>(name, value);
   }
-  KvFormat format(const char* name);
+  template <class Value>
+  std::optional<Value> optional(const char* name) {
+    const nb::handle value = take_next(name);
+    return value.is_valid() ? converted<std::optional<Value>>(name, value) : std::nullopt;
+  }
+
+  /// Leaves the target as it is if the caller left the keyword out.
+  template <class Value>
+  void read(const char* name, Value& target) {
+    if (const nb::handle value = take_keyword(name); value.is_valid()) convert(name, value, target);
+  }
+  template <class Value>
+  Value keyword(const char* name) {
+    Value target{};
+    read(name, target);
+    return target;
+  }
+
+  /// Throws for an argument that nothing has read.
+  void require_all_read() const;
 
  private:
-  nb::handle next();
-  static size_t position_among(const char* name, nb::handle value, std::span<const std::string_view> names);
+  struct Keyword {
+    std::string_view name;
+    nb::handle value;  ///< Null once it is read.
+  };
 
-  nb::handle values_;
+  nb::handle take_next(const char* name);
+  nb::handle take_keyword(std::string_view name);
+  [[noreturn]] void report_missing(const char* name) const;
+
+  template <class Value>
+  Value converted(const char* name, nb::handle value) {
+    Value target{};
+    convert(name, value, target);
+    return target;
+  }
+
+  template <class Value>
+  void convert(const char* name, nb::handle value, std::optional<Value>& target) {
+    if (!value.is_none()) target = converted<Value>(name, value);
+  }
+  void convert(const char* name, nb::handle value, Tensor& target);
+  void convert(const char* name, nb::handle value, Written& target);
+  /// A list of tensors, or one whose first axis counts them.
+  void convert(const char* name, nb::handle value, std::vector<Tensor>& target);
+  void convert(const char* name, nb::handle value, NumberOrTensor<int64_t>& target);
+  void convert(const char* name, nb::handle value, NumberOrTensor<double>& target);
+  void convert(const char* name, nb::handle value, const Plan*& target);
+  /// Integers beyond 64 bits saturate.
+  static void convert(const char* name, nb::handle value, int64_t& target);
+  static void convert(const char* name, nb::handle value, double& target);
+  static void convert(const char* name, nb::handle value, bool& target);
+  static void convert(const char* name, nb::handle value, Window& target);
+  /// A type of NumPy or PyTorch, or its name.
+  static void convert(const char* name, nb::handle value, DType& target);
+  static void convert(const char* name, nb::handle value, KvFormat& target);
+  static void convert(const char* name, nb::handle value, Schedule& target);
+  static void convert(const char* name, nb::handle value, LogBase& target);
+
+  const char* function_;
+  nb::handle positional_;
+  Py_ssize_t positional_count_;
   Py_ssize_t position_ = 0;
+  std::vector<Keyword> keywords_;
   Tensors tensors_;
+  std::optional<Plan> plan_;  ///< A copy, since another thread may plan again during the call.
 };
 
 }  // namespace foveal::binding

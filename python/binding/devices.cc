@@ -18,9 +18,8 @@ double time_on_device(const nb::callable& function, int index) {
   return 0;  // The guard has thrown.
 }
 
-void wait_for_default_stream(int index, [[maybe_unused]] uintptr_t stream) {
-  const api::DeviceGuard guard({DeviceKind::kCuda, index});
-  if constexpr (api::kWithCuda) cuda::wait_for_default_stream(to_pointer(stream));
+void wait_for_default_stream(int index, uintptr_t stream) {
+  api::order_streams({DeviceKind::kCuda, index}, nullptr, to_pointer(stream));
 }
 
 nb::list run_probes(int index) {

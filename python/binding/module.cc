@@ -1,8 +1,10 @@
 // The module `foveal._core`: errors, plans and what the build holds.
 #include <nanobind/nanobind.h>
 
+#include "api/device.h"
 #include "api/messages.h"
 #include "bindings.h"
+#include "core/kv_format.h"
 #include "foveal/foveal.h"
 
 namespace foveal::binding {
@@ -33,6 +35,7 @@ void bind_plan(nb::module_& module) {
   nb::class_<Plan>(module, "Plan")
       .def_prop_ro("schedule", [](const Plan& plan) { return nb::str(api::text(plan.schedule()).c_str()); })
       .def_prop_ro("kernel", &Plan::kernel)
+      .def("become", [](Plan& plan, const Plan& later) { plan = later; })
       .def("loads", [](const Plan& plan) { return to_list(plan.loads(), [](int64_t load) { return load; }); })
       .def("items", [](const Plan& plan) {
         return to_list(plan.items(), [](const PlanItem& item) {
@@ -57,6 +60,15 @@ void bind_system(nb::module_& module) {
                             name_of(info.device), info.first_architecture, last);
     });
   });
+  module.def("format_widths", [] {
+    nb::dict widths;
+    for (size_t index = 1; index < api::kFormatNames.size(); ++index) {
+      widths[api::text(api::kFormatNames[index]).c_str()] =
+          core::packed_layout(static_cast<KvFormat>(index)).width;
+    }
+    return widths;
+  });
+  module.def("why_no_gpu", [] { return nb::str(api::why_no_gpu().c_str()); });
   module.def("cuda_architectures", [] {
     return to_list(cuda_architectures(), [](const std::string& name) { return nb::str(name.c_str()); });
   });

@@ -1,8 +1,12 @@
 // Each operation reads its arguments, makes a `Call` and finishes it.
+#include <unistd.h>
+
+#include <algorithm>
 #include <array>
 
 #include "api/attention_call.h"
 #include "api/checks.h"
+#include "api/messages.h"
 #include "api/selection_calls.h"
 #include "api/utility_calls.h"
 #include "arguments.h"
@@ -13,17 +17,51 @@ namespace {
 
 using api::fail;
 
-constexpr std::array<std::string_view, 2> kBaseNames = {"e", "2"};
-
 enum class Purpose : uint8_t { kRun, kAsk, kPlan };
+
+#define FOVEAL_READ_OPTION(type, name) in.read(#name, options.name);
+
+/// The caller's own memory for the first result and for scratch.
+struct Memory {
+  std::optional<Written> out{};
+  std::optional<Written> workspace{};
+};
+
+/// These two read an operation's last arguments.
+Memory read_out(Arguments& in) {
+  Memory memory;
+  in.read("out", memory.out);
+  in.require_all_read();
+  return memory;
+}
+
+Memory read_out_and_workspace(Arguments& in) {
+  Memory memory;
+  in.read("out", memory.out);
+  in.read("workspace", memory.workspace);
+  in.require_all_read();
+  return memory;
+}
+
+void raise_pending_signals() {
+  // Only the main thread gets signals, and a daemon thread that takes the lock at exit is unwound by force.
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
 
 /// Planning and running differ in what they do with a `Call`, and agree on what it runs in.
 template <class Run>
-auto run_in_context(api::Call& call, Tensors& tensors, std::optional<Workspace> workspace, const Run& run) {
-  const Context context{tensors.stream(call.device()), workspace};
-  if (call.device().kind != DeviceKind::kCpu) return run(context);
-  const nb::gil_scoped_release release;
-  return run(context);
+void run_in_context(api::Call& call, Tensors& tensors, std::optional<Workspace> workspace, const Run& run) {
+  tensors.mark_written();
+  if (call.device().kind == DeviceKind::kCpu) {
+    const nb::gil_scoped_release release;
+    run(Context{.workspace = workspace, .poll = raise_pending_signals});
+  } else {
+    void* const stream = tensors.enter_stream(call.device());
+    run(Context{.stream = stream, .workspace = workspace});
+    tensors.leave_stream(call.device(), stream);
+  }
 }
 
 Workspace to_workspace(const Tensor& tensor, Device device) {
@@ -37,8 +75,8 @@ Workspace to_workspace(const Tensor& tensor, Device device) {
 }
 
 /// Returns the results, or if the caller only asks, the workspace's size and the kernel's name.
-nb::object finish(api::Call& call, Purpose purpose, Tensors& tensors, const std::optional<Given>& out,
-                  const std::optional<Given>& workspace = {}) {
+nb::object finish(api::Call& call, Purpose purpose, Tensors& tensors, const Memory& memory = {}) {
+  const auto& [out, workspace] = memory;
   if (out) call.set_result(0, out->view);
   if (purpose == Purpose::kAsk) return nb::make_tuple(call.workspace_bytes(), call.kernel_name());
 
@@ -64,184 +102,164 @@ nb::object finish(api::Call& call, Purpose purpose, Tensors& tensors, const std:
                              : nb::make_tuple(objects[0], objects[1], objects[2]);
 }
 
-/// To plan, the schedule follows the call's own arguments, and `workspace` is an earlier plan's memory.
+/// Returns the plan and its memory. To plan again, `workspace` is that of the plan among the options.
+nb::object make_plan(api::PlanCall& call, Tensors& tensors, const std::optional<Written>& workspace) {
+  // At least a byte, by which a graph can refer to the plan.
+  const auto bytes = std::max<int64_t>(static_cast<int64_t>(call.workspace_bytes()), 1);
+  Tensor memory = workspace ? workspace->view : Tensor(nullptr, DType::kUInt8, {bytes}, call.device());
+  const nb::object owner = workspace ? nb::borrow(workspace->object) : tensors.allocate(memory);
+  std::optional<Plan> plan;
+  run_in_context(call, tensors, to_workspace(memory, call.device()),
+                 [&](const Context& context) { plan = call.make_plan(context); });
+  return nb::make_tuple(nb::cast(std::move(plan).value()), owner);
+}
+
 template <class Third, class Options>
 nb::object finish_attention(Arguments& in, Purpose purpose, const Tensor& q, const Tensor& k,
                             const Third& third, const Options& options) {
-  const std::optional<Given> out = in.optional_output("out");
-  std::optional<Given> workspace = in.optional_output("workspace");
-  if (purpose != Purpose::kPlan) {
-    api::AttentionCall call(q, k, third, options);
-    return finish(call, purpose, in.tensors(), out, workspace);
+  if (purpose == Purpose::kPlan) {
+    const auto schedule = in.keyword<Schedule>("schedule");
+    const Memory memory = read_out_and_workspace(in);
+    api::PlanCall call(q, k, third, options, schedule);
+    return make_plan(call, in.tensors(), memory.workspace);
   }
-  const std::optional<Schedule> schedule = in.choice<Schedule>("schedule", api::kScheduleNames);
-  api::PlanCall call(q, k, third, options, schedule.value_or(Schedule::kAuto));
-  Tensor memory =
-      workspace ? workspace->view
-                : Tensor(nullptr, DType::kUInt8, {static_cast<int64_t>(call.workspace_bytes())}, q.device);
-  const nb::object owner = workspace ? nb::borrow(workspace->object) : in.tensors().allocate(memory);
-  const Plan plan = run_in_context(call, in.tensors(), to_workspace(memory, q.device),
-                                   [&](const Context& context) { return call.make_plan(context); });
-  return nb::make_tuple(nb::cast(plan, nb::rv_policy::copy), owner);
+  const Memory memory = read_out_and_workspace(in);
+  api::AttentionCall call(q, k, third, options);
+  return finish(call, purpose, in.tensors(), memory);
 }
 
 nb::object sparse_attention(Arguments& in, Purpose purpose) {
-  const Tensor q = in.tensor("q");
-  const Tensor kv = in.tensor("kv");
-  const Tensor indices = in.tensor("indices");
-  const SparseAttentionOptions options{.lengths = in.optional_tensor("lengths"),
-                                       .scale = in.optional_real("scale"),
-                                       .value_dim = in.optional_integer("value_dim"),
-                                       .sink = in.optional_tensor("sink"),
-                                       .kv_format = in.format("kv_format"),
-                                       .extra_kv = in.optional_tensor("extra_kv"),
-                                       .extra_indices = in.optional_tensor("extra_indices"),
-                                       .extra_lengths = in.optional_tensor("extra_lengths"),
-                                       .extra_kv_format = in.format("extra_kv_format"),
-                                       .splits = in.optional_integer("splits"),
-                                       .batch_invariant = in.flag("batch_invariant"),
-                                       .plan = in.plan()};
+  const auto q = in.required<Tensor>("q");
+  const auto kv = in.required<Tensor>("kv");
+  const auto indices = in.required<Tensor>("indices");
+  SparseAttentionOptions options;
+  FOVEAL_SPARSE_ATTENTION_OPTIONS(FOVEAL_READ_OPTION)
   return finish_attention(in, purpose, q, kv, indices, options);
 }
 
 nb::object attention(Arguments& in, Purpose purpose) {
-  const Tensor q = in.tensor("q");
-  const Tensor k = in.tensor("k");
-  const std::optional<Tensor> v = in.optional_tensor("v");
-  const AttentionOptions options{.cu_seqlens_q = in.optional_tensor("cu_seqlens_q"),
-                                 .cu_seqlens_k = in.optional_tensor("cu_seqlens_k"),
-                                 .seqlens_k = in.optional_tensor("seqlens_k"),
-                                 .page_table = in.optional_tensor("page_table"),
-                                 .q_offset = in.integer_or_tensor("q_offset"),
-                                 .scale = in.optional_real("scale"),
-                                 .causal = in.flag("causal"),
-                                 .window = in.window(),
-                                 .softcap = in.optional_real("softcap").value_or(0),
-                                 .alibi_slopes = in.optional_tensor("alibi_slopes"),
-                                 .sink = in.optional_tensor("sink"),
-                                 .dropout = in.optional_real("dropout").value_or(0),
-                                 .seed = in.seed(),
-                                 .value_dim = in.optional_integer("value_dim"),
-                                 .kv_format = in.format("kv_format"),
-                                 .k_scale = in.real_or_tensor("k_scale"),
-                                 .v_scale = in.real_or_tensor("v_scale"),
-                                 .splits = in.optional_integer("splits"),
-                                 .split_size = in.optional_integer("split_size"),
-                                 .batch_invariant = in.flag("batch_invariant"),
-                                 .plan = in.plan()};
+  const auto q = in.required<Tensor>("q");
+  const auto k = in.required<Tensor>("k");
+  const auto v = in.optional<Tensor>("v");
+  AttentionOptions options;
+  FOVEAL_ATTENTION_OPTIONS(FOVEAL_READ_OPTION)
   return finish_attention(in, purpose, q, k, v, options);
 }
 
 nb::object merge(Arguments& in, Purpose purpose) {
-  const std::vector<Tensor> outs = in.parts("outs");
-  const std::vector<Tensor> lses = in.parts("lses");
-  const std::vector<Tensor> sums = in.parts("sums");
-  const MergeOptions options{.sums = sums,
-                             .sink = in.optional_tensor("sink"),
-                             .base = in.choice<LogBase>("base", kBaseNames).value_or(LogBase::kE)};
-  const std::optional<Given> out = in.optional_output("out");
-  api::MergeCall call(outs, lses, options, out ? std::optional(out->view.dtype) : std::nullopt);
-  return finish(call, purpose, in.tensors(), out);
+  const auto outs = in.required<std::vector<Tensor>>("outs");
+  const auto lses = in.required<std::vector<Tensor>>("lses");
+  const auto sums = in.keyword<std::vector<Tensor>>("sums");
+  MergeOptions options{.sums = sums};
+  in.read("sink", options.sink);
+  in.read("base", options.base);
+  const Memory memory = read_out(in);
+  api::MergeCall call(outs, lses, options, memory.out ? std::optional(memory.out->view.dtype) : std::nullopt);
+  return finish(call, purpose, in.tensors(), memory);
 }
 
 CacheOptions cache_options(Arguments& in) {
-  return {.kv_format = in.format("kv_format"), .scale = in.real_or_tensor("scale")};
+  CacheOptions options;
+  FOVEAL_CACHE_OPTIONS(FOVEAL_READ_OPTION)
+  return options;
 }
 
 nb::object write_cache(Arguments& in, Purpose purpose) {
-  const Tensor cache = in.tensor("cache", Tensors::Access::kWrite);
-  const Tensor rows = in.tensor("rows");
-  const Tensor slots = in.tensor("slots");
+  const auto cache = in.required<Written>("cache");
+  const auto rows = in.required<Tensor>("rows");
+  const auto slots = in.required<Tensor>("slots");
   const CacheOptions options = cache_options(in);
-  api::WriteCacheCall call(cache, rows, slots, options);
-  return finish(call, purpose, in.tensors(), {});
+  in.require_all_read();
+  api::WriteCacheCall call(cache.view, rows, slots, options);
+  return finish(call, purpose, in.tensors());
 }
 
 nb::object read_cache(Arguments& in, Purpose purpose) {
-  const Tensor cache = in.tensor("cache");
-  const Tensor slots = in.tensor("slots");
+  const auto cache = in.required<Tensor>("cache");
+  const auto slots = in.required<Tensor>("slots");
   const CacheOptions options = cache_options(in);
-  std::optional<DType> dtype = in.dtype();
-  const std::optional<Given> out = in.optional_output("out");
-  if (out && !dtype) dtype = out->view.dtype;
+  auto dtype = in.keyword<std::optional<DType>>("dtype");
+  const Memory memory = read_out(in);
+  if (memory.out && !dtype) dtype = memory.out->view.dtype;
   api::ReadCacheCall call(cache, slots, options, dtype);
-  return finish(call, purpose, in.tensors(), out);
+  return finish(call, purpose, in.tensors(), memory);
 }
 
-/// For the operations that end in `out` and `workspace`.
-nb::object finish_selection(api::Call& call, Purpose purpose, Arguments& in) {
-  const std::optional<Given> out = in.optional_output("out");
-  return finish(call, purpose, in.tensors(), out, in.optional_output("workspace"));
+std::array<Tensor, 3> index_tensors(Arguments& in) {
+  return {in.required<Tensor>("q"), in.required<Tensor>("k"), in.required<Tensor>("weights")};
 }
 
 IndexOptions index_options(Arguments& in) {
-  return {.cu_seqlens_q = in.optional_tensor("cu_seqlens_q"),
-          .cu_seqlens_k = in.optional_tensor("cu_seqlens_k"),
-          .seqlens_k = in.optional_tensor("seqlens_k"),
-          .page_table = in.optional_tensor("page_table"),
-          .lengths = in.optional_tensor("lengths"),
-          .starts = in.optional_tensor("starts"),
-          .k_scale = in.real_or_tensor("k_scale"),
-          .kv_format = in.format("kv_format")};
+  IndexOptions options;
+  FOVEAL_INDEX_OPTIONS(FOVEAL_READ_OPTION)
+  return options;
 }
 
 nb::object index_scores(Arguments& in, Purpose purpose) {
-  const std::array tensors = {in.tensor("q"), in.tensor("k"), in.tensor("weights")};
+  const auto [q, k, weights] = index_tensors(in);
   const IndexOptions options = index_options(in);
-  api::IndexCall call(tensors[0], tensors[1], tensors[2], options);
-  return finish_selection(call, purpose, in);
+  const Memory memory = read_out_and_workspace(in);
+  api::IndexCall call(q, k, weights, options);
+  return finish(call, purpose, in.tensors(), memory);
 }
 
 nb::object select_tokens(Arguments& in, Purpose purpose) {
-  const std::array tensors = {in.tensor("q"), in.tensor("k"), in.tensor("weights")};
-  const int64_t count = in.integer("count");
-  const SelectOptions options{.index = index_options(in), .slots = in.flag("slots")};
-  api::IndexCall call(tensors[0], tensors[1], tensors[2], count, options);
-  return finish_selection(call, purpose, in);
+  const auto [q, k, weights] = index_tensors(in);
+  const auto count = in.required<int64_t>("count");
+  SelectOptions options{.index = index_options(in)};
+  in.read("slots", options.slots);
+  const Memory memory = read_out_and_workspace(in);
+  api::IndexCall call(q, k, weights, count, options);
+  return finish(call, purpose, in.tensors(), memory);
 }
 
 nb::object top_k(Arguments& in, Purpose purpose) {
-  const Tensor scores = in.tensor("scores");
-  const int64_t count = in.integer("count");
-  const TopKOptions options{.lengths = in.optional_tensor("lengths")};
+  const auto scores = in.required<Tensor>("scores");
+  const auto count = in.required<int64_t>("count");
+  TopKOptions options;
+  FOVEAL_TOP_K_OPTIONS(FOVEAL_READ_OPTION)
+  const Memory memory = read_out_and_workspace(in);
   api::TopKCall call(scores, count, options);
-  return finish_selection(call, purpose, in);
+  return finish(call, purpose, in.tensors(), memory);
 }
 
-/// Its arguments are `like`, the rate, the seed, and then each axis's first position and size.
+/// Each axis follows `like`, as its first position and its size.
 nb::object dropout_mask(Arguments& in, Purpose purpose) {
-  const Device device = in.tensor("like").device;
-  DropoutMaskOptions options{.dropout = in.optional_real("dropout").value_or(0), .seed = in.seed()};
+  const Device device = in.required<Tensor>("like").device;
+  DropoutMaskOptions options;
   Dims shape;
   for (int64_t* first :
        {&options.first_request, &options.first_head, &options.first_query, &options.first_key}) {
-    *first = in.integer("first");
-    shape.push_back(in.integer("size"));
+    *first = in.required<int64_t>("first");
+    shape.push_back(in.required<int64_t>("size"));
   }
+  in.read("dropout", options.dropout);
+  in.read("seed", options.seed);
   Tensor mask(nullptr, DType::kBool, shape, device);
   api::DropoutMaskCall call(mask, options);
   nb::object object = in.tensors().allocate(mask);
-  finish(call, purpose, in.tensors(), {});
+  finish(call, purpose, in.tensors());
   return in.tensors().hand_over(std::move(object));
 }
 
 using Operation = nb::object (*)(Arguments&, Purpose);
 
-void define(nb::module_& module, const std::string& name, Operation operation, Purpose purpose) {
-  module.def(name.c_str(), [operation, purpose](const nb::args& values) {
-    Arguments in(values);
+void define(nb::module_& module, const char* prefix, const char* name, Operation operation, Purpose purpose) {
+  const auto call = [name, operation, purpose](const nb::tuple& positional, const nb::dict& keywords) {
+    Arguments in(purpose == Purpose::kPlan ? "plan" : name, positional, keywords);
     try {
       return operation(in, purpose);
     } catch (const TypeError& error) {
       throw TypeError(in.tensors().with_true_type(error.what()));
     }
-  });
+  };
+  module.def(api::text(prefix, name).c_str(), call);
 }
 
 }  // namespace
 
 void bind_operations(nb::module_& module) {
-  const std::initializer_list<std::pair<std::string, Operation>> operations = {
+  const std::initializer_list<std::pair<const char*, Operation>> operations = {
       {"sparse_attention", sparse_attention},
       {"attention", attention},
       {"merge", merge},
@@ -251,12 +269,12 @@ void bind_operations(nb::module_& module) {
       {"top_k", top_k},
       {"select_tokens", select_tokens}};
   for (const auto& [name, operation] : operations) {
-    define(module, name, operation, Purpose::kRun);
-    define(module, "ask_" + name, operation, Purpose::kAsk);
+    define(module, "", name, operation, Purpose::kRun);
+    define(module, "ask_", name, operation, Purpose::kAsk);
   }
-  define(module, "plan_sparse_attention", sparse_attention, Purpose::kPlan);
-  define(module, "plan_attention", attention, Purpose::kPlan);
-  define(module, "dropout_mask", dropout_mask, Purpose::kRun);
+  define(module, "plan_", "sparse_attention", sparse_attention, Purpose::kPlan);
+  define(module, "plan_", "attention", attention, Purpose::kPlan);
+  define(module, "", "dropout_mask", dropout_mask, Purpose::kRun);
   module.def("is_index_tensor", [](nb::handle object) {
     if (!is_tensor(object)) return false;
     const DType dtype = Tensors().view("indices", object).dtype;

@@ -1,9 +1,12 @@
 #include "tensors.h"
 
+#include <algorithm>
 #include <array>
 #include <unordered_map>
 
+#include "api/device.h"
 #include "api/messages.h"
+#include "core/numbers.h"
 #include "dlpack.h"
 
 namespace foveal::binding {
@@ -11,8 +14,13 @@ namespace foveal::binding {
 /// A `foveal._kinds.Kind`. These live until the process ends, so they hold bare handles.
 struct Kind {
   nb::handle python;
-  const dlpack::ExchangeApi* exchange = nullptr;  ///< Set for PyTorch 2.10 and later, like the rest.
+  nb::handle mark_written;
+  bool hides_streams = false;
+  const DLPackExchangeAPI* exchange = nullptr;  ///< Set for PyTorch 2.10 and later, like the rest.
   nb::handle is_grad_enabled;
+  nb::handle is_neg;
+  nb::handle forward_ad;
+  nb::handle current_device;
   std::array<nb::handle, 2> empty_strided;  ///< For the CPU and for CUDA.
   std::array<nb::handle, api::kDTypeNames.size()> dtypes;
 };
@@ -32,10 +40,15 @@ Kind find_kind(nb::handle type) {
   Kind kind;
   nb::object python = nb::module_::import_("foveal._kinds").attr("kind_of")(type);
   if (python.is_none()) return kind;
+  kind.mark_written = nb::getattr(python, "mark_written").release();
+  kind.hides_streams = nb::cast<bool>(python.attr("hides_streams"));
   kind.exchange = dlpack::exchange_api(nb::object(python.attr("exchange_api")));
   if (kind.exchange != nullptr) {
     const nb::object torch = nb::module_::import_("torch");
     kind.is_grad_enabled = nb::getattr(torch, "is_grad_enabled").release();
+    kind.is_neg = nb::getattr(torch.attr("Tensor"), "is_neg").release();
+    kind.forward_ad = nb::getattr(torch.attr("autograd"), "forward_ad").release();
+    kind.current_device = nb::getattr(python, "current_device").release();
     kind.empty_strided = {nb::getattr(python, "empty_strided_cpu").release(),
                           nb::getattr(python, "empty_strided_cuda").release()};
     for (size_t index = 0; index < kind.dtypes.size(); ++index) {
@@ -63,11 +76,23 @@ bool needs_gradient(const Kind& kind, nb::handle tensor) {
   return nb::getattr(tensor, name).ptr() == Py_True && kind.is_grad_enabled().ptr() == Py_True;
 }
 
+bool may_have_tangents(const Kind& kind) {
+  static const nb::handle name = PyUnicode_InternFromString("_current_level");
+  return nb::cast<int>(nb::getattr(kind.forward_ad, name)) >= 0;
+}
+
+/// The address of a tensor without memory is its offset, which is far below most true addresses.
+bool lacks_memory(const Tensor& tensor, nb::handle object) {
+  constexpr uintptr_t kBeyondOffsets = uintptr_t{1} << 44;
+  const auto address = reinterpret_cast<uintptr_t>(tensor.data);
+  return address < kBeyondOffsets && !tensor.empty() &&
+         address == nb::cast<uintptr_t>(object.attr("storage_offset")()) * core::element_bytes(tensor.dtype);
+}
+
 /// None leaves the tensor to the Python kind, which says what is wrong with it.
 std::optional<Tensor> view_quickly(const Kind& kind, const char* name, nb::handle object) {
-  dlpack::View view{};
-  if (kind.exchange == nullptr) return {};
-  if (kind.exchange->view_of_object(object.ptr(), &view) != 0) {
+  DLTensor view{};
+  if (kind.exchange->dltensor_from_py_object_no_sync(object.ptr(), &view) != 0) {
     PyErr_Clear();
     return {};
   }
@@ -75,7 +100,17 @@ std::optional<Tensor> view_quickly(const Kind& kind, const char* name, nb::handl
   const Tensor tensor = dlpack::to_tensor(name, view);
   const bool is_integer = tensor.dtype == DType::kInt32 || tensor.dtype == DType::kInt64;
   if (!is_integer && needs_gradient(kind, object)) return {};
+  if (kind.is_neg(object).ptr() == Py_True || lacks_memory(tensor, object)) return {};
   return tensor;
+}
+
+void* stream_of(const Kind& kind, Device device) {
+  if (kind.exchange == nullptr) {
+    return reinterpret_cast<void*>(nb::cast<uintptr_t>(kind.python.attr("stream")(device.index)));
+  }
+  void* stream = nullptr;
+  if (kind.exchange->current_work_stream(kDLCUDA, device.index, &stream) != 0) throw nb::python_error();
+  return stream;
 }
 
 Dims to_dims(const char* name, nb::handle sizes) {
@@ -98,13 +133,14 @@ nb::object to_tuple(const Dims& dims) {
 nb::object allocate_quickly(const Kind& kind, Tensor& tensor) {
   const nb::handle empty = kind.empty_strided[tensor.device.kind == DeviceKind::kCpu ? 0 : 1];
   if (!empty.is_valid() || empty.is_none()) return {};
+  // It allocates on the current device, where it would also make a context.
+  if (tensor.device.kind != DeviceKind::kCpu && nb::cast<int>(kind.current_device()) != tensor.device.index)
+    return {};
   nb::object object =
       empty(to_tuple(tensor.shape), to_tuple(tensor.strides), kind.dtypes[static_cast<size_t>(tensor.dtype)]);
-  dlpack::View view{};
-  if (kind.exchange->view_of_object(object.ptr(), &view) != 0) throw nb::python_error();
-  const Tensor made = dlpack::to_tensor("out", view);
-  if (made.device != tensor.device) return {};  // It allocates on the current device.
-  tensor.data = made.data;
+  DLTensor view{};
+  if (kind.exchange->dltensor_from_py_object_no_sync(object.ptr(), &view) != 0) throw nb::python_error();
+  tensor.data = dlpack::to_tensor("out", view).data;
   return object;
 }
 
@@ -134,10 +170,20 @@ Tensor Tensors::view(const char* name, nb::handle object, Access access) {
   if (kind_ == nullptr) {
     kind_ = kind;
     first_ = object;
+    takes_short_cut_ = kind->exchange != nullptr && !may_have_tangents(*kind);
+  } else if (kind != kind_ &&
+             std::find(other_kinds_.begin(), other_kinds_.end(), kind) == other_kinds_.end()) {
+    other_kinds_.push_back(kind);
   }
-  if (const std::optional<Tensor> tensor = view_quickly(*kind, name, object)) return *tensor;
+  if (access == Access::kWrite && !kind->mark_written.is_none()) written_.push_back(object);
+  if (takes_short_cut_ && kind->exchange != nullptr) {
+    if (const std::optional<Tensor> tensor = view_quickly(*kind, name, object)) return *tensor;
+  }
+  return view_slowly(*kind, name, object, access);
+}
 
-  const nb::object description = kind->python.attr("describe")(name, object);
+Tensor Tensors::view_slowly(const Kind& kind, const char* name, nb::handle object, Access access) {
+  const nb::object description = kind.python.attr("describe")(name, object, kind_->python);
   Tensor tensor;
   bool is_writable = false;
   if (PyTuple_Check(description.ptr()) != 0) {
@@ -149,7 +195,7 @@ Tensor Tensors::view(const char* name, nb::handle object, Access access) {
   } else {
     const dlpack::Imported imported = dlpack::read_capsule(name, description);
     tensor = dlpack::to_tensor(name, *imported.view);
-    is_writable = imported.is_writable;
+    is_writable = imported.is_writable && !nb::cast<bool>(kind.python.attr("is_immutable"));
     if (const auto type = dlpack::unknown_type(*imported.view)) stand_ins_.push_back({name, *type});
     keep_alive(description);
   }
@@ -188,14 +234,26 @@ Workspace Tensors::scratch(size_t bytes, Device device) {
   return {tensor.data, bytes};
 }
 
-void* Tensors::stream(Device device) const {
-  if (device.kind == DeviceKind::kCpu) return nullptr;
-  if (kind_->exchange == nullptr) {
-    return reinterpret_cast<void*>(nb::cast<uintptr_t>(kind_->python.attr("stream")(device.index)));
-  }
-  void* stream = nullptr;
-  if (kind_->exchange->current_stream(dlpack::kCuda, device.index, &stream) != 0) throw nb::python_error();
+void Tensors::mark_written() const {
+  for (const nb::handle object : written_) kind_of(object)->mark_written(object);
+}
+
+void* Tensors::enter_stream(Device device) const {
+  void* const stream = stream_of(*kind_, device);
+  for (const Kind* kind : other_kinds_) api::order_streams(device, stream_of(*kind, device), stream);
   return stream;
+}
+
+void Tensors::leave_stream(Device device, void* stream) const {
+  bool must_wait = kind_->hides_streams;
+  for (const Kind* kind : other_kinds_) {
+    api::order_streams(device, stream, stream_of(*kind, device));
+    must_wait |= kind->hides_streams;
+  }
+  if (must_wait) {
+    const nb::gil_scoped_release release;
+    api::finish_stream(device, stream);
+  }
 }
 
 }  // namespace foveal::binding

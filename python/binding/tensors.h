@@ -42,7 +42,14 @@ class Tensors {
 
   /// From the framework's allocator, which knows of its streams and graphs. Lives as long as these tensors.
   Workspace scratch(size_t bytes, Device device);
-  void* stream(Device device) const;
+
+  /// Tells the libraries of the tensors that were viewed for writing.
+  void mark_written() const;
+
+  /// Returns the first tensor's stream, after making it wait for the streams of the other tensors' libraries.
+  void* enter_stream(Device device) const;
+  /// Makes those libraries wait for the call in turn.
+  void leave_stream(Device device, void* stream) const;
 
  private:
   struct StandIn {
@@ -50,8 +57,13 @@ class Tensors {
     std::string type;
   };
 
+  Tensor view_slowly(const Kind& kind, const char* name, nb::handle object, Access access);
+
   nb::handle first_;
   const Kind* kind_ = nullptr;
+  bool takes_short_cut_ = false;
+  std::vector<const Kind*> other_kinds_;
+  std::vector<nb::handle> written_;
   std::vector<nb::object> kept_;
   std::vector<StandIn> stand_ins_;
 };

@@ -1,23 +1,24 @@
-"""Sparse and dense attention, and the merge of their results.
+"""Sparse and dense attention, and the merge of their results."""
 
-The extension module reads each function's arguments by position, in the order of the signature.
-"""
+# mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from foveal import _core
+from foveal._operation import operation
 from foveal._plan import Plan
-from foveal._tracing import traceable
+from foveal._tracing import is_watched
 from foveal._types import T, Tensor
 
 
-@traceable
+@operation
 def sparse_attention(
     q: T,
     kv: Tensor,
@@ -61,13 +62,9 @@ def sparse_attention(
         `out`, `q.shape[:-1] + (value_dim,)`, then `lse` and `max_logits`, both fp32 of `q.shape[:-1]`.
         A row without keys gives 0, -inf and -inf.
     """
-    return _core.sparse_attention(
-        q, kv, indices, lengths, scale, value_dim, sink, kv_format, extra_kv, extra_indices, extra_lengths,
-        extra_kv_format, splits, batch_invariant, plan, out, workspace,
-    )  # fmt: skip
 
 
-@traceable
+@operation
 def attention(
     q: T,
     k: Tensor,
@@ -128,14 +125,9 @@ def attention(
     Returns:
         `out`, `q.shape[:-1] + (Dv,)`, and `lse`, fp32 of `q.shape[:-1]`. A row without keys gives 0 and -inf.
     """
-    return _core.attention(
-        q, k, v, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table, q_offset, scale, causal, window, softcap,
-        alibi_slopes, sink, dropout, seed, value_dim, kv_format, k_scale, v_scale, splits, split_size,
-        batch_invariant, plan, out, workspace,
-    )  # fmt: skip
 
 
-@traceable
+@operation
 def merge(
     outs: Tensor | Sequence[Tensor],
     lses: Tensor | Sequence[Tensor],
@@ -158,7 +150,6 @@ def merge(
     Returns:
         `out` and `lse`.
     """
-    return _core.merge(outs, lses, sums, sink, base, out)
 
 
 def dropout_mask(
@@ -178,7 +169,13 @@ def dropout_mask(
     """
     axes = {"requests": requests, "heads": heads, "queries": queries, "keys": keys}
     bounds = [bound for name, axis in axes.items() for bound in _first_and_size(name, axis)]
-    return _core.dropout_mask(np.empty(0, bool) if like is None else like, dropout, seed, *bounds)
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(like, torch.Tensor) and is_watched(torch):
+        raise ValueError(
+            "like: got a tensor that is being traced; expected none, as dropout_mask is no operator"
+        )
+    like = np.empty(0, bool) if like is None else like
+    return _core.dropout_mask((like, *bounds), {"dropout": dropout, "seed": seed})
 
 
 def _first_and_size(name: str, axis: Any) -> tuple[int, int]:

@@ -1,15 +1,14 @@
 """Writing and reading caches."""
 
+# mypy: disable-error-code="empty-body"
+
 from __future__ import annotations
 
-from typing import Any
-
-from foveal import _core
-from foveal._tracing import traceable
-from foveal._types import T, Tensor
+from foveal._operation import operation
+from foveal._types import DType, T, Tensor
 
 
-@traceable
+@operation
 def write_cache(
     cache: Tensor,
     rows: Tensor,
@@ -27,17 +26,16 @@ def write_cache(
         kv_format: The name of a packed format.
         scale: Of a plain e4m3 cache: a number or `[H]`. An element is its code times this.
     """
-    _core.write_cache(cache, rows, slots, kv_format, scale)
 
 
-@traceable
+@operation
 def read_cache(
     cache: T,
     slots: Tensor,
     *,
     kv_format: str | None = None,
     scale: float | Tensor | None = None,
-    dtype: Any = None,
+    dtype: DType = None,
     out: T | None = None,
 ) -> T:
     """Gathers rows and dequantises them. A slot outside the cache gives zeros.
@@ -45,4 +43,3 @@ def read_cache(
     The arguments are those of `write_cache`. The rows have a head axis if the cache has one. Their type is
     `dtype` or that of `out`; by default a 16-bit or fp32 cache's own, and else bf16.
     """
-    return _core.read_cache(cache, slots, kv_format, scale, dtype, out)

@@ -1,13 +1,14 @@
 """Choosing tokens: the lightning indexer and an exact top-k."""
 
+# mypy: disable-error-code="empty-body"
+
 from __future__ import annotations
 
-from foveal import _core
-from foveal._tracing import traceable
+from foveal._operation import operation
 from foveal._types import T, Tensor
 
 
-@traceable
+@operation
 def index_scores(
     q: T,
     k: Tensor,
@@ -43,13 +44,9 @@ def index_scores(
         fp32 of `q.shape[:-2] + (N,)`, where `N` is the most keys that the shapes allow a request. Column `j`
         is key `j` of the query's request, and -inf if the query doesn't see it.
     """
-    return _core.index_scores(
-        q, k, weights, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table, lengths, starts, k_scale, kv_format,
-        out, workspace,
-    )  # fmt: skip
 
 
-@traceable
+@operation
 def top_k(
     scores: T,
     count: int,
@@ -63,10 +60,9 @@ def top_k(
     Ties go to the lower position, and NaN ranks lowest. With `lengths`, of `scores.shape[:-1]`, only the
     first so many scores of a row count.
     """
-    return _core.top_k(scores, count, lengths, out, workspace)
 
 
-@traceable
+@operation
 def select_tokens(
     q: T,
     k: Tensor,
@@ -90,7 +86,3 @@ def select_tokens(
     Returns int32 of `q.shape[:-2] + (count,)`, padded with -1: cache slots, ready for `sparse_attention`, or
     with `slots=False` positions within the request.
     """
-    return _core.select_tokens(
-        q, k, weights, count, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table, lengths, starts, k_scale,
-        kv_format, slots, out, workspace,
-    )  # fmt: skip

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 #: A PyTorch tensor, a NumPy array or any DLPack tensor.
 Tensor: TypeAlias = Any
 
+#: A type of PyTorch or NumPy, or its name.
+DType: TypeAlias = Any
+
 #: The kind of an operation's first tensor, which is that of its results.
 T = TypeVar("T")
 

@@ -5,158 +5,163 @@ Tracing imports this module by itself. Import it by name before loading an expor
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
 import foveal
+from foveal import _core
+from foveal._plan import Plan, cuts_among, make_plan
+from foveal._torch_schemas import Parameters, from_operator
 
 __all__: list[str] = []
 
 _LIBRARY = torch.library.Library("foveal", "DEF")
-_TRACED: dict[str, Callable[..., Any]] = {}  # What `_tracing` calls, by the operation's name.
-
-# A schema has no unions, so an option that is a number or a tensor takes two arguments.
-_AS_TENSOR = "_tensor"
 _LATENT_VALUE_DIM = 512
-_FORMAT_WIDTHS = {"v32_fp8": 576, "v4_fp8": 512, "v41_fp8": 512, "v41_fp4": 512, "index_fp8": 128}
+_FORMAT_WIDTHS = _core.format_widths()
+_MEMORY = ("plan", "out", "workspace")  # Only the overload `into` takes these.
 
-_Shapes = Callable[..., Any]
+_Function = Callable[..., Any]
+_PARAMETERS: dict[str, Parameters] = {}
+_SHAPES: dict[str, _Function] = {}
 
 
-def _operator(
-    operation: Callable[..., Any], required: str, optional: str, results: str
-) -> Callable[[_Shapes], _Shapes]:
-    """Registers `operation`. The decorated function makes empty results from the given arguments."""
-    name, eager = operation.__name__, inspect.unwrap(operation)
-    parameters = required.split(", ")
-    for option in optional.split(", "):
-        kind, option_name = option.split()
-        parameters.append(f"{kind.removesuffix('|Tensor')}? {option_name}=None")
-        if kind.endswith("|Tensor"):
-            parameters.append(f"Tensor? {option_name}{_AS_TENSOR}=None")
+def _define(name: str, parameters: list[str], results: int, run: _Function, fake: _Function) -> None:
+    """`run` and `fake` take the operation's keywords."""
     names = tuple(parameter.split()[1].removesuffix("=None") for parameter in parameters)
+    returns = ", ".join(["Tensor"] * results)
+    _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
+    _LIBRARY.impl(name, lambda *values: run(from_operator(names, values)), "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        f"foveal::{name}", lambda *values: fake(from_operator(names, values)), lib=_LIBRARY
+    )
 
-    def given(args: tuple[Any, ...]) -> dict[str, Any]:
-        pairs = zip(names, args, strict=False)
-        return {key.removesuffix(_AS_TENSOR): value for key, value in pairs if value is not None}
 
-    def register(shapes: _Shapes) -> _Shapes:
-        _LIBRARY.define(f"{name}({', '.join(parameters)}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
-        _LIBRARY.impl(name, lambda *args: eager(**given(args)), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"foveal::{name}", lambda *args: shapes(**given(args)), lib=_LIBRARY)
-        _TRACED[name] = functools.partial(_record, name, names)
+def _operator(operation: _Function, results: int, writes: str = "") -> Callable[[_Function], _Function]:
+    """Registers `operation`. The decorated function makes its results, empty, from the given arguments."""
+    name, run = operation.__name__, getattr(_core, operation.__name__)
+    parameters = _PARAMETERS[name] = Parameters(operation)
+    plain = [
+        parameters.declare(key, is_written=key == writes) for key in parameters.types if key not in _MEMORY
+    ]
+    required, options = plain[: len(parameters.required)], plain[len(parameters.required) :]
+
+    def after_out(tensors: Any) -> Any:
+        """An operator can't return what it was given."""
+        return None if results == 1 else tensors[1] if results == 2 else tensors[1:]
+
+    def register(shapes: _Function) -> _Function:
+        _SHAPES[name] = shapes
+        _define(name, plain, results, lambda given: run((), given), lambda given: shapes(**given))
+        if "out" in parameters.types:
+            out = parameters.declare("out", is_required=True, is_written=True)
+            rest = [
+                parameters.declare(key, is_written=key != "plan")
+                for key in ("plan", "workspace")
+                if key in parameters.types
+            ]
+            _define(
+                f"{name}.into",
+                [*required, out, *options, *rest],
+                results - 1,
+                lambda given: after_out(run((), given)),
+                lambda given: after_out(shapes(**given)),
+            )
+        if "plan" in parameters.types:
+            _define_planner(name, required, [*options, "str? schedule=None"])
         return shapes
 
     return register
 
 
-def _record(
-    name: str, names: tuple[str, ...], /, *args: Any, out: Tensor | None = None, **kwargs: Any
-) -> Any:
-    """A graph owns its memory and holds no `Plan`: each call plans for itself, and `out` gets a copy."""
-    arguments = {names[index]: value for index, value in enumerate(args)}
-    for key, value in kwargs.items():
-        if key not in ("plan", "workspace"):
-            arguments[
-                key + _AS_TENSOR if isinstance(value, Tensor) and key + _AS_TENSOR in names else key
-            ] = value
-    for key, value in arguments.items():
-        if key not in names:
-            raise TypeError(f"{name} has no argument {key}")
-        if key in ("outs", "lses", "sums") and isinstance(value, (list, tuple)):
-            value = arguments[key] = torch.stack(value)
-        elif key == "window" and value is not None:
-            arguments[key] = [-1 if side is None else side for side in value]
-        elif key == "dtype" and isinstance(value, str):
-            arguments[key] = getattr(torch, value)
-        elif key == "seed" and value >= 2**63:  # A schema's integers are signed.
-            arguments[key] = value % 2**64 - 2**64
-        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{key} needs a gradient; expected torch.no_grad(), as there is no backward pass"
-            )
-    if out is not None and name == "read_cache" and arguments.get("dtype") is None:
-        arguments["dtype"] = out.dtype
-    if out is not None and name == "merge" and out.dtype != arguments["outs"].dtype:
-        arguments["outs"] = arguments["outs"].float()  # So that the result is rounded once.
+def _define_planner(name: str, required: list[str], options: list[str]) -> None:
+    def plan(given: dict[str, Any]) -> Tensor:
+        # The memory's size is known only now, so the graph sees its first byte.
+        memory: Tensor = make_plan(name, (), given, None)._memory
+        return memory.resize_(1)
 
-    results = getattr(torch.ops.foveal, name)(**arguments)
-    if out is None:
-        return results
-    first = results if isinstance(results, Tensor) else results[0]
-    if out.shape != first.shape or (out.dtype != first.dtype and name != "merge"):
-        raise ValueError(f"out is {out.dtype} {list(out.shape)}; expected {first.dtype} {list(first.shape)}")
-    out.copy_(first)
-    return out if isinstance(results, Tensor) else (out, *results[1:])
+    def plan_again(given: dict[str, Any]) -> None:
+        make_plan(name, (), given, given["plan"])
+
+    _define(
+        f"plan_{name}",
+        [*required, *options],
+        1,
+        plan,
+        lambda given: given["q"].new_empty(1, dtype=torch.uint8),
+    )
+    _define(
+        f"plan_{name}.into", [*required, "Tensor(plan!) plan", *options], 0, plan_again, lambda given: None
+    )
 
 
-def _no_plan(*args: Any, out: object = None, **kwargs: Any) -> None:
-    del args, kwargs
-    if out is not None:
-        raise ValueError("out is a plan; expected None, as a traced function cannot renew one")
+def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls the operator of `foveal.<name>(*args, **kwargs)`."""
+    arguments = _PARAMETERS[name].to_operator(args, kwargs)
+    overloads = getattr(torch.ops.foveal, name)
+    if not any(key in arguments for key in _MEMORY):
+        return overloads.default(**arguments)
+    if "out" not in arguments:
+        results = _SHAPES[name](**arguments)
+        arguments["out"] = results if isinstance(results, Tensor) else results[0]
+    rest = overloads.into(**arguments)
+    out = arguments["out"]
+    return out if rest is None else (out, rest) if isinstance(rest, Tensor) else (out, *rest)
 
 
-_TRACED["plan"] = _no_plan
+def record_plan(args: tuple[Any, ...], options: dict[str, Any], schedule: str, earlier: Plan | None) -> Plan:
+    third = args[2] if len(args) > 2 else None
+    is_sparse = "indices" in options or (third is not None and not third.is_floating_point())
+    name = "sparse_attention" if is_sparse else "attention"
+    overloads = getattr(torch.ops.foveal, f"plan_{name}")
+    arguments = _PARAMETERS[name].to_operator(args, options | {"plan": earlier, "workspace": None})
+    if earlier is None:
+        return Plan(overloads.default(**arguments, schedule=schedule), cuts_among(options))
+    overloads.into(**arguments, schedule=schedule)
+    return earlier
+
+
+_pytree.register_pytree_node(  # So that a plan can be an input of an exported program.
+    Plan,
+    lambda plan: ([plan._memory], plan._cuts),
+    lambda memory, cuts: Plan(next(iter(memory)), cuts),
+    serialized_type_name="foveal.Plan",
+    flatten_with_keys_fn=lambda plan: ([(_pytree.GetAttrKey("_memory"), plan._memory)], plan._cuts),
+)
 
 
 def _attention_results(q: Tensor, value_dim: int | None, statistics: int) -> tuple[Tensor, ...]:
-    width = torch.sym_min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
+    width = min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
     rows = q.shape[:-1]
     return (q.new_empty((*rows, width)), *(q.new_empty(rows, dtype=torch.float32) for _ in range(statistics)))
 
 
-@_operator(
-    foveal.sparse_attention,
-    "Tensor q, Tensor kv, Tensor indices",
-    "Tensor lengths, float scale, SymInt value_dim, Tensor sink, str kv_format, Tensor extra_kv, "
-    "Tensor extra_indices, Tensor extra_lengths, str extra_kv_format, SymInt splits, bool batch_invariant",
-    "(Tensor, Tensor, Tensor)",
-)
+@_operator(foveal.sparse_attention, results=3)
 def _sparse_attention(q: Tensor, value_dim: int | None = None, **_: Any) -> tuple[Tensor, ...]:
     return _attention_results(q, value_dim, statistics=2)
 
 
-@_operator(
-    foveal.attention,
-    "Tensor q, Tensor k",
-    "Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor seqlens_k, Tensor page_table, "
-    "SymInt|Tensor q_offset, float scale, bool causal, SymInt[] window, float softcap, Tensor alibi_slopes, "
-    "Tensor sink, float dropout, SymInt|Tensor seed, SymInt value_dim, str kv_format, float|Tensor k_scale, "
-    "float|Tensor v_scale, SymInt splits, SymInt split_size, bool batch_invariant",
-    "(Tensor, Tensor)",
-)
+@_operator(foveal.attention, results=2)
 def _attention(
     q: Tensor, v: Tensor | None = None, value_dim: int | None = None, **_: Any
 ) -> tuple[Tensor, ...]:
     return _attention_results(q, value_dim if v is None else v.shape[-1], statistics=1)
 
 
-@_operator(foveal.merge, "Tensor outs, Tensor lses", "Tensor sums, Tensor sink, str base", "(Tensor, Tensor)")
+@_operator(foveal.merge, results=2)
 def _merge(outs: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return outs.new_empty(outs.shape[1:]), outs.new_empty(outs.shape[1:-1], dtype=torch.float32)
 
 
-@_operator(
-    foveal.write_cache,
-    "Tensor(a!) cache, Tensor rows, Tensor slots",
-    "str kv_format, float|Tensor scale",
-    "()",
-)
+@_operator(foveal.write_cache, results=0, writes="cache")
 def _write_cache(**_: Any) -> None:
     return None
 
 
-@_operator(
-    foveal.read_cache,
-    "Tensor cache, Tensor slots",
-    "str kv_format, float|Tensor scale, ScalarType dtype",
-    "Tensor",
-)
+@_operator(foveal.read_cache, results=1)
 def _read_cache(
     cache: Tensor, slots: Tensor, kv_format: str | None = None, dtype: torch.dtype | None = None, **_: Any
 ) -> Tensor:
@@ -167,28 +172,17 @@ def _read_cache(
     return cache.new_empty((*slots.shape, *cache.shape[2:-1], width), dtype=dtype)
 
 
-_INDEX_OPTIONS = (
-    "Tensor cu_seqlens_q, Tensor cu_seqlens_k, Tensor seqlens_k, Tensor page_table, Tensor starts, "
-    "Tensor lengths, float|Tensor k_scale, str kv_format"
-)
-
-
-@_operator(foveal.index_scores, "Tensor q, Tensor k, Tensor weights", _INDEX_OPTIONS, "Tensor")
+@_operator(foveal.index_scores, results=1)
 def _index_scores(q: Tensor, k: Tensor, page_table: Tensor | None = None, **_: Any) -> Tensor:
     keys = k.shape[min(k.ndim - 2, 1)] * (1 if page_table is None else page_table.shape[1])
     return q.new_empty((*q.shape[:-2], keys), dtype=torch.float32)
 
 
-@_operator(foveal.top_k, "Tensor scores, SymInt count", "Tensor lengths", "Tensor")
+@_operator(foveal.top_k, results=1)
 def _top_k(scores: Tensor, count: int, **_: Any) -> Tensor:
     return scores.new_empty((*scores.shape[:-1], count), dtype=torch.int32)
 
 
-@_operator(
-    foveal.select_tokens,
-    "Tensor q, Tensor k, Tensor weights, SymInt count",
-    f"{_INDEX_OPTIONS}, bool slots",
-    "Tensor",
-)
+@_operator(foveal.select_tokens, results=1)
 def _select_tokens(q: Tensor, count: int, **_: Any) -> Tensor:
     return q.new_empty((*q.shape[:-2], count), dtype=torch.int32)

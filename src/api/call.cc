@@ -7,6 +7,7 @@
 #include "api/overlap.h"
 #include "api/settings.h"
 #include "api/views.h"
+#include "cpu/interruption.h"
 #include "cuda/device.h"
 
 namespace foveal::api {
@@ -181,6 +182,8 @@ void Call::run(const Context& context) {
   void* memory = context.workspace ? context.workspace->data : nullptr;
   if (!context.workspace && reserved_bytes_ > 0)
     memory = own.emplace(device_, reserved_bytes_, context.stream).data();
+  std::optional<cpu::Interruption> interruption;
+  if (device_.kind == DeviceKind::kCpu) interruption.emplace(context.poll);
   uint8_t* const start = address_of(memory);
   launch(start + (-reinterpret_cast<uintptr_t>(start) & (kScratchAlignment - 1)));
 }

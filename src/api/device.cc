@@ -12,24 +12,28 @@
 
 namespace foveal::api {
 
+std::string why_no_gpu() {
+  if constexpr (kWithCuda) return cuda::why_no_cards();
+  return "Foveal was built without CUDA";
+}
+
 DeviceGuard::DeviceGuard(Device device) {
   if (device.kind == DeviceKind::kCpu) return;
   if constexpr (kWithCuda) {
     const auto count = static_cast<int>(cuda::cards().size());
+    if (count == 0) fail<DeviceError>("device: got ", device, "; expected cpu, since ", why_no_gpu());
     if (device.index < 0 || device.index >= count) {
-      fail<DeviceError>("device: got ", device, "; CUDA finds ", count, " devices",
-                        count == 0 ? " (the NVIDIA driver may be missing or too old)" : "");
+      fail<DeviceError>("device: got ", device, "; CUDA finds ", count, " devices");
     }
-    if (const int previous = cuda::exchange_device(device.index); previous != device.index)
-      previous_ = previous;
+    has_entered_ = cuda::enter_device(device.index);
   } else {
-    fail<DeviceError>("device: got ", device, "; expected cpu, since Foveal was built without CUDA");
+    fail<DeviceError>("device: got ", device, "; expected cpu, since ", why_no_gpu());
   }
 }
 
 DeviceGuard::~DeviceGuard() {
   if constexpr (kWithCuda) {
-    if (previous_) cuda::restore_device(*previous_);
+    if (has_entered_) cuda::leave_device();
   }
 }
 
@@ -83,6 +87,23 @@ void synchronize(Device device) {
   const DeviceGuard guard(device);
   if constexpr (kWithCuda) {
     if (device.kind == DeviceKind::kCuda) cuda::synchronize();
+  }
+}
+
+void order_streams(Device device, void* earlier, void* later) {
+  if (earlier == later) return;
+  const DeviceGuard guard(device);
+  if constexpr (kWithCuda) {
+    // Asking about the default stream fails while another is captured.
+    const auto is_captured = [](void* stream) { return stream != nullptr && cuda::is_capturing(stream); };
+    if (!is_captured(earlier) && !is_captured(later)) cuda::order_streams(earlier, later);
+  }
+}
+
+void finish_stream(Device device, [[maybe_unused]] void* stream) {
+  const DeviceGuard guard(device);
+  if constexpr (kWithCuda) {
+    if (!cuda::is_capturing(stream)) cuda::synchronize(stream);
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <string>
 
 #include "core/kernel.h"
 #include "foveal/types.h"
@@ -11,6 +12,9 @@ namespace foveal::api {
 
 inline constexpr bool kWithCuda = FOVEAL_WITH_CUDA != 0;
 inline constexpr size_t kScratchAlignment = 256;
+
+/// Empty if there is one.
+std::string why_no_gpu();
 
 /// Makes a device current while it lives. Throws `DeviceError` if there is no such device.
 class DeviceGuard {
@@ -21,7 +25,7 @@ class DeviceGuard {
   ~DeviceGuard();
 
  private:
-  std::optional<int> previous_;
+  bool has_entered_ = false;
 };
 
 /// For a device that exists; the stream is left null.
@@ -49,5 +53,10 @@ class Buffer {
 /// Between the host and `device`, in either direction, after the stream's work.
 void copy_and_wait(Device device, void* to, const void* from, size_t bytes, void* stream = nullptr);
 void synchronize(Device device);
+
+/// Makes a GPU's stream `later` wait for the work so far on `earlier`. This and the next do nothing with a
+/// stream that is being captured: its work runs when the graph does, and whoever replays that orders it.
+void order_streams(Device device, void* earlier, void* later);
+void finish_stream(Device device, void* stream);
 
 }  // namespace foveal::api

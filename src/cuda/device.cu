@@ -23,11 +23,33 @@ int current_device() {
   return index;
 }
 
-std::vector<Card> find_cards() {
+std::string version_text(int version) {
+  return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
+}
+
+std::string explain(cudaError_t status) {
+  std::string reason = std::string("CUDA says: ") + cudaGetErrorString(status);
+  constexpr int kMajor = CUDART_VERSION / 1000;
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver / 1000 >= kMajor) return reason;
+  const std::string needed = kMajor == 12   ? "525"
+                             : kMajor == 13 ? "580"
+                                            : "for CUDA " + std::to_string(kMajor);
+  return reason + ". This build uses CUDA " + version_text(CUDART_VERSION) + " and needs NVIDIA driver " +
+         needed + " or later; " +
+         (driver == 0 ? "none is installed" : "the installed one is for CUDA " + version_text(driver));
+}
+
+struct Census {
+  std::vector<Card> cards;
+  std::string why_none;
+};
+
+Census take_census() {
   int count = 0;
-  if (cudaGetDeviceCount(&count) != cudaSuccess) {
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess || count == 0) {
     cudaGetLastError();
-    return {};
+    return {{}, explain(status == cudaSuccess ? cudaErrorNoDevice : status)};
   }
   std::vector<Card> found;
   for (int index = 0; index < count; ++index) {
@@ -42,7 +64,12 @@ std::vector<Card> find_cards() {
                       .memory_bytes = static_cast<int64_t>(properties.totalGlobalMem)},
                      architecture});
   }
-  return found;
+  return {found, {}};
+}
+
+const Census& census() {
+  static const Census taken = take_census();
+  return taken;
 }
 
 /// The default pool returns its memory at every synchronisation, and its settings belong to the application.
@@ -64,12 +91,12 @@ cudaMemPool_t own_pool() {
   return pool;
 }
 
-/// Recorded on the default stream when it is made.
+/// Recorded when it is made.
 class Event {
  public:
-  Event() {
+  explicit Event(void* stream = nullptr) {
     check(cudaEventCreate(&event_), "cudaEventCreate");
-    check(cudaEventRecord(event_, nullptr), "cudaEventRecord");
+    check(cudaEventRecord(event_, as_stream(stream)), "cudaEventRecord");
   }
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
@@ -92,21 +119,9 @@ __global__ void copy_rows_kernel(const __grid_constant__ core::RowCopy copy) {
 
 }  // namespace
 
-const std::vector<Card>& cards() {
-  static const std::vector<Card> found = find_cards();
-  return found;
-}
+const std::vector<Card>& cards() { return census().cards; }
 
-int exchange_device(int index) {
-  const int previous = current_device();
-  // A new thread has no context until it sets a device, and tensor maps need one.
-  thread_local bool has_context = false;
-  if (previous != index || !has_context) check(cudaSetDevice(index), "cudaSetDevice");
-  has_context = true;
-  return previous;
-}
-
-void restore_device(int index) noexcept { cudaSetDevice(index); }
+const std::string& why_no_cards() { return census().why_none; }
 
 void* allocate(size_t bytes) {
   void* memory = nullptr;
@@ -129,7 +144,7 @@ void release_in_order(void* memory, void* stream) noexcept { cudaFreeAsync(memor
 
 void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, as_stream(stream)), "cudaMemcpyAsync");
-  check(cudaStreamSynchronize(as_stream(stream)), "cudaStreamSynchronize");
+  synchronize(stream);
 }
 
 void copy_rows(const core::RowCopy& copy, const core::Target& target) {
@@ -140,14 +155,16 @@ void copy_rows(const core::RowCopy& copy, const core::Target& target) {
 
 void synchronize() { check(cudaDeviceSynchronize(), "cudaDeviceSynchronize"); }
 
+void synchronize(void* stream) { check(cudaStreamSynchronize(as_stream(stream)), "cudaStreamSynchronize"); }
+
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   check(cudaStreamIsCapturing(as_stream(stream), &status), "cudaStreamIsCapturing");
   return status != cudaStreamCaptureStatusNone;
 }
 
-void wait_for_default_stream(void* stream) {
-  check(cudaStreamWaitEvent(as_stream(stream), Event().get()), "cudaStreamWaitEvent");
+void order_streams(void* earlier, void* later) {
+  check(cudaStreamWaitEvent(as_stream(later), Event(earlier).get()), "cudaStreamWaitEvent");
 }
 
 double time_default_stream(const std::function<void()>& enqueue) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "core/kernel.h"
@@ -18,10 +19,13 @@ struct Card {
 
 /// Read once. Empty without a driver.
 const std::vector<Card>& cards();
+/// CUDA's reason, and the driver that is needed if that is it. Empty if there are cards.
+const std::string& why_no_cards();
 
-/// Makes a device current, and returns the one that was.
-int exchange_device(int index);
-void restore_device(int index) noexcept;
+/// Keeps the thread's context if it is on that device. Else it makes the device's primary context current and
+/// returns true, and `leave_device` brings back the context that was, or none.
+bool enter_device(int index);
+void leave_device() noexcept;
 
 /// The rest act on the current device.
 void* allocate(size_t bytes);
@@ -34,9 +38,10 @@ void copy_and_wait(void* to, const void* from, size_t bytes, void* stream);
 void copy_rows(const core::RowCopy& copy, const core::Target& target);
 
 void synchronize();
+void synchronize(void* stream);
 bool is_capturing(void* stream);
-/// Makes later work on `stream` wait for the default stream's work so far.
-void wait_for_default_stream(void* stream);
+/// Makes `later` wait for the work so far on `earlier`.
+void order_streams(void* earlier, void* later);
 /// The seconds between two events on the default stream, recorded before and after `enqueue`.
 double time_default_stream(const std::function<void()>& enqueue);
 

@@ -141,14 +141,147 @@ def test_an_exported_program_can_be_saved(strict):
     assert_same(inputs, eager_inputs)
 
 
-@pytest.mark.timeout(300, method="thread")  # PyTorch's compiler is slow to load.
-def test_a_plan_made_outside_is_accepted(device):
-    arguments = tensors(dense_case(), device)
-    plan = foveal.plan(**arguments)
+slow_to_load = pytest.mark.timeout(300, method="thread")  # PyTorch's compiler.
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments that reach each operator's kernel, by name."""
+    from foveal import torch_operators
+
+    seen, convert = [], torch_operators.from_operator
+
+    def spy(names, values):
+        arguments = convert(names, values)
+        if type(values[0]) is torch.Tensor:
+            seen.append(arguments)
+        return arguments
+
+    monkeypatch.setattr(torch_operators, "from_operator", spy)
+    return seen
+
+
+def planned_step(arguments, plan, out, workspace):
+    foveal.plan(**arguments, out=plan)
+    return foveal.attention(**arguments, plan=plan, out=out[1:], workspace=workspace)[1]
+
+
+@slow_to_load
+def test_a_compiled_call_uses_the_callers_plan_workspace_and_out(device, calls):
+    compiled = torch.compile(planned_step, fullgraph=True)
+    for keys in ([700, 5], [9, 700]):
+        arguments = tensors(dense_case(keys=keys, queries=[1, 1], layout="paged"), device)
+        stale = arguments | {"seqlens_k": arguments["seqlens_k"] // 2}
+        plan, (expected, lse) = foveal.plan(**stale, splits=3), foveal.attention(**arguments, splits=3)
+        out = expected.new_zeros(len(expected) + 1, *expected.shape[1:])
+        size = foveal.workspace_size(foveal.attention, **arguments, plan=plan)
+        workspace = torch.empty(size, dtype=torch.uint8, device=device)
+
+        assert_same(compiled(arguments, plan, out, workspace), lse)
+        assert_same(out[1:], expected)
+        assert not out[0].any()
+        given = calls[-1]
+        assert given["plan"]._native is plan._native
+        assert [given["out"].data_ptr(), given["workspace"].data_ptr()] == [
+            out[1].data_ptr(),
+            workspace.data_ptr(),
+        ]
+        assert plan.items == foveal.plan(**arguments, splits=3).items
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("case", ["sparse", "paged"])
+def test_a_plan_made_in_a_graph_serves_its_layers_and_its_caller(case, backend, calls):
+    name, arguments = CASES[case]
+    arguments, operation = tensors(arguments, "cpu") | {"splits": None}, getattr(foveal, name)
+
+    def step():
+        plan = foveal.plan(**arguments | {"splits": 2}, schedule="grid")
+        return plan, operation(**arguments, plan=plan)
+
+    plan, results = torch.compile(step, fullgraph=True, backend=backend)()
+    assert calls[-1]["plan"].schedule == "grid"
+    assert_same(results, step()[1])
+    assert foveal.plan(**arguments, out=plan).items == step()[0].items
+    assert_same(operation(**arguments, plan=plan), results)
+
+
+@pytest.mark.parametrize("case", ["sparse", "merge", "read_flat", "padded_scores", "top_k", "select"])
+def test_every_operator_writes_to_out(case, calls):
+    name, arguments = CASES[case]
+    arguments, operation = tensors(arguments, "cpu"), getattr(foveal, name)
+    expected = operation(**arguments)
+    out = torch.zeros_like(expected if torch.is_tensor(expected) else expected[0])
+    compiled = torch.compile(lambda out: operation(**arguments, out=out), fullgraph=True, backend="eager")
+    assert_same(compiled(out), expected)
+    assert calls[-1]["out"] is out
+
+
+@pytest.mark.parametrize("name", ["plan", "workspace"])
+def test_a_compiled_call_checks_its_plan_and_workspace(name):
+    q = torch.zeros(1, 2, 2, 8)
+    wrong = {"plan": foveal.plan(q, q, q, causal=True), "workspace": torch.zeros(1, dtype=torch.uint8)}[name]
     compiled = torch.compile(
-        lambda plan: foveal.attention(**arguments, plan=plan), fullgraph=True, backend="eager"
+        lambda: foveal.attention(q, q, q, **{name: wrong}), fullgraph=True, backend="eager"
     )
-    assert_same(compiled(plan), foveal.attention(**arguments))
+    with pytest.raises(ValueError, match=f"^{name}: "):
+        compiled()
+
+
+def test_an_exported_program_takes_a_plan(calls):
+    arguments = tensors(dense_case(), "cpu")
+    plan, q = foveal.plan(**arguments, splits=2), arguments.pop("q")
+    layer = Call(lambda q, plan: foveal.attention(q, **arguments, plan=plan))
+    assert_same(torch.export.export(layer, (q, plan)).module()(q, plan), layer(q, plan))
+    assert calls[-1]["plan"]._native is plan._native
+
+
+def jit_trace(function, inputs):
+    return torch.jit.trace(function, inputs, check_trace=False)
+
+
+def fx_trace(function, inputs, **options):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, **options)(*inputs)
+
+
+TRACERS = {
+    "jit": jit_trace,
+    "make_fx": fx_trace,
+    "pre_dispatch": lambda *args: fx_trace(*args, pre_dispatch=True),
+    "symbolic": lambda *args: fx_trace(*args, tracing_mode="symbolic"),
+}
+
+
+def residual(q, row, cache, slot, out):
+    keys = cache[:, :, None]
+    return foveal.attention(q, keys, keys, causal=True, window=(9, None), scale=0.1)[0] + q
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+@pytest.mark.parametrize("function", [residual, decode_step])
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_every_tracer_sees_the_calls(tracer, function):
+    traced = TRACERS[tracer](function, step_inputs(3, 20))
+    inputs, eager_inputs = ([x.flip(0) for x in step_inputs(3, 20)] for _ in range(2))
+    assert_same(traced(*inputs), function(*eager_inputs))
+    assert_same(inputs, eager_inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+@pytest.mark.parametrize("tracer", ["jit", "make_fx"])
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("scale", lambda x: foveal.attention(x, x, x, scale=x.sum())[0]),
+        ("lengths", lambda x: x + foveal.top_k(np.ones(4, np.float32), 1, lengths=x.sum().int())[0]),
+        ("like", lambda x: foveal.dropout_mask(0.5, 1, requests=1, heads=1, queries=1, keys=4, like=x)),
+    ],
+)
+def test_what_a_tracer_would_miss_raises(tracer, name, function):
+    with pytest.raises((TypeError, ValueError), match=f"^{name}: "):
+        TRACERS[tracer](function, (torch.ones(1, 1, 1, 4),))
 
 
 def test_eager_calls_bypass_the_operators():
