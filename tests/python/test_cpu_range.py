@@ -1,4 +1,4 @@
-"""The CPU kernels over each type's whole range. 4 heads take narrow panels; 16 and 40 take the matrix unit."""
+"""The CPU kernels over each type's whole range. 4 heads make a narrow panel; 16 and 40, wide ones."""
 
 import ml_dtypes
 import numpy as np
