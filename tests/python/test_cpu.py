@@ -1,9 +1,9 @@
-"""What is particular to the CPU: instruction sets, its blocking, long fp32 sums and forked processes."""
+"""What is particular to the CPU: instruction sets, its blocking, long fp32 sums, forks and Ctrl-C."""
 
 import os
-import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -48,7 +48,8 @@ def test_routines_for_every_shape_of_panel(dtype, dim):
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("kv_format", LATENT_FORMATS)
 def test_routines_for_packed_rows(dtype, kv_format):
-    check("cpu", sparse_case(dtype=dtype, heads=4, kv_format=kv_format))
+    for heads in (4, 20):
+        check("cpu", sparse_case(dtype=dtype, heads=heads, kv_format=kv_format))
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, E4M3], ids=str)
@@ -65,20 +66,39 @@ def test_routines_for_choosing_tokens(heads):
     assert_exactly(foveal.select_tokens(**case, count=100), reference.select_tokens(**case, count=100))
 
 
-@pytest.mark.parametrize("level", ["baseline", "avx2"])
+LEVELS = {
+    "baseline": ("SSSE3", "ssse3"),
+    "avx2": ("AVX2", "avx2"),
+    "avx512": ("AVX-512", "avx512vl"),
+    "avx512bf16": ("AVX-512 BF16", "avx512_bf16"),
+    "amx": ("AMX", "amx_bf16"),
+}
+SHOW = ["-c", "import foveal; print(foveal.devices()[0].architecture)"]
+
+
+def require_level(level):
+    if LEVELS[level][1] not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"this CPU has no {LEVELS[level][0]}")
+
+
+@pytest.mark.parametrize("level", list(LEVELS)[:-1])
 def test_with_a_lower_instruction_set(level):
+    require_level(level)
     done = python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "routines", FOVEAL_CPU=level
     )
     assert done.returncode == 0, done.stdout
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 has several instruction sets")
-def test_the_instruction_set_can_be_capped():
-    show = ["-c", "import foveal; print(foveal.devices()[0].architecture)"]
-    assert python(*show, FOVEAL_CPU="baseline").stdout == "SSSE3\n"
-    assert python(*show, FOVEAL_CPU="avx2").stdout in ("AVX2\n", "SSSE3\n")
-    assert 'ValueError: FOVEAL_CPU: got "mmx"; expected' in python(*show, FOVEAL_CPU="mmx").stderr
+@pytest.mark.parametrize("level", LEVELS)
+def test_the_instruction_set_can_be_capped(level):
+    require_level(level)
+    assert python(*SHOW, FOVEAL_CPU=level).stdout == LEVELS[level][0] + "\n"
+
+
+def test_an_instruction_set_is_only_a_cap_but_must_exist():
+    assert python(*SHOW, FOVEAL_CPU="amx").stdout == python(*SHOW, FOVEAL_CPU="").stdout != ""
+    assert 'ValueError: FOVEAL_CPU: got "mmx"; expected' in python(*SHOW, FOVEAL_CPU="mmx").stderr
 
 
 @pytest.mark.parametrize(("heads", "splits"), [(4, 1), (16, 1), (4, 1024)])
@@ -106,3 +126,36 @@ if os.fork() == 0:
 print(os.wait()[1])
 """
     assert python("-c", script, OMP_NUM_THREADS="2").stdout == "0\n"
+
+
+@pytest.mark.parametrize("threads", ["1", "2"])
+def test_ctrl_c_stops_a_long_call_within_a_second(threads):
+    """Each call would take minutes. With two threads, either may get the first call's only tile."""
+    script = """
+import os, signal, threading, time, ml_dtypes, numpy as np, foveal
+
+def rows(*shape, value=1.0):
+    return np.broadcast_to(np.full(shape[-1], value, ml_dtypes.bfloat16), shape)
+
+long, huge = rows(1, 1 << 30, 1, 128), rows(1, 1 << 13, 1, 128, value=3e38)
+weights = np.broadcast_to(np.float32(1), (1 << 12, 64))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+for call in (
+    lambda: foveal.attention(rows(1, 1, 128, 128), long, long, splits=1),
+    lambda: foveal.attention(rows(1, 1, 128, 128), long, long),
+    lambda: foveal.attention(rows(1, 1 << 10, 128, 128, value=3e38), huge, huge),
+    lambda: foveal.select_tokens(rows(1 << 12, 64, 128), rows(1 << 22, 128), weights, 16),
+):
+    sent = []
+    threading.Timer(0.3, lambda: (sent.append(time.monotonic()), os.kill(os.getpid(), signal.SIGINT))).start()
+    try:
+        call()
+    except KeyboardInterrupt:
+        print(time.monotonic() - sent[0])
+    assert (foveal.attention(rows(2, 64, 16, 32), rows(2, 64, 1, 32), rows(2, 64, 1, 32))[0] == 1).all()
+"""
+    done = python("-c", script, OMP_NUM_THREADS=threads)
+    assert done.returncode == 0, done.stderr
+    delays = [float(line) for line in done.stdout.split()]
+    assert len(delays) == 4
+    assert max(delays) < 1
