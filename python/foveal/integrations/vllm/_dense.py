@@ -1,0 +1,257 @@
+"""Ordinary attention: decoders, encoders and the attention between them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from vllm import _custom_ops as vllm_ops
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.distributed import get_dcp_group
+from vllm.platforms import current_platform
+from vllm.v1.attention.backend import (
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadata,
+    AttentionMetadataBuilder,
+    AttentionType,
+    CommonAttentionMetadata,
+)
+from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
+from vllm.v1.attention.ops import dcp
+
+import foveal
+from foveal.integrations.vllm._backend import E4M3_CACHES, Backend, RefreshesDrafts
+from foveal.integrations.vllm._step import Part, Step, Steps, invariance
+from foveal.integrations.vllm._support import refuse
+
+
+@dataclass
+class DenseMetadata(AttentionMetadata):
+    step: Step
+    # vLLM's own layers and connectors read these.
+    num_actual_tokens: int
+    max_query_len: int
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table: torch.Tensor
+    slot_mapping: torch.Tensor
+
+
+class DenseBuilder(RefreshesDrafts, AttentionMetadataBuilder[DenseMetadata]):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._steps = Steps(vllm_config)
+        layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
+        self._examples = {layer.impl.kind: layer for layer in layers}.values()
+        self._whole = any(layer.impl.is_encoder or layer.impl.dcp_world_size > 1 for layer in layers)
+
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> DenseMetadata:
+        common = common_attn_metadata
+        if isinstance(common.causal, torch.Tensor):
+            refuse("a model that is causal for some requests only")
+        step = self._steps.split(common, whole=self._whole)
+        if step.parts and (decodes := step.parts[0]).queries:
+            for layer in self._examples:
+                impl = layer.impl
+                shape = (len(decodes.layout["seqlens_k"]), decodes.queries, impl.num_heads, impl.head_size)
+                options = partial(impl.paged_options, layer, layer.kv_cache, decodes, common.causal)
+                self._steps.keep_plan(step, impl.kind, shape, options)
+        return DenseMetadata(
+            step,
+            common.num_actual_tokens,
+            common.max_query_len,
+            common.query_start_loc,
+            common.seq_lens,
+            common.block_table_tensor,
+            common.slot_mapping,
+        )
+
+
+class DenseImpl(AttentionImpl[DenseMetadata]):
+    can_return_lse_for_decode = True
+    supports_dcp = True
+
+    def __init__(
+        self,
+        num_heads: int,
+        head_size: int,
+        scale: float,
+        num_kv_heads: int | None = None,
+        alibi_slopes: list[float] | None = None,
+        sliding_window: int | None = None,
+        kv_cache_dtype: str = "auto",
+        logits_soft_cap: float | None = None,
+        attn_type: str = AttentionType.DECODER,
+        kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **others: Any,
+    ) -> None:
+        if given := [name for name, value in others.items() if value is not None]:
+            refuse(f"a layer with {', '.join(given)}")
+        if self.dcp_world_size > 1 and (sliding_window or alibi_slopes is not None):
+            refuse("a sliding window or ALiBi with --decode-context-parallel-size above 1")
+        self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
+        self.head_size, self.scale = head_size, float(scale)
+        self.kv_cache_dtype, self.attn_type = kv_cache_dtype, attn_type
+        self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
+        self.is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        self.sinks = sinks
+        self._slopes = alibi_slopes
+        self._reach = sliding_window - 1 if sliding_window else None
+        self._options = {"scale": self.scale, "softcap": logits_soft_cap or None, **invariance()}
+        self._by_head = {
+            name: torch.empty(num_heads, dtype=torch.float32, device=current_platform.device_type)
+            for name, values in (("sink", sinks), ("alibi_slopes", alibi_slopes))
+            if values is not None
+        }
+        # Layers of one kind share a plan.
+        self.kind = (num_heads, head_size, self._reach, bool(logits_soft_cap), alibi_slopes is not None)
+        if self.dcp_world_size > 1:
+            self._parallel = get_current_vllm_config().parallel_config
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """In place, as graphs outlive a reload of the weights."""
+        for name, values in (("sink", self.sinks), ("alibi_slopes", self._slopes)):
+            if values is not None:
+                self._by_head[name].copy_(torch.as_tensor(values).detach())
+
+    def _keys_and_values(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """vLLM's cache is `[pages, Hkv, page, D + Dv]`, with FP8 as bytes."""
+        rows = (cache.view(torch.float8_e4m3fn) if self.kv_cache_dtype in E4M3_CACHES else cache).transpose(
+            1, 2
+        )
+        return rows[..., : self.head_size], rows[..., self.head_size :]
+
+    def _scales(self, layer: Any) -> tuple[Any, Any]:
+        if self.kv_cache_dtype not in E4M3_CACHES:
+            return None, None
+        return layer._k_scale.expand(self.num_kv_heads), layer._v_scale.expand(self.num_kv_heads)
+
+    def _scoring(self, causal: bool) -> dict[str, Any]:
+        window = None if self._reach is None else (self._reach, 0 if causal else self._reach)
+        return {"causal": causal, "window": window, **self._options, **self._by_head}
+
+    def paged_options(self, layer: Any, cache: torch.Tensor, part: Part, causal: bool) -> dict[str, Any]:
+        (k, v), (k_scale, v_scale) = self._keys_and_values(cache), self._scales(layer)
+        return {
+            "k": k,
+            "v": v,
+            "k_scale": k_scale,
+            "v_scale": v_scale,
+            **part.layout,
+            **self._scoring(causal),
+        }
+
+    def do_kv_cache_update(
+        self, layer: Any, key: torch.Tensor, value: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
+    ) -> None:
+        if self.is_encoder:
+            return
+        caches = self._keys_and_values(cache)
+        if cache.is_cuda and key.shape == value.shape:  # vLLM's writer takes both in one launch.
+            plain = (each.view(cache.dtype) for each in caches)
+            scales = layer._k_scale, layer._v_scale
+            vllm_ops.reshape_and_cache_flash(key, value, *plain, slots, self.kv_cache_dtype, *scales)
+            return
+        for each, rows, scale in zip(caches, (key, value), self._scales(layer), strict=True):
+            foveal.write_cache(each, rows[: len(slots)], slots, scale=scale)
+
+    def forward(
+        self,
+        layer: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        kv_cache: torch.Tensor,
+        attn_metadata: DenseMetadata | None,
+        output: torch.Tensor,
+        output_scale: torch.Tensor | None = None,
+        output_block_scale: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if output_scale is not None or output_block_scale is not None:
+            refuse("a layer whose output is quantised")
+        if attn_metadata is None:  # vLLM is measuring its memory.
+            return output.zero_()
+        step = attn_metadata.step
+        for part in step.parts:
+            q, out = part.rows(query), part.rows(output)
+            if self.is_encoder:
+                step.attention(q, **self._own_options(part, key, value, causal=False), out=out)
+            elif self.dcp_world_size > 1:
+                own = self._own_options(part, key, value, step.common.causal) | {"sink": None}
+                pieces = self._attend_to_shards(layer, kv_cache, step, q), step.attention(q, **own)
+                foveal.merge(*zip(*pieces, strict=True), sink=self._by_head.get("sink"), out=out)
+            else:
+                options = self.paged_options(layer, kv_cache, part, step.common.causal)
+                step.attention(q, part.plans.get(self.kind), **options, out=out)
+        return output
+
+    def _own_options(
+        self, part: Part, key: torch.Tensor, value: torch.Tensor, causal: bool
+    ) -> dict[str, Any]:
+        """For attention among the step's own tokens."""
+        offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), part.layout["cu_seqlens_q"])
+        return {"k": part.rows(key), "v": part.rows(value), **offsets, **self._scoring(causal)}
+
+    def _attend_to_shards(
+        self, layer: Any, cache: torch.Tensor, step: Step, q: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Attention to the earlier steps' tokens, which context parallelism has dealt to the ranks."""
+        group, common = get_dcp_group(), step.common
+
+        def count_local_keys() -> Any:
+            earlier = common.seq_lens - common.query_start_loc.diff()
+            interleave = self._parallel.cp_kv_cache_interleave_size
+            return get_dcp_local_seq_lens(earlier, self.dcp_world_size, self.dcp_rank, interleave)
+
+        options = self.paged_options(layer, cache, step.parts[0], causal=False)
+        options |= {"seqlens_k": step.once("local keys", count_local_keys), "sink": None}
+        out, lse = step.attention(group.all_gather(q.contiguous(), 1), **options)
+        combine = dcp.dcp_a2a_lse_reduce if self._parallel.dcp_comm_backend == "a2a" else dcp.cp_lse_ag_out_rs
+        out, lse = combine(out, lse, group, return_lse=True)
+        return out, lse
+
+
+class DenseBackend(Backend):
+    forward_includes_kv_cache_update = False
+
+    @staticmethod
+    def get_impl_cls() -> type[DenseImpl]:
+        return DenseImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[DenseBuilder]:
+        return DenseBuilder
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return True
+
+    @classmethod
+    def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
+        return cls.supports_head_size(head_size_v)
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_per_head_quant_scales(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_sliding_window(cls) -> bool:
+        return True

@@ -1,0 +1,43 @@
+"""Whether an engine chose Foveal, and whether this is a vLLM that Foveal knows."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import vllm
+
+NAME = "FOVEAL"
+_KNOWN_VLLM = "0.36"
+
+
+def refuse(what: str) -> NoReturn:
+    raise ValueError(f"The attention back end {NAME} can't serve {what}.")
+
+
+def require_known_vllm() -> None:
+    if vllm.__version__.split(".")[:2] != _KNOWN_VLLM.split("."):
+        refuse(f"vLLM {vllm.__version__}: it knows the interfaces of vLLM {_KNOWN_VLLM} only")
+
+
+def is_foveal(backend: Any) -> bool:
+    return backend is not None and backend.name == NAME
+
+
+def is_chosen(config: Any) -> bool:
+    """For any layer of the model or of its draft model. This runs in every vLLM, so it assumes little."""
+    attention = getattr(config, "attention_config", None)
+    for_drafts = getattr(getattr(config, "speculative_config", None), "attention_backend", None)
+    by_kind = getattr(attention, "backend_per_kind", {}).values()
+    return any(map(is_foveal, (getattr(attention, "backend", None), for_drafts, *by_kind)))
+
+
+def serves_latent_layers(config: Any) -> bool:
+    attention = config.attention_config
+    return is_foveal(attention.backend_per_kind.get("mla_attention", attention.backend))
+
+
+def lacks_fp8_instructions() -> bool:
+    """On Ampere, where Triton has no e4m3."""
+    from vllm.platforms import current_platform  # Not before it is needed: it looks for devices.
+
+    return bool(current_platform.is_cuda() and not current_platform.has_device_capability(89))

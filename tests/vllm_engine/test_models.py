@@ -1,0 +1,112 @@
+"""A real engine on the CPU against transformers."""
+
+import pytest
+import tiny_models
+import torch
+import transformers
+from tiny_models import error, prompts
+from vllm import SamplingParams
+
+import foveal
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXACT = 1e-4  # Both sides are in fp32.
+FP8 = 0.12  # Every key and value is off by up to 6%. Wrong attention gives more than 1.
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The shape of `q` in each call of each operation."""
+    seen = {}
+
+    def watch(name):
+        operation = getattr(foveal, name)
+        shapes = seen[name] = []
+        monkeypatch.setattr(foveal, name, lambda q, *a, **k: shapes.append(q.shape) or operation(q, *a, **k))
+
+    for name in ("attention", "sparse_attention", "select_tokens", "plan"):
+        watch(name)
+    return seen
+
+
+def test_smollm2_gives_transformers_text_through_chunks_and_a_cached_prefix(engine, calls):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, use_kernels=False)
+    story = "The lighthouse keeper, Mara, had a grey cat called Pebble and a red boat called Swift. " * 4
+    served = engine(SMOLLM2, skip_tokenizer_init=False, block_size=16)
+    for question, is_cached in (("What is the cat called?", False), ("What colour is the boat?", True)):
+        chat = [{"role": "user", "content": story + question}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        length = inputs["input_ids"].shape[1]
+        expected = model.generate(**inputs, do_sample=False, max_new_tokens=16)[0, length:]
+        (request,) = served.chat(chat, SamplingParams(temperature=0, max_tokens=16), use_tqdm=False)
+        assert request.outputs[0].text == tokenizer.decode(expected, skip_special_tokens=True)
+        assert length > 2 * 48 and (request.num_cached_tokens > 48) == is_cached
+    assert (48, 9, 64) in calls["attention"] and (1, 1, 9, 64) in calls["attention"]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "bloom"], ids=["plain", "window-and-cap", "alibi"])
+def test_dense_models(engine, calls, tmp_path, kind):
+    model = tiny_models.save(kind, tmp_path)
+    served = engine(tmp_path)
+    assert error(served, model, prompts(5, 130, 1, 70, 33)) < EXACT
+    assert {len(shape) for shape in calls["attention"]} == {3, 4}
+
+
+def test_a_step_is_planned_once_and_steady_decoding_hardly_ever(engine, calls, tmp_path):
+    tiny_models.save("llama", tmp_path, num_hidden_layers=3)
+    served = engine(tmp_path)
+    calls["plan"].clear()
+    tiny_models.generate(served, prompts(96), count=33)
+    assert calls["plan"] == [(48, 4, 16)] * 2 + [(1, 1, 4, 16)] * 2
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v3"])
+def test_an_fp8_cache(engine, tmp_path, kind):
+    model = tiny_models.save(kind, tmp_path)
+    served = engine(tmp_path, kv_cache_dtype="fp8", max_num_batched_tokens=128)
+    assert 10 * EXACT < error(served, model, prompts(5, 130, 70)) < FP8
+
+
+def test_an_encoder(engine, tmp_path):
+    model = tiny_models.save("bert", tmp_path, transformers.AutoModel)
+    served = engine(
+        tmp_path,
+        tokenizer=SMOLLM2,
+        skip_tokenizer_init=False,
+        runner="pooling",
+        max_num_batched_tokens=512,
+        pooler_config={"seq_pooling_type": "MEAN"},
+    )
+    token_lists = prompts(1, 40, 7)
+    outputs = served.embed([{"prompt_token_ids": tokens} for tokens in token_lists], use_tqdm=False)
+    for tokens, output in zip(token_lists, outputs, strict=True):
+        expected = model(torch.tensor([tokens])).last_hidden_state[0].mean(0)
+        assert torch.allclose(torch.tensor(output.outputs.embedding), expected / expected.norm(), atol=EXACT)
+
+
+def test_deepseek_v3(engine, calls, tmp_path):
+    model = tiny_models.save("deepseek_v3", tmp_path)
+    served = engine(tmp_path, max_num_batched_tokens=150)
+    assert error(served, model, prompts(140, 5, 450, 70)) < EXACT
+    # Expanded prompts, short chunks and decodes.
+    assert {(len(shape), shape[-1]) for shape in calls["attention"]} == {(3, 96), (3, 576), (4, 576)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "cache"), [("deepseek_v32", "auto"), ("deepseek_v32", "fp8_ds_mla"), ("glm_moe_dsa", "auto")]
+)
+def test_sparse_models_beyond_their_top_k(engine, calls, tmp_path, monkeypatch, kind, cache):
+    model = tiny_models.save(kind, tmp_path)
+    served = engine(tmp_path, max_num_batched_tokens=150, kv_cache_dtype=cache)
+    tolerance = EXACT if cache == "auto" else FP8
+    assert error(served, model, prompts(140, 5)) < tolerance
+    assert calls["attention"], "a prompt within the top-k takes dense attention"
+    assert error(served, model, prompts(450, 300, 155)) < tolerance
+    assert (150, 4, 576) in calls["sparse_attention"] and (150, 16, 128) in calls["select_tokens"]
+
+    select = foveal.select_tokens
+    monkeypatch.setattr(
+        foveal, "select_tokens", lambda q, k, weights, *a, **o: select(q, k, -weights, *a, **o)
+    )
+    assert error(served, model, prompts(451)) > 1
