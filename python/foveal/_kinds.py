@@ -176,7 +176,7 @@ class _CuPy(_DLPack):
         return int(self._cupy.cuda.get_current_stream(device).ptr)
 
 
-def kind_of(tensor_type: type) -> Kind | None:
+def kind_of(tensor_type: Any) -> Kind | None:
     """None if it is no type of tensor. A library that has not been imported has made no tensor."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch is not None and issubclass(tensor_type, torch.Tensor):

@@ -132,6 +132,7 @@ def peers_played_by_compat(monkeypatch, torch):
     ("peer", "shape"),
     [
         *(("PyTorch", shape) for shape in ("sparse", "decode-unpaged", "prefill", "select-bf16")),
+        ("PyTorch bf16", "prefill"),
         ("PyTorch flash", "prefill"),
         *((cases.MLA, shape) for shape in ("sparse", "sparse-start", "sparse-v32", "sparse-v4", "latent")),
         *((cases.FA3, shape) for shape in ("latent", "decode", "prefill", "ragged", "mixed")),
@@ -153,7 +154,7 @@ def test_peer_does_the_same_job(peer, shape, torch, peers_played_by_compat):
         theirs = theirs.transpose(1, 2)
     if peer == cases.MLA:
         theirs = theirs[..., : work.shape.heads, :]
-    torch.testing.assert_close(theirs.reshape(ours[0].shape), ours[0], atol=0.02, rtol=0.02)
+    torch.testing.assert_close(theirs.reshape(ours[0].shape).bfloat16(), ours[0], atol=0.02, rtol=0.02)
 
 
 @pytest.mark.skipif(ggml.library() is None, reason="llama.cpp is not installed")

@@ -91,6 +91,13 @@ def test_plan_draws_every_key_once(schedule, tmp_path):
         ("plan --keys 5,6,7 --queries 1,2", "--queries gives 2 requests, and --keys 3"),
         ("plan --keys 5 --heads 3 --kv-heads 2", "heads"),
         ("plan --keys 1000 --heads 1000000000000000", "allocate"),
+        ("plan --keys 2000000000", "--keys needs a page table"),
+        ("plan --queries 2000000000", "--queries and --heads"),
+        ("plan --latent --kv-heads 8", "--kv-heads does not go with --latent"),
+        ("plan --latent --head-size 64", "--head-size does not go with --latent"),
+        ("plan prefill/ragged --heads 8", "--heads does not go with a case"),
+        ("bench --load run.json --threads 4", "--threads does not go with --load"),
+        ("bench --list --plot", "--plot does not go with --list"),
     ],
 )
 def test_bad_arguments_are_named(arguments, message, capsys, tmp_path, monkeypatch):
@@ -98,6 +105,86 @@ def test_bad_arguments_are_named(arguments, message, capsys, tmp_path, monkeypat
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("3000000000", "at most 2147483647"),
+        ("1000000000x1", "at most 65536 requests"),
+        ("1,024", "not thousands"),
+        ("8k", "lengths like"),
+    ],
+)
+def test_bad_lengths_are_named(keys, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", "--keys", keys])
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("keys", ["8192, 64x4096", " 8192 ,64 X 4096, ", "8192,64*4096", "50000000,64x9"])
+def test_lengths_as_people_type_them(keys, capsys, tmp_path):
+    assert (
+        main(["plan", "--keys", keys, "--latent", "--kv-heads", "1", "-o", str(tmp_path / "plan.svg")]) == 0
+    )
+    assert "65 requests" in capsys.readouterr().out
+
+
+ROW = {"name": "cpu/prefill", "device": "cpu", "floor": 1, "goal": None, "ratio": 2.0, "peer": "A <b>|"}
+RUN = {"machines": {"cpu": "Some CPU"}, "ceilings": {"cpu": {"read_gbps": 9}}, "cases": [ROW]}
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        (None, "the file is null"),
+        ({"machines": {}, "cases": []}, "ceilings is missing"),
+        (RUN | {"machines": {}}, "machines.cpu is missing"),
+        (RUN | {"ceilings": {"cpu": None}}, "ceilings.cpu is null"),
+        (RUN | {"cases": [ROW | {"floor": None}]}, "cases[0].floor is null"),
+        (RUN | {"cases": [ROW | {"ratio": "2"}]}, 'cases[0].ratio is "2"'),
+        (RUN | {"cases": [ROW | {"time_us": float("nan")}]}, "cases[0].time_us is NaN"),
+        (RUN | {"cases": [ROW | {"schedules_us": {"grid": None}}]}, "schedules_us.grid is null"),
+        (RUN | {"cases": [{"name": "cpu/prefill"}]}, "cases[0].device is missing"),
+    ],
+)
+def test_a_damaged_run_is_named(document, message, capsys, tmp_path):
+    (run := tmp_path / "run.json").write_text(json.dumps(document))
+    assert main(["bench", "--load", str(run)]) == 2
+    assert message in capsys.readouterr().err
+
+
+def update(tmp_path, *pages):
+    (run := tmp_path / "run.json").write_text(json.dumps(RUN), encoding="utf-8-sig")
+    paths = [tmp_path / f"{number}.md" for number in range(len(pages))]
+    for path, page in zip(paths, pages, strict=True):
+        path.write_bytes(page)
+    status = main(["bench", "--load", str(run), "--update", *map(str, paths)])
+    return status, *(path.read_bytes() for path in paths)
+
+
+BLOCK = b"<!-- bench summary -->\n<!-- end -->\n"
+
+
+@pytest.mark.parametrize(
+    ("page", "message"),
+    [
+        (b"<!-- bench cases -->\nProse.\n" + BLOCK, "line 1: the block 'cases' has no"),
+        (BLOCK + b"<!-- bench cases -->\nProse.\n", "line 3: the block 'cases' has no"),
+        (BLOCK + b"<!-- end -->", "closes no block"),
+        (BLOCK.replace(b"summary", b"sumary") + BLOCK, "no table 'sumary'"),
+    ],
+)
+def test_a_bad_page_leaves_every_page_as_it_was(page, message, capsys, tmp_path):
+    assert update(tmp_path, BLOCK, page) == (2, BLOCK, page)
+    assert message in capsys.readouterr().err
+
+
+def test_an_update_keeps_the_other_bytes_and_text_stays_text(tmp_path):
+    prose = b"Caf\xe9, and `<!-- end -->` in passing.\r\n"
+    status, page = update(tmp_path, prose + BLOCK.replace(b"\n", b"\r\n") + prose)
+    assert status == 0 and page.startswith(prose) and page.endswith(prose)
+    assert rb"| A \<b>\| |" in page and page.count(b"\n") == page.count(b"\r\n")
 
 
 @pytest.mark.parametrize("command", ["bench", "plan"])

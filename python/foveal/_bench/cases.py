@@ -112,10 +112,11 @@ CASES = (
     Case("indexer/prefill-128k", Selection(1, 4096, 131072), 0.9, 1.3, INDEXER, (10284, 10581)),
     Case("indexer/decode-b64-32k", Selection(64, 1, 32768, page=64), 0.95, 1.25, INDEXER, (131, 102)),
     Case("indexer/decode-b1-128k", Selection(1, 1, 131072, page=64), 1.3, 2.5, INDEXER, (56.6, 53.2)),
-    Case("cpu/sparse-h128", _sparse_prefill(128, 32768, queries=32), 1.2, 1.6),
-    Case("cpu/sparse-h16", _sparse_prefill(16, 32768, queries=32), 2.5, 4.0),
-    Case("cpu/gqa-decode", _gqa_decode((4096,) * 8, page=None), 2.0, 3.5),
-    Case("cpu/prefill", _prefill(1, 2048), 1.05, 1.35),
+    # Against the quicker of PyTorch's fp32 and bf16 products. The goals take AMX.
+    Case("cpu/sparse-h128", _sparse_prefill(128, 32768, queries=32), 1.15, 2.0),
+    Case("cpu/sparse-h16", _sparse_prefill(16, 32768, queries=32), 2.0, 4.0),
+    Case("cpu/gqa-decode", _gqa_decode((4096,) * 8, page=None), 1.5, 1.7),
+    Case("cpu/prefill", _prefill(1, 2048), 1.05, 1.1),
     Case("cpu/select-tokens", Selection(1, 32, 32768, dtype="bfloat16"), 1.0, None),
 )
 

@@ -114,10 +114,11 @@ def _deep_gemm(work: Workload, torch: Any, deep_gemm: Any, flashinfer: Any) -> l
     return [score, partial(flashinfer.top_k_ragged_transform, score().contiguous(), starts, ends, count)]
 
 
-def _sdpa_call(work: DenseWorkload, torch: Any) -> Call:
+def _sdpa_call(work: DenseWorkload, torch: Any, dtype: Any = None) -> Call:
     """A paged cache is read as if its pages were in order."""
     shape, requests = work.shape, len(work.shape.keys)
     q, k, v = (tensor.reshape(requests, -1, *tensor.shape[-2:]).transpose(1, 2) for tensor in work.args)
+    q, k, v = (tensor.to(dtype or q.dtype) for tensor in (q, k, v))
     sdpa = torch.nn.functional.scaled_dot_product_attention
     if shape.queries[0] == 1:
         return partial(sdpa, q.reshape(requests, shape.kv_heads, -1, shape.dim), k, v)
@@ -141,33 +142,34 @@ def _sdpa_on_gpu(work: Workload, torch: Any, *, backend: str, paged: bool = Fals
     return [call]
 
 
-def _sparse_in_torch(work: SparseWorkload, torch: Any) -> Tensor:
+def _sparse_in_torch(work: SparseWorkload, torch: Any, dtype: Any) -> Tensor:
     q, kv, indices = (tensor.flatten(0, 1) for tensor in work.args)
     out = q.new_empty(*q.shape[:-1], LATENT_VALUE_DIM)
     for token in range(len(q)):
-        rows = kv.index_select(0, indices[token]).float()
-        scores = (q[token].float() * work.shape.dim**-0.5) @ rows.T
-        out[token] = torch.softmax(scores, -1) @ rows[:, :LATENT_VALUE_DIM]
+        rows = kv.index_select(0, indices[token]).to(dtype)
+        scores = (q[token].to(dtype) @ rows.T).float() * work.shape.dim**-0.5
+        out[token] = torch.softmax(scores, -1).to(dtype) @ rows[:, :LATENT_VALUE_DIM]
     return out
 
 
-def _selection_in_torch(work: SelectionWorkload, torch: Any) -> Tensor:
+def _selection_in_torch(work: SelectionWorkload, torch: Any, dtype: Any) -> Tensor:
     q, k, weights, count = work.args
-    keys = k.float() * work.options["k_scale"][:, None]
+    keys, scales = k.to(dtype), work.options["k_scale"]
     chosen = []
     for query, seen in enumerate(range(len(k) - len(q) + 1, len(k) + 1)):
-        scores = (keys[:seen] @ q[query].float().T).relu_() @ weights[query]
+        scores = ((keys[:seen] @ q[query].to(dtype).T).relu_() @ weights[query].to(dtype)) * scales[:seen]
         chosen.append(scores.topk(count, sorted=False).indices)
     return torch.stack(chosen)
 
 
-def _torch_on_cpu(work: Workload, torch: Any) -> list[Call]:
+def _torch_on_cpu(work: Workload, torch: Any, *, dtype: str) -> list[Call]:
+    """`dtype` is that of the products."""
     if isinstance(work, DenseWorkload):
-        return [_sdpa_call(work, torch)]
-    if isinstance(work, SparseWorkload):
-        return [partial(_sparse_in_torch, work, torch)]
-    assert isinstance(work, SelectionWorkload)
-    return [partial(_selection_in_torch, work, torch)]
+        return [_sdpa_call(work, torch, getattr(torch, dtype))]
+    if dtype == "bfloat16" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return []  # Its fallback takes minutes.
+    in_torch = _sparse_in_torch if isinstance(work, SparseWorkload) else _selection_in_torch
+    return [partial(in_torch, work, torch, getattr(torch, dtype))]  # type: ignore[arg-type]
 
 
 PEERS = (
@@ -178,6 +180,7 @@ PEERS = (
     Peer("PyTorch flash", "cuda", (), partial(_sdpa_on_gpu, backend="FLASH_ATTENTION")),
     Peer("cuDNN", "cuda", (), partial(_sdpa_on_gpu, backend="CUDNN_ATTENTION")),
     Peer("cuDNN, unpaged", "cuda", (), partial(_sdpa_on_gpu, backend="CUDNN_ATTENTION", paged=True), False),
-    Peer("PyTorch", "cpu", (), _torch_on_cpu),
+    Peer("PyTorch", "cpu", (), partial(_torch_on_cpu, dtype="float32")),
+    Peer("PyTorch bf16", "cpu", (), partial(_torch_on_cpu, dtype="bfloat16")),
     Peer("ggml", "cpu", (), ggml.calls),
 )

@@ -3,9 +3,9 @@
 import json
 import math
 import statistics
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from foveal._bench.cases import COSTS
 
@@ -91,13 +91,58 @@ class Results:
     def load(self, path: Path) -> None:
         """Adds an earlier run. Its rows replace those of the same name."""
         try:
-            document: dict[str, Any] = json.loads(path.read_text())
-            machines, ceilings = dict(document["machines"]), dict(document["ceilings"])
-            rows = {row["name"]: Row(**row) for row in document["cases"]}
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is not the output of `foveal bench --json`: {error!r}") from error
+            machines, ceilings, rows = _parse(json.loads(path.read_bytes()))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not the output of `foveal bench --json`: {error}") from error
         for device, name in machines.items():
             if self.machines.setdefault(device, name) != name:
                 raise ValueError(f"{path} was measured on {name}, and the others on {self.machines[device]}")
         self.ceilings |= ceilings
         self.rows = list(({row.name: row for row in self.rows} | rows).values())
+
+
+def _parse(document: Any) -> tuple[dict[str, str], dict[str, dict[str, float]], dict[str, Row]]:
+    _require("the file", document, dict)
+    for key, kind in {
+        "machines": dict[str, str],
+        "ceilings": dict[str, dict[str, float]],
+        "cases": list,
+    }.items():
+        _require(key, document.get(key, MISSING), kind)
+    machines, rows = document["machines"], {}
+    for number, row in enumerate(document["cases"]):
+        place = f"cases[{number}]"
+        _require(place, row, dict)
+        for each in fields(Row):
+            if each.name in row or each.default is each.default_factory is MISSING:
+                _require(f"{place}.{each.name}", row.get(each.name, MISSING), each.type)
+        if unknown := row.keys() - {each.name for each in fields(Row)}:
+            raise ValueError(f"{place} has the unknown key {min(unknown)!r}")
+        if (row.get("ratio") or 0) < 0:
+            raise ValueError(f"{place}.ratio is {row['ratio']}; expected a positive number")
+        rows[row["name"]] = Row(**row)
+    for device in [*document["ceilings"], *(row.device for row in rows.values())]:
+        _require(f"machines.{device}", machines.get(device, MISSING), str)
+    return machines, document["ceilings"], rows
+
+
+def _require(place: str, value: Any, kind: Any) -> None:
+    """`kind` is a plain type, one that may be None, or a dictionary's."""
+    if value is MISSING:
+        raise ValueError(f"{place} is missing")
+    if get_origin(kind) is dict:
+        _require(place, value, dict)
+        for key, item in value.items():
+            _require(f"{place}.{key}", item, get_args(kind)[1])
+        return
+    kinds = get_args(kind) or (kind,)
+    is_number = type(value) in (int, float)
+    if not (float in kinds and abs(value) < 1e300 if is_number else type(value) in kinds):
+        expected = {
+            str: "text",
+            float: "a finite number",
+            bool: "true or false",
+            dict: "an object",
+            list: "a list",
+        }
+        raise ValueError(f"{place} is {json.dumps(value)[:40]}; expected {expected[kinds[0]]}")

@@ -4,7 +4,16 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 LATENT_VALUE_DIM = 512
-ROW_BYTES = {"v32_fp8": 656, "v4_fp8": 584, "v41_fp8": 528, "v41_fp4": 288, "index_fp8": 132}
+ROW_BYTES = {
+    "v32_fp8": 656,
+    "v4_fp8": 584,
+    "v41_fp8": 528,
+    "v41_fp4": 288,
+    "index_fp8": 132,
+    "v32_fp8_nope": 528,
+    "v41_fp8_split": 528,
+    "v41_fp4_split": 288,
+}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The `foveal` command. Each subcommand is a module with a docstring, `add_arguments` and `run`."""
 
+import io
 import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ _COMMANDS = {"demo": demo, "info": info, "selftest": selftest, "bench": bench, "
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # "µs" must not cost a run its report.
     parser = ArgumentParser(prog="foveal", description="Attention kernels for language-model inference.")
     parser.add_argument("--version", action="version", version=f"foveal {foveal.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)

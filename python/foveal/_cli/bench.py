@@ -5,16 +5,18 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 import foveal
+from foveal import _core
 from foveal._bench import cases
 from foveal._bench.arrays import optional_module
 from foveal._bench.machines import Cpu, Gpu
 from foveal._bench.results import Results
 from foveal._bench.runner import Runner
 from foveal._cli import bench_report
-from foveal._cli.arguments import threads
+from foveal._cli.arguments import refuse_beside, threads
 from foveal._cli.svg import check_svg_name
 
 _STANDARD_OUTPUT = "-"
+_OF_MEASURING = ("schedules", "no_peers", "no_ceilings", "threads")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -26,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--schedules", action="store_true", help="also time each of the three schedules")
     add("--no-peers", action="store_true", help="don't run other libraries")
     add("--no-ceilings", action="store_true", help="don't measure the most that the device can do")
-    add("--threads", type=threads, default=2, help="for the CPU cases (default: 2)")
+    add("--threads", type=threads, help="for the CPU cases (default: 2)")
     add("--load", type=Path, nargs="+", metavar="FILE", help="report earlier runs' JSON, and measure nothing")
     add("--update", type=Path, nargs="+", default=[], metavar="FILE.md", help="rewrite these pages' tables")
 
@@ -37,7 +39,7 @@ def _progress(text: str, end: str = "\n") -> None:
 
 def _gpu_obstacle() -> str | None:
     if not any(device.kind == "cuda" for device in foveal.devices()):
-        return "there is no GPU" if foveal.cuda_architectures() else "this build has no CUDA kernels"
+        return f"there is no GPU. {_core.why_no_gpu()}"
     torch = optional_module("torch")
     return None if torch and torch.cuda.is_available() else "they need PyTorch, built for CUDA"
 
@@ -58,7 +60,7 @@ def _measure(arguments: Namespace, results: Results) -> None:
     runners: dict[str, Runner] = {}
     for number, case in enumerate(chosen, 1):
         if case.device not in runners:
-            machine = Cpu(arguments.threads) if case.device == "cpu" else Gpu()
+            machine = Cpu(arguments.threads or 2) if case.device == "cpu" else Gpu()
             _progress(machine.name)
             ceilings = {} if arguments.no_ceilings else machine.ceilings()
             results.machines[case.device], results.ceilings[case.device] = machine.name, ceilings
@@ -73,7 +75,7 @@ def _measure(arguments: Namespace, results: Results) -> None:
 
 def _save(arguments: Namespace, results: Results) -> None:
     if arguments.json not in (None, _STANDARD_OUTPUT):
-        Path(arguments.json).write_text(results.to_json() + "\n")
+        Path(arguments.json).write_text(results.to_json() + "\n", encoding="utf-8")
 
 
 def run(arguments: Namespace) -> int:
@@ -83,12 +85,16 @@ def run(arguments: Namespace) -> int:
     if arguments.plot:
         check_svg_name(Path(arguments.plot))
     if arguments.list:
+        refuse_beside("--list", arguments, "json", "plot", "load", "update", *_OF_MEASURING)
         chosen, costs = cases.select(arguments.cases or [""])
         print("\n".join([case.name for case in chosen] + [cost.name for cost in costs]))
         return 0
 
     results = Results()
+    for page in arguments.update:  # Before minutes are spent, and before any page changes.
+        bench_report.updated_page(page, results)
     if arguments.load:
+        refuse_beside("--load", arguments, *_OF_MEASURING)
         for path in arguments.load:
             results.load(path)
         if arguments.cases:
@@ -103,5 +109,5 @@ def run(arguments: Namespace) -> int:
         bench_report.draw_chart(Path(arguments.plot), results)
         _progress(f"Drew {arguments.plot}")
     for page in arguments.update:
-        bench_report.update_markdown(page, results)
+        page.write_bytes(bench_report.updated_page(page, results))
     return 1 if any(row.failure for row in results.rows) else 0

@@ -1,7 +1,7 @@
 """Benchmark results as tables and as a chart."""
 
 import re
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 
 from foveal._bench.results import Results, Row
@@ -95,7 +95,7 @@ def _summary(results: Results) -> Table:
 
 def _ceilings(results: Results) -> Table:
     rows = [
-        [results.machines[device], _CEILINGS[name], _amount(value)]
+        [results.machines[device], _CEILINGS.get(name, name), _amount(value)]
         for device, ceilings in results.ceilings.items()
         for name, value in ceilings.items()
     ]
@@ -142,21 +142,33 @@ def as_text(results: Results) -> str:
     return "\n\n".join(parts)
 
 
-def update_markdown(path: Path, results: Results) -> None:
-    """Rewrites what stands between `<!-- bench NAME -->` and `<!-- end -->`."""
+def _markdown(table: Table) -> str:
+    if not table.rows:
+        return "Not measured."
+    is_recorded = any(re.search(r"[^*]\*(,|$)", cell) for row in table.rows for cell in row)
+    return table.markdown() + f"\n\n\\{RECORDED_NOTE}" * is_recorded
 
-    def block(marker: re.Match[str]) -> str:
-        table = _TABLES[marker[1]](results)
-        body = table.markdown() if table.rows else "Not measured."
-        note = f"\n\n\\{RECORDED_NOTE}" if "*" in body else ""
-        escaped = body.replace("*", r"\*")
-        return f"<!-- bench {marker[1]} -->\n{escaped}{note}\n<!-- end -->"
 
-    pattern = rf"<!-- bench ({'|'.join(_TABLES)}) -->.*?<!-- end -->"
-    text, count = re.subn(pattern, block, path.read_text(encoding="utf-8"), flags=re.DOTALL)
-    if count == 0:
+def updated_page(path: Path, results: Results) -> bytes:
+    """The page with new tables between `<!-- bench NAME -->` and `<!-- end -->`. All other bytes stay."""
+    page = path.read_bytes()
+    markers = list(re.finditer(rb"(?i)(?<!`)<!--\s*(?:bench\s+(\S+?)|end)\s*-->", page))
+    if not markers:
         raise ValueError(f"{path} has no `<!-- bench NAME -->` block; the names are {', '.join(_TABLES)}")
-    path.write_text(text, encoding="utf-8")
+    pieces, kept_from = [], 0
+    for start, end in zip_longest(markers[::2], markers[1::2]):
+        place = f"{path}, line {len(page[: start.end()].splitlines())}"
+        if start[1] is None:
+            raise ValueError(f"{place}: `<!-- end -->` closes no block")
+        name = start[1].decode(errors="replace")
+        if name not in _TABLES:
+            raise ValueError(f"{place}: there is no table {name!r}; the names are {', '.join(_TABLES)}")
+        if end is None or end[1] is not None:
+            raise ValueError(f"{place}: the block {name!r} has no `<!-- end -->`")
+        body = f"\n{_markdown(_TABLES[name](results))}\n".encode()
+        pieces += [page[kept_from : start.end()], body.replace(b"\n", b"\r\n") if b"\r\n" in page else body]
+        kept_from = end.start()
+    return b"".join([*pieces, page[kept_from:]])
 
 
 def draw_chart(path: Path, results: Results) -> None:

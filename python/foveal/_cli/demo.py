@@ -3,6 +3,8 @@
 import statistics
 from argparse import ArgumentParser, Namespace
 
+import foveal
+from foveal import _core
 from foveal._bench.arrays import NumpyArrays
 from foveal._bench.shapes import Source, Sparse
 from foveal._bench.workloads import SparseWorkload
@@ -22,6 +24,8 @@ def run(arguments: Namespace) -> int:
         f"each attending to {shape.source.top_k:,} of {shape.source.rows:,} cached tokens"
     )
     print(f"device  {device.name} ({device.architecture})", flush=True)
+    if device.kind == "cpu" and foveal.cuda_architectures():
+        print(f"        There is no GPU. {_core.why_no_gpu()}.")
     work = SparseWorkload(shape, NumpyArrays())
     on_device = placed(work, device)
     print(f"kernel  {on_device.kernel()}")

@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser, Namespace
 
 import foveal
+from foveal import _core
 from foveal._cli.table import Table
 
 # Whether the tests have run on a card is a fact that no table in the library knows.
@@ -91,4 +92,6 @@ def run(arguments: Namespace) -> int:
     else:
         build = f"built for {', '.join(architectures)}" if architectures else "a CPU-only build"
         print(f"Foveal {foveal.__version__}, {build}", _devices().text(), _kernels().text(), sep="\n\n")
+        if architectures and (why := _core.why_no_gpu()):
+            print(f"\nThere is no GPU. {why}.")
     return 0

@@ -17,16 +17,15 @@ def best_device() -> foveal.DeviceInfo:
     return max(foveal.devices(), key=lambda device: (device.kind == "cuda", device.processors))
 
 
+def uploaded(value: Any, device: foveal.DeviceInfo) -> Any:
+    is_moved = device.kind != "cpu" and isinstance(value, np.ndarray)
+    return DeviceArray.from_numpy(value, device.index) if is_moved else value
+
+
 def placed(work: AnyWorkload, device: foveal.DeviceInfo) -> AnyWorkload:
-    if device.kind == "cpu":
-        return work
-
-    def upload(value: Any) -> Any:
-        return DeviceArray.from_numpy(value, device.index) if isinstance(value, np.ndarray) else value
-
     moved = copy.copy(work)
-    moved.args = tuple(map(upload, work.args))
-    moved.options = {name: upload(value) for name, value in work.options.items()}
+    moved.args = tuple(uploaded(value, device) for value in work.args)
+    moved.options = {name: uploaded(value, device) for name, value in work.options.items()}
     return moved
 
 

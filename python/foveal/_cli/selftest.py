@@ -21,6 +21,10 @@ _SHAPES: dict[str, Shape] = {
     "sparse decode, 64 heads, v4_fp8 and v41_fp4": Sparse(
         2, 2, 64, 512, Source(256, 128, 256, "v4_fp8"), Source(512, 300, 2, "v41_fp4")
     ),
+    "sparse decode, 32 heads, v32_fp8_nope": Sparse(2, 1, 32, 512, Source(512, 200, 64, "v32_fp8_nope")),
+    "sparse decode, 64 heads, v41_fp8_split and v41_fp4_split": Sparse(
+        2, 1, 64, 512, Source(256, 128, 64, "v41_fp8_split"), Source(512, 300, 32, "v41_fp4_split")
+    ),
     "latent decode, 128 heads": Dense((2, 2), (1500, 70), 128, 1, 576, 512, page=64, latent=True),
     "grouped decode": Dense((1, 1, 1), (3000, 17, 300), page=16),
     "prefill, head size 128": Dense((300, 300), (300, 300), 8, 2),
@@ -107,7 +111,6 @@ def run(arguments: Namespace) -> int:
         checks += len(outcomes)
         failures += sum(not outcome.ok for outcome in outcomes)
     if all(device.kind == "cpu" for device in foveal.devices()):
-        why = "none was found" if foveal.cuda_architectures() else "this is a CPU-only build"
-        print(f"No GPU was tested: {why}.")
+        print(f"No GPU was tested. {_core.why_no_gpu()}.")
     print(f"FAILED: {failures} of {checks} checks" if failures else f"PASSED: all {checks} checks")
     return 1 if failures else 0

@@ -1,5 +1,6 @@
 """Tables, for the terminal and for Markdown."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -27,6 +28,9 @@ class Table:
     def markdown(self) -> str:
         rule = ["--:" if heading.startswith(">") else "---" for heading in self.headings]
         lines = [self._titles, rule, *self.rows]
-        return "\n".join(
-            "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines
-        )
+        return "\n".join("| " + " | ".join(map(_as_markdown, line)) + " |" for line in lines)
+
+
+def _as_markdown(text: str) -> str:
+    """Text stays text, and on its line. An underscore within a word means nothing in Markdown."""
+    return re.sub(r"[\\|*`<\[&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

@@ -66,5 +66,7 @@ class _ForwardOnly(torch.autograd.Function):
 
 def forward_only(function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
     """Runs with gradients on as well, and leaves the error to `backward()`."""
-    result: Tensor = _ForwardOnly.apply(function, *inputs) if torch.is_grad_enabled() else function(*inputs)
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    result: Tensor = _ForwardOnly.apply(function, *inputs)  # type: ignore[no-untyped-call]
     return result
