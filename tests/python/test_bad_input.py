@@ -245,7 +245,7 @@ def test_wrong_shapes_types_and_options(device, name, fault):
 
 @pytest.mark.parametrize(("name", "change", "words"), BAD_VALUES, ids=[words for *_, words in BAD_VALUES])
 def test_bad_lengths_pages_and_offsets_name_their_request(device, monkeypatch, name, change, words):
-    if device == "cuda":
+    if device != "cpu":
         monkeypatch.setenv("FOVEAL_CHECK", "1")
     assert_refused(device, name, ValueError, change, words)
     assert_works(device, name)
@@ -282,39 +282,36 @@ def test_what_only_a_gpu_refuses():
         run("cuda", foveal.sparse_attention, **sparse_case(dtype=FP32))
 
 
-@pytest.mark.gpu
 @pytest.mark.memcheck
 @pytest.mark.parametrize("route", ROUTES)
-def test_on_a_gpu_bad_values_spoil_only_their_request(monkeypatch, route):
+def test_on_a_gpu_bad_values_spoil_only_their_request(gpu, monkeypatch, route):
     monkeypatch.delenv("FOVEAL_CHECK", raising=False)
     case = route_case(route, keys=[100, 100, 100, 100])
     expected = expected_of(case)
     case["lengths" if "indices" in case else "seqlens_k"][1] = INT_MAX
     if "page_table" in case:
         case["page_table"][2, :2] = STALE_PAGE, -1
-    result = run("cuda", operation_of(case), **case)
+    result = run(gpu, operation_of(case), **case)
     assert_close([part[::3] for part in result], [part[::3] for part in expected])
 
 
-@pytest.mark.gpu
 @pytest.mark.memcheck
 @pytest.mark.parametrize("splits", [None, 2])
 @pytest.mark.parametrize("queries", [1, 40])
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
-def test_on_a_gpu_bad_offsets_spare_the_requests_before_them(monkeypatch, name, queries, splits):
+def test_on_a_gpu_bad_offsets_spare_the_requests_before_them(gpu, monkeypatch, name, queries, splits):
     monkeypatch.delenv("FOVEAL_CHECK", raising=False)
     case = dense_case(queries=[queries] * 4, keys=[200] * 4, layout="ragged", splits=splits)
     expected = expected_of(case)
     case[name][2:] = INT_MAX, case[name][2], INT_MAX
-    result = run("cuda", foveal.attention, **case)
+    result = run(gpu, foveal.attention, **case)
     assert_close([part[:queries] for part in result], [part[:queries] for part in expected])
 
 
-@pytest.mark.gpu
 @pytest.mark.memcheck
-def test_on_a_gpu_bad_values_spoil_only_their_requests_selection(monkeypatch):
+def test_on_a_gpu_bad_values_spoil_only_their_requests_selection(gpu, monkeypatch):
     monkeypatch.delenv("FOVEAL_CHECK", raising=False)
     case = index_case(kind="index_fp8", keys=[300] * 4, count=16)
-    expected = run("cuda", foveal.select_tokens, **case)
+    expected = run(gpu, foveal.select_tokens, **case)
     case["seqlens_k"][1], case["page_table"][2, :2] = INT_MAX, (STALE_PAGE, -1)
-    assert_same_bits([run("cuda", foveal.select_tokens, **case)[::3]], [expected[::3]])
+    assert_same_bits([run(gpu, foveal.select_tokens, **case)[::3]], [expected[::3]])

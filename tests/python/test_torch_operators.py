@@ -33,9 +33,9 @@ CASES = {
     **{
         f"read_{name}": (
             "read_cache",
-            {"cache": np.ones((2, 4, size), np.uint8), "slots": ints([5]), "kv_format": name},
+            {"cache": np.ones((2, 4, layout.token_bytes), np.uint8), "slots": ints([5]), "kv_format": name},
         )
-        for name, size in zip(FORMATS, (656, 584, 528, 288, 132), strict=True)
+        for name, layout in FORMATS.items()
     },
     "paged_scores": ("index_scores", index_case(kind="index_fp8")),
     "padded_scores": ("index_scores", index_case(layout="padded", with_k_scale=True)),
