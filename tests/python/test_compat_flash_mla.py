@@ -89,6 +89,32 @@ def test_sparse_decode_with_a_second_cache_and_one_length_a_request(device):
     assert_close((out, native_lse(lse).transpose(1, 2)), reference.sparse_attention(**case)[:2])
 
 
+@pytest.mark.parametrize(
+    ("kv_format", "extra_format", "naming"),
+    [
+        ("v32_fp8", None, {"kv_format": "V32"}),
+        ("v32_fp8_nope", "v32_fp8_nope", {"kv_format": "V32_NO_ROPE", "use_legacy": True}),
+        ("v4_fp8", None, {"kv_format": "V4"}),
+        ("v41_fp8_split", "v41_fp4_split", {"kv_format": "V41"}),
+        ("v41_fp8_split", "v41_fp8_split", {"kv_format": "v41"}),
+        ("v41_fp8_split", "v41_fp4_split", {"use_legacy": True}),
+        ("v41_fp4_split", None, {"kv_format": "V41_FP4"}),
+        ("v41_fp8", "v41_fp4", {"kv_format": "v41_new"}),
+        ("v32_fp8_nope", None, {"kv_format": "v32_fp8_nope"}),
+    ],
+)
+def test_names_of_formats(device, kv_format, extra_format, naming):
+    extra = {"extra_count": 70, "extra_kv_format": extra_format} if extra_format else {}
+    case = tensors(sparse_case(tokens=(3, 1), kv_format=kv_format, **extra), device)
+    if extra:
+        extra = {"extra_k_cache": case["extra_kv"][:, :, None], "extra_indices_in_kvcache": case["extra_indices"]}
+    out, lse = flash_mla.flash_mla_with_kvcache(
+        case["q"], case["kv"][:, :, None], None, None, 512, *flash_mla.get_mla_metadata(),
+        indices=case["indices"], **extra, **naming,
+    )  # fmt: skip
+    assert_close((out, lse.transpose(1, 2)), reference.sparse_attention(**case)[:2])
+
+
 def latent_case(device, **options):
     return tensors(
         dense_case(queries=2, heads=16, kv_heads=1, dim=576, latent=True, page_size=64, **options), device
