@@ -36,12 +36,12 @@ set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 
 set(archs "${FOVEAL_CUDA_ARCHS}")
 if(archs STREQUAL "")
-  set(archs 80 89 90a 100 120 90-virtual)
+  set(archs 80 87 89 90a 100 120 90-virtual)
 endif()
 string(REGEX REPLACE "[ ,]+" ";" archs "${archs}")
 
-# Portable kernels pass through the front end at most twice, for cards before Hopper and from it
-# on. Only ptxas runs for each architecture.
+# Portable kernels pass through the front end at most three times: for Ampere, for Ada with its FP8
+# conversions, and from Hopper on. Only ptxas runs for each architecture.
 set(FOVEAL_PORTABLE_GENCODE "")
 foreach(arch IN LISTS archs)
   if(NOT arch MATCHES "^([0-9]+)(a|-virtual)?$" OR CMAKE_MATCH_1 LESS 80)
@@ -51,9 +51,12 @@ foreach(arch IN LISTS archs)
   if(CMAKE_MATCH_2 STREQUAL "-virtual")
     set(code compute_${CMAKE_MATCH_1})
     set(front_end ${code})
-  elseif(CMAKE_MATCH_1 LESS 90)
+  elseif(CMAKE_MATCH_1 LESS 89)
     set(code sm_${arch})
     set(front_end compute_80)
+  elseif(CMAKE_MATCH_1 EQUAL 89)
+    set(code sm_${arch})
+    set(front_end compute_89)
   else()
     set(code sm_${arch})
     set(front_end compute_90)

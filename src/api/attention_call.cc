@@ -1,5 +1,8 @@
 #include "api/attention_call.h"
 
+#include <atomic>
+#include <bit>
+
 #include "api/attention_problems.h"
 #include "api/checks.h"
 #include "api/messages.h"
@@ -14,6 +17,24 @@ void require_planned(const char* name, int planned, int asked) {
     fail("plan: got one made with ", name, " = ", planned > 0 ? text(planned) : "none", "; expected ", name,
          " = ", asked);
   }
+}
+
+/// Plans in the caller's memory share a stamp if one can stand for the other, since planning again there
+/// keeps the earlier `Plan` in use. New memory may hold the remains of a plan just like this one.
+uint64_t stamp_for(const PlanShape& shape, const core::PlanLayout& layout, bool has_new_memory) {
+  static std::atomic<int64_t> new_plans = 0;
+  uint64_t stamp = 0;
+  const auto mix = [&](int64_t value) {
+    stamp = (std::rotl(stamp, 23) + static_cast<uint64_t>(value) + 1) * 0x9E3779B97F4A7C15;
+  };
+  shape.for_each_value(mix);
+  for (const int value : {layout.teams, layout.row_lanes, layout.head_lanes, layout.unit_capacity,
+                          layout.merge_capacity, layout.tiling.tile_rows, layout.tiling.key_block,
+                          static_cast<int>(layout.rule.splitting), layout.rule.value}) {
+    mix(value);
+  }
+  mix(has_new_memory ? ++new_plans : 0);
+  return stamp | 1;
 }
 
 }  // namespace
@@ -84,11 +105,6 @@ void AttentionCall::prepare() {
     scratch_offset_ = reserve(kernel_->scratch_bytes(problem_, target()));
 }
 
-void AttentionCall::check_contents(HostCopies& copies) const {
-  PlannedCall::check_contents(copies);
-  if (has_work() && !plan_offset_) check_plan(problem_, layout_, given_plan_->memory, copies);
-}
-
 void AttentionCall::launch(uint8_t* workspace) {
   if (!has_work()) {
     for (const Result& each : results()) {
@@ -98,9 +114,8 @@ void AttentionCall::launch(uint8_t* workspace) {
     return;
   }
   fetch_queries(problem_.q, workspace);
-  void* const plan_memory = plan_offset_ ? workspace + *plan_offset_ : given_plan_->memory;
-  if (plan_offset_) backend().plan(problem_, layout_, plan_memory, target());
-  const core::PlanView plan = layout_.view(plan_memory);
+  const core::PlanView plan = plan_offset_ ? layout_.view(workspace + *plan_offset_, 0) : given_plan_->view();
+  if (plan_offset_) backend().plan(problem_, layout_, plan, target());
   const core::Partials partials = layout_.partials(workspace + partials_offset_);
   kernel_->run(problem_, plan, partials, workspace + scratch_offset_, target());
   if (plan.merge_capacity > 0) backend().merge_partials(problem_, plan, partials, target());
@@ -128,10 +143,14 @@ void PlanCall::prepare() {
 void PlanCall::launch(uint8_t* workspace) {
   if (!has_work()) return;
   memory_ = workspace;
-  backend().plan(problem_, layout_, memory_, target());
+  stamp_ = given_plan_ != nullptr && given_plan_->memory == memory_
+               ? given_plan_->stamp
+               : stamp_for(PlanShape(problem_), layout_, has_new_memory_);
+  backend().plan(problem_, layout_, layout_.view(memory_, stamp_), target());
 }
 
-Plan PlanCall::make_plan(Context context) {
+Plan PlanCall::make_plan(Context context, bool has_new_memory) {
+  has_new_memory_ = has_new_memory || !context.workspace;
   auto state = std::make_shared<PlanState>();
   if (!context.workspace) {
     // Not in stream order: the plan may outlive the stream.
@@ -146,6 +165,7 @@ Plan PlanCall::make_plan(Context context) {
   state->kernel = kernel_name();
   state->requests = problem_.batch.requests;
   state->memory = memory_;
+  state->stamp = stamp_;
   return Plan(std::move(state));
 }
 

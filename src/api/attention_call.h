@@ -47,7 +47,6 @@ class AttentionCall final : public PlannedCall {
  private:
   void add_results();
   void prepare() override;
-  void check_contents(HostCopies& copies) const override;
   void launch(uint8_t* workspace) override;
 
   std::optional<size_t> plan_offset_;  ///< None if the given plan serves.
@@ -64,13 +63,16 @@ class PlanCall final : public PlannedCall {
     if (schedule != Schedule::kAuto) options_.schedule = schedule;
   }
 
-  Plan make_plan(Context context);
+  /// `has_new_memory` says that the workspace was allocated for this plan.
+  Plan make_plan(Context context, bool has_new_memory = false);
 
  private:
   void prepare() override;
   void launch(uint8_t* workspace) override;
 
   void* memory_ = nullptr;
+  bool has_new_memory_ = false;
+  uint64_t stamp_ = 0;
 };
 
 }  // namespace foveal::api

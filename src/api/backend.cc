@@ -41,8 +41,9 @@ void copy_rows_on_cpu(const core::RowCopy& copy, const core::Target& target) {
 
 constexpr Backend kCpuBackend = {
     .copy_rows = copy_rows_on_cpu,
-    .plan = [](const core::AttentionProblem& problem, const core::PlanLayout& layout, void* memory,
-               const core::Target&) { core::plan_on_host(problem, layout, memory); },
+    .plan = [](const core::AttentionProblem& problem, const core::PlanLayout& layout,
+               const core::PlanView& plan,
+               const core::Target&) { core::plan_on_host(problem, layout, plan); },
     .merge_partials = cpu::merge_partials,
     .top_k_scratch_bytes = cpu::top_k_scratch_bytes,
     .top_k = cpu::top_k,

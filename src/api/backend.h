@@ -19,7 +19,8 @@ const core::IndexKernel& choose_kernel(const core::IndexProblem& problem, const 
 
 struct Backend {
   void (*copy_rows)(const core::RowCopy&, const core::Target&);
-  void (*plan)(const core::AttentionProblem&, const core::PlanLayout&, void* memory, const core::Target&);
+  void (*plan)(const core::AttentionProblem&, const core::PlanLayout&, const core::PlanView&,
+               const core::Target&);
   void (*merge_partials)(const core::AttentionProblem&, const core::PlanView&, const core::Partials&,
                          const core::Target&);
   size_t (*top_k_scratch_bytes)(const core::TopKProblem&, const core::Target&);

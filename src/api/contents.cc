@@ -123,8 +123,8 @@ void check_row_lengths(const char* name, core::IndexArray& lengths, const core::
 
 void HostCopies::fetch(core::IndexArray& array, int64_t rows, int64_t columns) {
   if (!array.present()) return;
-  array.data = fetch(Tensor(array.data, array.is_int64 ? DType::kInt64 : DType::kInt32, {rows, columns},
-                            {array.strides[0], array.strides[1]}));
+  array.data = fetch(Tensor(array.data, DType::kUInt8, {rows, columns, array.is_int64 ? 8 : 4},
+                            {array.strides[0], array.strides[1], 1}));
 }
 
 void HostCopies::fetch(core::HeadValues& values, int64_t requests, int64_t heads) {
@@ -201,24 +201,6 @@ void check_contents(core::TopKProblem problem, HostCopies& copies) {
 void check_contents(core::CacheProblem problem, HostCopies& copies) {
   copies.fetch(problem.scale, 1, problem.heads);
   check_scales("scale", problem.scale, 0, problem.heads);
-}
-
-void check_plan(core::AttentionProblem problem, const core::PlanLayout& layout, const void* memory,
-                HostCopies& copies) {
-  if (!problem.batch.is_ragged()) return;
-  check_batch(problem.batch, problem.k, copies);
-  const core::PlanView plan = layout.view(copies.fetch(memory, layout.plan_bytes()));
-  int64_t covered = 0;
-  for (const core::WorkList& list : std::span(plan.lists, static_cast<size_t>(plan.workers))) {
-    for (int index = list.items.begin; index < list.items.end; ++index) {
-      const core::WorkItem& item = plan.items[index];
-      if (item.is_first_piece) covered += core::resolve(problem, item).rows.size();
-    }
-  }
-  if (const int64_t rows = int64_t{problem.batch.tokens} * problem.heads; covered != rows) {
-    fail("plan: got one made for other values of cu_seqlens_q, which covers ", covered,
-         " query rows; expected one for all ", rows);
-  }
 }
 
 }  // namespace foveal::api

@@ -5,7 +5,6 @@
 
 #include "core/attention_problem.h"
 #include "core/kernel.h"
-#include "core/plan_layout.h"
 #include "core/selection_problem.h"
 #include "core/utility_problems.h"
 #include "foveal/tensor.h"
@@ -35,9 +34,5 @@ void check_contents(core::AttentionProblem problem, HostCopies& copies);
 void check_contents(core::IndexProblem problem, HostCopies& copies);
 void check_contents(core::TopKProblem problem, HostCopies& copies);
 void check_contents(core::CacheProblem problem, HostCopies& copies);
-
-/// A plan follows key lengths that have changed, but not query offsets: it would leave rows unwritten.
-void check_plan(core::AttentionProblem problem, const core::PlanLayout& layout, const void* memory,
-                HostCopies& copies);
 
 }  // namespace foveal::api

@@ -16,7 +16,9 @@ void for_each_worker(const PlanState& state, const Visit& visit) {
   const Buffer copy(Device{}, state.layout.plan_bytes(), {});
   synchronize(state.device);
   copy_and_wait(state.device, copy.data(), state.memory, copy.bytes());
-  const core::PlanView view = state.layout.view(copy.data());
+  const core::PlanView view = state.layout.view(copy.data(), state.stamp);
+  if (!view.is_written())
+    fail("plan: got one that has only been captured in a graph; expected one that has run");
   for (int worker = 0; worker < view.workers; ++worker) visit(worker, view.lists[worker], view.items);
 }
 

@@ -19,6 +19,11 @@ class PlanShape {
   /// Throws a `ValueError` that names the first difference.
   void require_same(const PlanShape& call) const;
 
+  template <class Visit>
+  void for_each_value(const Visit& visit) const {
+    for (const Property& property : properties_) visit(property.value);
+  }
+
  private:
   struct Property {
     const char* name;
@@ -36,7 +41,10 @@ struct PlanState {
   const char* kernel = nullptr;
   int requests = 0;
   void* memory = nullptr;  ///< Null if the call has no work.
+  uint64_t stamp = 0;
   std::unique_ptr<Buffer> own_memory;
+
+  core::PlanView view() const { return layout.view(memory, stamp); }
 };
 
 }  // namespace foveal::api

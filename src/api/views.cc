@@ -94,18 +94,14 @@ core::TokenRows token_rows(const char* name, const Tensor& tensor, int token_axe
 core::IndexArray token_indices(const char* name, const Tensor& tensor, int token_axes) {
   require_index_type(name, tensor.dtype);
   const core::TokenRows rows = token_rows(name, tensor, token_axes, tensor.rank() > token_axes);
-  const int bytes = core::element_bytes(tensor.dtype);
-  return {rows.data,
-          {rows.batch_stride / bytes, rows.token_stride / bytes, rows.head_stride / bytes},
-          tensor.dtype == DType::kInt64};
+  return {rows.data, {rows.batch_stride, rows.token_stride, rows.head_stride}, tensor.dtype == DType::kInt64};
 }
 
 core::IndexArray request_indices(const char* name, const Tensor& tensor) {
   require_index_type(name, tensor.dtype);
   const Dims strides = byte_strides(tensor);
-  const int bytes = core::element_bytes(tensor.dtype);
   return {address_of(tensor.data),
-          {tensor.rank() > 0 ? strides[0] / bytes : 0, tensor.rank() > 1 ? strides[1] / bytes : 0, 0},
+          {tensor.rank() > 0 ? strides[0] : 0, tensor.rank() > 1 ? strides[1] : 0, 0},
           tensor.dtype == DType::kInt64};
 }
 

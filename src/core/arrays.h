@@ -18,19 +18,33 @@ using AliasedInt [[gnu::may_alias]] = int32_t;
 /// Lengths, offsets, tables and index lists: int32 or int64, with up to three axes. An array may be absent.
 struct IndexArray {
   const void* data = nullptr;
-  int64_t strides[3] = {};  ///< In elements; unused axes are last.
-  bool is_int64 = false;
+  int64_t strides[3] = {};  ///< In bytes; unused axes are last.
+  bool is_int64 = false;    ///< False if it is absent.
 
   FOVEAL_HD bool present() const { return data != nullptr; }
-  FOVEAL_HD int64_t offset(int i, int j = 0, int k = 0) const {
-    return i * strides[0] + j * strides[1] + k * strides[2];
-  }
+  /// Only `k` may be negative.
   FOVEAL_HD const uint8_t* address(int i, int j = 0, int k = 0) const {
-    return static_cast<const uint8_t*>(data) + offset(i, j, k) * (is_int64 ? 8 : 4);
+    return static_cast<const uint8_t*>(data) + static_cast<uint32_t>(i) * strides[0] +
+           static_cast<uint32_t>(j) * strides[1] + k * strides[2];
   }
   FOVEAL_HD IndexEntry fetch(int i, int j = 0, int k = 0) const {
     const auto* const words = reinterpret_cast<const AliasedInt*>(address(i, j, k));
     return {words[0], words[is_int64 ? 1 : 0]};
+  }
+  /// Without a branch, so that several loads are in flight together. If not `wanted`, or if the array is
+  /// absent, the entry is `otherwise`, which is not negative.
+  FOVEAL_HD IndexEntry fetch_or(int otherwise, bool wanted, int i, int j = 0) const {
+    const auto* const words = reinterpret_cast<const AliasedInt*>(address(i, j));
+    IndexEntry entry{otherwise, 0};
+    if (wanted && present()) entry.low = words[0];
+    if (wanted && is_int64) entry.high = words[1];
+    return entry;
+  }
+  /// For `0 <= low <= high`.
+  FOVEAL_HD int clamped(IndexEntry entry, int low, int high) const {
+    const int sign = entry.low >> 31;
+    const int upper = is_int64 ? entry.high : sign;
+    return lesser(greater(upper == sign ? entry.low : (upper >> 31) ^ kMaxInt, low), high);
   }
   FOVEAL_HD int64_t value(IndexEntry entry) const {
     return is_int64 ? int64_t{entry.high} << 32 | static_cast<uint32_t>(entry.low) : entry.low;

@@ -22,7 +22,7 @@ struct IndexLists {
   int count = 0;  ///< The size of the last axis; 0 if there is no list.
 
   FOVEAL_HD int length(int batch, int token) const {
-    return lengths.present() ? clamp_to_int(lengths(batch, token), 0, count) : count;
+    return lengths.clamped(lengths.fetch_or(count, true, batch, token), 0, count);
   }
 };
 
@@ -37,10 +37,12 @@ struct QueryRow {
 struct RowEnding {
   float sink;
   float gain;  ///< The values' scale and dropout's.
+  float bias;  ///< Of all the row's scores, which the softmax has left out.
 
   FOVEAL_HD RowResult finish(const SoftmaxState& state) const {
-    RowResult result = state.finish(sink);
+    RowResult result = state.finish(sink - bias);
     result.factor *= result.factor != 0 ? gain : 0;
+    result.lse += bias;
     return result;
   }
 };
@@ -85,7 +87,8 @@ struct AttentionProblem {
     request.index = request.first_token = index;
     request.queries = 1;
     request.main_keys = lists.length(outer, inner);
-    request.extra_begin = extra_keys > 0 ? round_up(request.main_keys, kListAlignment) : request.main_keys;
+    const int gap = -request.main_keys & (kListAlignment - 1);
+    request.extra_begin = request.main_keys + (extra_keys > 0 ? gap : 0);
     request.keys = request.extra_begin + extra_keys;
     return request;
   }
@@ -126,8 +129,19 @@ struct AttentionProblem {
     return {group.quotient(rows.begin), group.quotient(rows.end - 1) + 1};
   }
 
-  FOVEAL_HD RowEnding ending(int request, int kv_head, int head) const {
-    return {sink(0, head), v_scale(request, kv_head) * dropout.gain};
+  /// The key from which ALiBi measures: the query's position, or the nearest that exists. The rest of the way
+  /// is the same for all keys, and would cost the scores their precision.
+  FOVEAL_HD static int alibi_origin(const Request& request, int query) {
+    return clamp_to_int(request.q_offset + query, 0, greater(request.keys - 1, 0));
+  }
+
+  FOVEAL_HD RowEnding ending(const Request& request, int kv_head, QueryRow row) const {
+    RowEnding ending{sink(0, row.head), v_scale(request.index, kv_head) * dropout.gain, 0};
+    if (scores.alibi_slopes.is_tensor()) [[unlikely]] {
+      const auto beyond = static_cast<float>(request.q_offset + row.query - alibi_origin(request, row.query));
+      ending.bias = -scores.alibi_slopes(request.index, row.head) * fabsf(beyond);
+    }
+    return ending;
   }
 
   FOVEAL_HD void store_statistics(QueryRow row, const RowResult& result) const {

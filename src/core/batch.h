@@ -38,21 +38,26 @@ struct Batch {
   FOVEAL_HD int requests_with_padding() const { return is_ragged() ? requests + 2 : requests; }
 
   FOVEAL_HD Request request(int index) const {
-    Request request;
-    const Range own = token_range(index);
-    request.first_token = own.begin;
-    request.queries = own.size();
-    if (index >= requests) return request;
+    const bool is_real = index < requests;
+    const IndexEntry first_token = cu_seqlens_q.fetch_or(0, index <= requests, index);
+    const IndexEntry end_token = cu_seqlens_q.fetch_or(tokens, index != requests, is_real ? index + 1 : 0);
+    const IndexEntry length = seqlens_k.fetch_or(is_real ? kMaxInt : 0, is_real, index);
 
-    request.index = index;
-    request.keys = max_keys;
-    if (cu_seqlens_k.present()) {
-      request.first_key = clamp_to_int(cu_seqlens_k(index), 0, max_keys);
-      request.keys = clamp_to_int(cu_seqlens_k(index + 1), request.first_key, max_keys) - request.first_key;
+    Request request;
+    request.index = is_real ? index : 0;
+    const int begin = cu_seqlens_q.clamped(first_token, 0, tokens);
+    request.first_token = is_ragged() ? begin : index * queries;
+    request.queries = is_ragged() ? cu_seqlens_q.clamped(end_token, begin, tokens) - begin : queries;
+    request.keys = seqlens_k.clamped(length, 0, max_keys);
+    if (cu_seqlens_k.present() && is_real) {
+      const IndexEntry first_key = cu_seqlens_k.fetch(index);
+      const IndexEntry end_key = cu_seqlens_k.fetch(index + 1);
+      request.first_key = cu_seqlens_k.clamped(first_key, 0, max_keys);
+      request.keys = lesser(request.keys,
+                            cu_seqlens_k.clamped(end_key, request.first_key, max_keys) - request.first_key);
     }
-    if (seqlens_k.present()) request.keys = clamp_to_int(seqlens_k(index), 0, request.keys);
     request.q_offset = has_q_offset ? q_offset : request.keys - request.queries;
-    if (q_offsets.present()) request.q_offset = q_offsets(index);
+    if (q_offsets.present() && is_real) request.q_offset = q_offsets(index);
     return request;
   }
 
@@ -72,14 +77,6 @@ struct Batch {
 
   FOVEAL_HD Place place(const KvCache& cache, const Request& request, int key) const {
     return place(cache, request, key, fetch_entry(cache, request, key));
-  }
-
- private:
-  FOVEAL_HD Range token_range(int index) const {
-    if (!is_ragged()) return {index * queries, (index + 1) * queries};
-    const int begin = index > requests ? 0 : clamp_to_int(cu_seqlens_q(index), 0, tokens);
-    if (index == requests) return {begin, tokens};
-    return {begin, clamp_to_int(cu_seqlens_q(index > requests ? 0 : index + 1), begin, tokens)};
   }
 };
 

@@ -24,8 +24,9 @@ struct KvCache {
   int64_t scales_stride = 0;
   Divisor page_size;
   int pages = 0;
-  int slots = 0;  ///< Pages times their size.
-  int width = 0;  ///< Elements in a row.
+  int slots = 0;           ///< Pages times their size.
+  int width = 0;           ///< Elements in a row.
+  PackedLayout packing{};  ///< Of `format`.
   KvFormat format = KvFormat::kPlain;
   DType type = DType::kBFloat16;  ///< Of a plain cache.
 
@@ -33,6 +34,7 @@ struct KvCache {
   void set_packed_format(KvFormat packed) {
     const PackedLayout layout = packed_layout(packed);
     format = packed;
+    packing = layout;
     width = layout.width;
     if (layout.scales_follow_page) row_stride = layout.token_bytes() - layout.scale_bytes;
     scales_offset = layout.scales_follow_page ? page_size.value() * row_stride : layout.code_bytes();
@@ -58,9 +60,17 @@ struct KvCache {
   }
 
   /// One element in any format and at any alignment: the definition, and the slow path.
-  float element(Place place, int head, int column) const {
+  FOVEAL_HD float element(Place place, int head, int column) const {
     if (!is_packed()) return load_element(row(place, head), column, type);
-    return packed_element(packed_layout(format), row(place, head), scales(place, head), column);
+    return packed_element(packing, row(place, head), scales(place, head), column);
+  }
+
+  /// As attention sees it with 16-bit queries of `query_type`.
+  FOVEAL_HD float element_as(DType query_type, Place place, int head, int column) const {
+    const float value = element(place, head, column);
+    if (!is_packed()) return value;
+    const float finite = saturated(value, query_type);
+    return query_type == DType::kBFloat16 ? from_bf16(to_bf16(finite)) : from_fp16(to_fp16(finite));
   }
 
   /// Whether every row starts at a multiple of `bytes`.

@@ -15,24 +15,30 @@ class MergedRow {
     for (int i = 0; i < problem.part_count; ++i) top_ = fmaxf(top_, read(parts[i]).max);
     top_ = softmax_shift(top_);
     state_.max = 0;
+    for (int i = 0; i < problem.part_count; ++i) state_.sum += weight_of(parts[i]);
+    // A power of two, so that it rounds nothing.
+    shrink_ =
+        bit_cast<float>(0x7E800000U - lesser(bit_cast<uint32_t>(state_.sum) & 0x7F800000U, 0x7E000000U));
   }
 
-  /// Returns the weight of the part's `out`. If that is 0, `out` may hold anything.
-  FOVEAL_HD float add(const MergePart& part) {
-    const SoftmaxState own = read(part);
-    const float weight = own.sum * power_of_two((own.max - top_) * (problem_.base_two ? 1 : kLog2E));
-    state_.sum += weight;
-    return weight;
-  }
+  /// The weight of the part's `out`. If that is 0, `out` may hold anything. All add up to less than 1, so a
+  /// sum of the type's largest values doesn't overflow.
+  FOVEAL_HD float add(const MergePart& part) const { return weight_of(part) * shrink_; }
 
   /// Its `lse` is in the problem's base.
   FOVEAL_HD RowResult finish() const {
     RowResult result = state_.finish(problem_.sink(0, head_) - top_ * (problem_.base_two ? kLn2 : 1));
+    result.factor /= shrink_;
     result.lse = top_ + result.lse * (problem_.base_two ? kLog2E : 1);
     return result;
   }
 
  private:
+  FOVEAL_HD float weight_of(const MergePart& part) const {
+    const SoftmaxState own = read(part);
+    return own.sum * power_of_two((own.max - top_) * (problem_.base_two ? 1 : kLog2E));
+  }
+
   /// In the problem's base.
   FOVEAL_HD SoftmaxState read(const MergePart& part) const {
     const float max = load_statistic(part.lse);
@@ -53,6 +59,7 @@ class MergedRow {
   /// The largest maximum. It is subtracted before the base changes, so that large ones lose no precision.
   float top_ = -kInfinity;
   SoftmaxState state_;
+  float shrink_;
 };
 
 }  // namespace foveal::core

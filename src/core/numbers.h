@@ -77,16 +77,10 @@ FOVEAL_HD constexpr float largest_of(DType type) {
   return type == DType::kFloat16 ? 65504 : type == DType::kBFloat16 ? 0x1.FEp127F : 0x1.FFFFFEp127F;
 }
 
-/// For the elements of a quantised cache, on their way to `type`: fp16's 65,504 is stored as 65,536.
-/// Infinities and NaN stay as they are.
+/// For results and dequantised elements on their way to `type`, which rounding may have taken past its end:
+/// fp16's 65,504 is stored as 65,536. Infinities and NaN stay as they are.
 FOVEAL_HD float saturated(float value, DType type) {
   return fabsf(value) < kInfinity ? copysignf(fminf(fabsf(value), largest_of(type)), value) : value;
-}
-
-/// For results: one that only rounded weights or codes took past the end of `type` stays finite.
-FOVEAL_HD float kept_finite(float value, DType type) {
-  constexpr float kLessOneE4m3Rounding = 15.0F / 16;
-  return fabsf(value) * kLessOneE4m3Rounding <= largest_of(type) ? saturated(value, type) : value;
 }
 
 FOVEAL_HD float from_e4m3(uint8_t code) {

@@ -4,20 +4,22 @@
 #include "core/attention_problem.h"
 #include "core/portable.h"
 #include "core/softmax.h"
+#include "core/split_rule.h"
 
 namespace foveal::core {
 
+/// In place of a partial row: the result is final.
+inline constexpr int kWhole = -1;
+
 /// One tile of query rows against one range of keys.
 struct alignas(16) WorkItem {
-  static constexpr int kWhole = -1;
-
   int request;
   int16_t kv_head;
   bool is_first_piece;
   bool is_last_piece;
   Range rows;
   Range keys;
-  int64_t partial_row;  ///< Where row `rows.begin` leaves its partial result, or `kWhole`.
+  int partial_row;  ///< Where row `rows.begin` leaves its partial result, or `kWhole`.
 };
 
 /// A tile that was split. Row i of piece s is partial row `partial_row + s * rows.size() + i`.
@@ -26,7 +28,7 @@ struct alignas(16) MergeItem {
   int kv_head;
   Range rows;
   int pieces;
-  int64_t partial_row;
+  int partial_row;
 };
 
 struct alignas(16) WorkList {
@@ -34,47 +36,105 @@ struct alignas(16) WorkList {
   int64_t load;  ///< In the planner's unit: blocks of keys.
 };
 
+struct alignas(16) PlanHeader {
+  uint64_t stamp;
+  int merge_count;
+};
+
+/// What must not have changed since planning, for a request's items to hold.
+struct alignas(16) RequestMark {
+  int queries;
+  int keys;
+  int64_t q_offset;
+
+  /// Other key lengths only move the ends of a tile's keys, unless the cuts must follow from them.
+  FOVEAL_HD static RequestMark of(const AttentionProblem& problem, const Request& request) {
+    if (!problem.batch_invariant) return {request.queries, 0, 0};
+    return {request.queries, request.keys, request.q_offset};
+  }
+};
+
 /// Results of split tiles before they are merged, in the call's workspace.
 struct Partials {
+  /// Each worker has so many slots of rows, which the legs of its runs take in turn: one holds the legs so
+  /// far, one the leg that is being folded in, and a kernel may have begun to write the next.
+  static constexpr int kLegSlots = 3;
+  static constexpr int kLineColumns = 32;
+
   SoftmaxState* states = nullptr;
   float* values = nullptr;  ///< The weighted sums, against each state's `max` and not yet divided.
-  int stride = 0;           ///< `value_dim`, rounded up to a multiple of 4.
+  int stride = 0;           ///< `value_dim`, rounded up to a multiple of `kLineColumns`.
+  int first_slot_row = 0;
+  int slot_rows = 0;
+  int to_folded_states = 0;
 
-  FOVEAL_HD float* row(int64_t partial_row) const { return values + partial_row * stride; }
+  FOVEAL_HD float* row(int partial_row) const { return values + int64_t{partial_row} * stride; }
+  FOVEAL_HD int slot(int worker, int turn) const {
+    return first_slot_row + (worker * kLegSlots + turn) * slot_rows;
+  }
+  /// Of a slot's row, once its leg has been folded. Warps that share a row still need the leg's own state.
+  FOVEAL_HD SoftmaxState& folded_state(int partial_row) const {
+    return states[partial_row + to_folded_states];
+  }
 };
 
 struct PlanView {
+  PlanHeader* header = nullptr;
+  RequestMark* marks = nullptr;  ///< Null if no request can have changed.
   WorkList* lists = nullptr;
   WorkItem* items = nullptr;
   MergeItem* merges = nullptr;
-  int* merge_count = nullptr;
+  uint64_t stamp = 0;  ///< The header has it once the plan has been written.
+  int requests = 0;
+  Divisor request_divisor;
   int workers = 0;
   int item_capacity = 0;
   int merge_capacity = 0;  ///< 0 if no tile can be split.
   int tile_rows = 0;
+  SplitRule rule;
+
+  FOVEAL_HD bool is_written() const { return header->stamp == stamp; }
+
+  FOVEAL_HD Range items_of(int worker) const {
+    const Range list = lists[worker].items;
+    return is_written() ? list : Range{};
+  }
+
+  FOVEAL_HD int merge_count() const {
+    const PlanHeader own = *header;
+    return own.stamp == stamp ? lesser(own.merge_count, merge_capacity) : 0;
+  }
+
+  /// Whether the items and merges of a written plan hold for `request`, which is the `index`th.
+  FOVEAL_HD bool fits(const AttentionProblem& problem, int index, const Request& request) const {
+    if (marks == nullptr) return true;
+    const RequestMark planned = marks[index];
+    const RequestMark now = RequestMark::of(problem, request);
+    return (planned.queries == now.queries) & (planned.keys == now.keys) & (planned.q_offset == now.q_offset);
+  }
 };
 
-/// An item, checked against today's lengths. Its rows and its keys may be empty.
+/// A tile's place among the legs of its run.
+struct Leg {
+  bool follows = false;
+  bool is_followed = false;
+  uint8_t turn = 0;  ///< Its slot among the worker's.
+
+  FOVEAL_HD bool is_folded() const { return follows || is_followed; }
+  FOVEAL_HD int turn_before() const { return turn == 0 ? Partials::kLegSlots - 1 : turn - 1; }
+};
+
+/// What a kernel computes at a time. Its keys may be empty.
 struct Tile {
   Request request;
   int kv_head;
   Range rows;
-  Range keys;  ///< No key outside may reach a result, nor its page-table entry be followed.
-  int64_t partial_row;
+  Range keys;       ///< No key outside may reach a result, nor its page-table entry be followed.
+  int partial_row;  ///< Where its own sums go, or `kWhole`.
+  int result_row;   ///< The same for its run, when all legs are folded.
+  Leg leg;
 
-  FOVEAL_HD bool is_whole() const { return partial_row == WorkItem::kWhole; }
+  FOVEAL_HD bool is_whole() const { return partial_row == kWhole; }
 };
-
-/// A tile's outer pieces stretch to what it sees now, so key lengths that changed after planning cost only
-/// balance.
-FOVEAL_HD Tile resolve(const AttentionProblem& problem, const WorkItem& item) {
-  Tile tile{problem.request(item.request), item.kv_head, {}, {}, item.partial_row};
-  tile.rows = item.rows.intersect({0, tile.request.queries * problem.group.value()});
-  if (tile.rows.empty()) return tile;
-  const Range planned{item.is_first_piece ? 0 : item.keys.begin,
-                      item.is_last_piece ? kMaxInt : item.keys.end};
-  tile.keys = problem.visibility.keys_of_any(tile.request, problem.queries_of(tile.rows)).intersect(planned);
-  return tile;
-}
 
 }  // namespace foveal::core

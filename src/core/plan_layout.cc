@@ -12,6 +12,11 @@ namespace {
 
 constexpr int kMaxRowLanes = 6;
 
+/// For the pieces of even cuts and their items. The requests that find no room are folded by one worker each.
+constexpr int64_t kPieceBudgetBytes = int64_t{320} << 20;
+/// For the legs' slots of a grid, whose workers don't all run at once.
+constexpr int64_t kSlotBudgetBytes = int64_t{96} << 20;
+
 /// Counts of tiles, as far as the shapes tell.
 struct TileCounts {
   int64_t total;        ///< An upper bound, over all requests and KV heads.
@@ -46,42 +51,62 @@ bool is_balanced_whole(const AttentionProblem& problem, const Tiling& tiling, in
   return idle_in_last_round * (blocks + tiling.item_cost) <= int64_t{tiling.split_cost} * tiling.workers;
 }
 
-void choose_splitting(const AttentionProblem& problem, const PlanOptions& options, int64_t tiles,
-                      PlanLayout& layout) {
+SplitRule choose_rule(const AttentionProblem& problem, const PlanOptions& options, int64_t tiles,
+                      const PlanLayout& layout) {
   const Tiling& tiling = layout.tiling;
-  const auto fix = [&](Splitting splitting, int64_t value) {
-    layout.splitting = splitting;
-    layout.split_value = static_cast<int>(value);
+  const auto rule = [&](Splitting splitting, int64_t value) {
+    return SplitRule{splitting, static_cast<int>(value), tiling.key_block, tiling.longest_sum};
   };
-  const int blocks = ceil_div(problem.batch.max_keys, tiling.key_block);
+  const bool is_invariant = problem.batch_invariant;
   if (options.splits > 0) {
-    fix(Splitting::kByCount, options.splits);
-  } else if (options.split_size > 0) {
-    fix(Splitting::kBySize, options.split_size);
-  } else if (problem.batch_invariant) {
-    fix(Splitting::kInvariant, tiling.invariant_piece);
-  } else if (layout.schedule == Schedule::kGrid) {
-    const int64_t wanted = std::min<int64_t>(tiling.workers / std::max<int64_t>(tiles, 1), kMaxSplits);
-    fix(Splitting::kByCount, std::max<int64_t>(1, std::min<int64_t>(wanted, blocks / tiling.least_piece)));
-  } else if (is_balanced_whole(problem, tiling, tiles, blocks)) {
-    fix(Splitting::kByCount, 1);
+    return rule(is_invariant && options.splits > 1 ? Splitting::kByEqualCount : Splitting::kByCount,
+                options.splits);
   }
+  if (options.split_size > 0) {
+    return rule(Splitting::kBySize,
+                std::min(options.split_size, is_invariant ? tiling.longest_sum : kMaxInt));
+  }
+  if (is_invariant) return rule(Splitting::kByLength, std::min(tiling.invariant_piece, tiling.longest_sum));
+
+  const int blocks = ceil_div(problem.batch.max_keys, tiling.key_block);
+  if (layout.schedule == Schedule::kGrid) {
+    const int64_t wanted = std::min<int64_t>(tiling.workers / std::max<int64_t>(tiles, 1), kMaxSplits);
+    return rule(Splitting::kByCount,
+                std::max<int64_t>(1, std::min<int64_t>(wanted, blocks / tiling.least_piece)));
+  }
+  return is_balanced_whole(problem, tiling, tiles, blocks) ? rule(Splitting::kByCount, 1)
+                                                           : rule(Splitting::kByCost, 0);
 }
 
 /// The most fixed pieces that a request can have.
-int most_pieces(const AttentionProblem& problem, const PlanLayout& layout) {
-  const Batch& batch = problem.batch;
-  switch (layout.splitting) {
-    case Splitting::kByCount:
-      return std::min(layout.split_value, ceil_div(batch.max_keys, layout.tiling.key_block));
-    case Splitting::kBySize:
-      return ceil_div(batch.max_keys, layout.split_value);
-    case Splitting::kInvariant:
-      if (!batch.is_ragged() && batch.queries > kMaxInvariantQueries) return 1;
-      return std::min(ceil_div(batch.max_keys, layout.split_value), kMaxInvariantPieces);
-    default:
+int most_pieces(const Batch& batch, const SplitRule& rule) {
+  const int keys = batch.max_keys;
+  const int forced = ceil_div(keys, rule.longest_sum / rule.key_block * rule.key_block);
+  switch (rule.splitting) {
+    case Splitting::kByCost:
       return 1;
+    case Splitting::kByCount:
+      return std::min(rule.value, ceil_div(keys, rule.key_block));
+    case Splitting::kByEqualCount:
+      return std::max(std::min(rule.value, ceil_div(keys, rule.key_block)), forced);
+    case Splitting::kBySize:
+      return ceil_div(keys, rule.value);
+    case Splitting::kByLength:
+      if (!batch.is_ragged() && batch.queries > kMaxInvariantQueries) return 1;
+      // A window's ends need not lie at cuts.
+      return std::min(ceil_div(keys, rule.value), std::max(kMaxInvariantPieces, 2 * forced) + 1);
   }
+  return 1;
+}
+
+int64_t partial_row_bytes(const PlanLayout& layout) {
+  return static_cast<int64_t>(sizeof(SoftmaxState) +
+                              sizeof(float) * static_cast<size_t>(layout.partial_stride));
+}
+
+int64_t leg_rows(const PlanLayout& layout) {
+  const int owners = layout.tiling.threads > 0 ? layout.tiling.threads : layout.workers();
+  return int64_t{owners} * Partials::kLegSlots * layout.slot_rows;
 }
 
 int checked_count(int64_t count) {
@@ -124,10 +149,12 @@ size_t item_bytes(const PlanLayout& layout) {
          static_cast<size_t>(layout.lanes());
 }
 
-constexpr size_t kCounterBytes = 16;
+size_t mark_bytes(const PlanLayout& layout) {
+  return layout.has_marks ? sizeof(RequestMark) * static_cast<size_t>(layout.requests) : 0;
+}
 
 size_t view_bytes(const PlanLayout& layout) {
-  return kCounterBytes + list_bytes(layout) + item_bytes(layout) +
+  return sizeof(PlanHeader) + mark_bytes(layout) + list_bytes(layout) + item_bytes(layout) +
          sizeof(MergeItem) * static_cast<size_t>(layout.merge_capacity);
 }
 
@@ -139,14 +166,20 @@ PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, c
   layout.tiling = tiling;
   layout.schedule = options.schedule == Schedule::kAuto ? tiling.schedule : options.schedule;
   layout.requests = problem.batch.requests_with_padding();
-  layout.partial_stride = round_up(problem.value_dim, 4);
-  choose_splitting(problem, options, tiles.total, layout);
+  layout.partial_stride = round_up(problem.value_dim, Partials::kLineColumns);
+  layout.rule = choose_rule(problem, options, tiles.total, layout);
+  layout.has_marks = problem.batch.is_ragged() || problem.batch_invariant;
 
-  const int pieces = std::max(most_pieces(problem, layout), 1);
-  if (pieces > kMaxSplits) {
-    throw ValueError("split_size: " + std::to_string(layout.split_value) + " cuts up to " +
-                     std::to_string(problem.batch.max_keys) + " keys into " + std::to_string(pieces) +
-                     " pieces; expected at most " + std::to_string(kMaxSplits));
+  const int pieces = std::clamp(most_pieces(problem.batch, layout.rule), 1, kMaxSplits);
+  if (layout.rule.has_even_cuts() && pieces > 1) {
+    layout.rule.longest_uncut =
+        layout.rule.splitting == Splitting::kByEqualCount ? tiling.key_block : layout.rule.value;
+  }
+  if (problem.batch.max_keys > std::min(tiling.longest_sum, layout.rule.longest_uncut)) {
+    const int64_t most_queries = problem.batch.is_ragged() ? problem.batch.tokens : problem.batch.queries;
+    layout.slot_rows = std::max(
+        clamp_to_int(most_queries * problem.group.value(), 1, tiling.tile_rows),
+        ceil_div(tiling.least_slot_floats, Partials::kLegSlots * std::max(layout.partial_stride, 1)));
   }
 
   if (layout.schedule != Schedule::kGrid && tiles.per_request <= 2 * int64_t{kMaxRowLanes}) {
@@ -158,23 +191,35 @@ PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, c
 
   int64_t split_rows = int64_t{problem.batch.tokens} * problem.heads;
   int64_t split_tiles = tiles.total;
-  if (layout.splitting == Splitting::kInvariant) {
+  if (layout.rule.splitting == Splitting::kByLength) {
     const int64_t rows_each = int64_t{kMaxInvariantQueries} * problem.group.value();
     const int64_t request_heads = int64_t{problem.batch.requests} * problem.kv_heads;
     split_rows = std::min(split_rows, request_heads * rows_each);
     split_tiles = std::min(split_tiles, request_heads * ceil_div<int64_t>(rows_each, tiling.tile_rows));
   }
-  const int items = checked_count(checked_count(tiles.total) + split_tiles * (pieces - 1));
+  int64_t partial_rows = pieces > 1 ? split_rows * pieces : 0;
+  if (layout.rule.has_even_cuts()) {
+    constexpr int64_t kItemBytes =
+        sizeof(WorkItem) + sizeof(MergeItem) + sizeof(WorkList) + 2 * sizeof(int64_t);
+    partial_rows = std::min(partial_rows, kPieceBudgetBytes / (partial_row_bytes(layout) + kItemBytes));
+  }
+  const int items =
+      checked_count(checked_count(tiles.total) + std::min(split_tiles * (pieces - 1), partial_rows));
   layout.unit_capacity = ceil_div(items, layout.lanes());
   layout.teams = std::max(1, layout.schedule == Schedule::kGrid ? items : tiling.workers / layout.lanes());
-
-  if (layout.splitting == Splitting::kByCost && layout.teams > 1) {
-    layout.merge_capacity = layout.workers();
-    layout.partial_capacity = int64_t{2} * layout.workers() * tiling.tile_rows;
-  } else if (pieces > 1) {
-    layout.merge_capacity = static_cast<int>(split_tiles);
-    layout.partial_capacity = split_rows * pieces;
+  if (layout.schedule == Schedule::kGrid && layout.slot_rows > 0 && tiling.threads == 0) {
+    const int64_t bytes_each = Partials::kLegSlots * layout.slot_rows * partial_row_bytes(layout);
+    layout.teams =
+        clamp_to_int(std::max<int64_t>(kSlotBudgetBytes / bytes_each, tiling.workers), 1, layout.teams);
   }
+
+  if (layout.rule.splitting == Splitting::kByCost && layout.teams > 1) {
+    layout.merge_capacity = layout.workers();
+    partial_rows = int64_t{2} * layout.workers() * tiling.tile_rows;
+  } else {
+    layout.merge_capacity = static_cast<int>(std::min(split_tiles, partial_rows));
+  }
+  layout.partial_capacity = checked_count(partial_rows);
   return layout;
 }
 
@@ -182,36 +227,46 @@ size_t PlanLayout::planner_scratch_bytes() const { return PlannerScratch::bytes(
 
 size_t PlanLayout::plan_bytes() const { return view_bytes(*this) + planner_scratch_bytes(); }
 
-void* PlanLayout::planner_scratch(void* plan_memory) const {
-  return static_cast<uint8_t*>(plan_memory) + view_bytes(*this);
+void* PlanLayout::planner_scratch(const PlanView& plan) const {
+  return reinterpret_cast<uint8_t*>(plan.header) + view_bytes(*this);
 }
 
-PlanView PlanLayout::view(void* plan_memory) const {
-  uint8_t* const lists = static_cast<uint8_t*>(plan_memory) + kCounterBytes;
+PlanView PlanLayout::view(void* plan_memory, uint64_t stamp) const {
+  uint8_t* const marks = static_cast<uint8_t*>(plan_memory) + sizeof(PlanHeader);
+  uint8_t* const lists = marks + mark_bytes(*this);
   uint8_t* const items = lists + list_bytes(*this);
-  return {.lists = reinterpret_cast<WorkList*>(lists),
+  return {.header = static_cast<PlanHeader*>(plan_memory),
+          .marks = has_marks && stamp != 0 ? reinterpret_cast<RequestMark*>(marks) : nullptr,
+          .lists = reinterpret_cast<WorkList*>(lists),
           .items = reinterpret_cast<WorkItem*>(items),
           .merges = reinterpret_cast<MergeItem*>(items + item_bytes(*this)),
-          .merge_count = static_cast<int*>(plan_memory),
+          .stamp = stamp,
+          .requests = requests,
+          .request_divisor = Divisor(requests),
           .workers = workers(),
           .item_capacity = items_per_lane() * lanes(),
           .merge_capacity = merge_capacity,
-          .tile_rows = tiling.tile_rows};
+          .tile_rows = tiling.tile_rows,
+          .rule = rule};
 }
 
 size_t PlanLayout::partial_bytes() const {
-  return static_cast<size_t>(partial_capacity) *
-         (sizeof(SoftmaxState) + sizeof(float) * static_cast<size_t>(partial_stride));
+  return static_cast<size_t>((partial_capacity + leg_rows(*this)) * partial_row_bytes(*this)) +
+         static_cast<size_t>(leg_rows(*this)) * sizeof(SoftmaxState);
 }
 
 Partials PlanLayout::partials(void* workspace) const {
   auto* const states = static_cast<SoftmaxState*>(workspace);
-  return {states, reinterpret_cast<float*>(states + partial_capacity), partial_stride};
+  return {.states = states,
+          .values = reinterpret_cast<float*>(states + partial_capacity + 2 * leg_rows(*this)),
+          .stride = partial_stride,
+          .first_slot_row = partial_capacity,
+          .slot_rows = slot_rows,
+          .to_folded_states = static_cast<int>(leg_rows(*this))};
 }
 
-void plan_on_host(const AttentionProblem& problem, const PlanLayout& layout, void* plan_memory) {
-  Planner(problem, layout, layout.view(plan_memory), layout.planner_scratch(plan_memory))
-      .run(SerialExecutor{});
+void plan_on_host(const AttentionProblem& problem, const PlanLayout& layout, const PlanView& plan) {
+  Planner(problem, layout, plan, layout.planner_scratch(plan)).run(SerialExecutor{});
 }
 
 }  // namespace foveal::core

@@ -7,12 +7,6 @@
 
 namespace foveal::core {
 
-inline constexpr int kMaxSplits = 1024;
-
-/// Under `batch_invariant`, longer requests are never split, and shorter ones into so many pieces at most.
-inline constexpr int kMaxInvariantQueries = 16;
-inline constexpr int kMaxInvariantPieces = 128;
-
 /// What a kernel tells the planner. Costs are in the time of one block of keys.
 struct Tiling {
   int tile_rows = 64;
@@ -23,6 +17,12 @@ struct Tiling {
   int slack_percent = 0;  ///< Imbalance that costs nothing: others use an idle worker's memory bandwidth.
   int least_piece = 1;    ///< Blocks below which one more worker isn't worth it.
   int invariant_piece = 1024;  ///< Keys in a piece under `batch_invariant`; must not depend on the batch.
+  /// The imbalance, in percent, that is cheaper than sharing out such pieces. At 0 they always are.
+  int fold_slack_percent = 0;
+  int longest_sum = kMaxInt;  ///< The most keys that the kernel can add up accurately in one go.
+  int least_slot_floats =
+      0;            ///< That a worker's slots for legs must hold, if it has its own layout for them.
+  int threads = 0;  ///< If not 0, so many take turns at the lists, and only they need slots for legs.
   Schedule schedule = Schedule::kPersistent;  ///< What "auto" means.
 
   friend bool operator==(const Tiling&, const Tiling&) = default;
@@ -35,20 +35,12 @@ struct PlanOptions {
   int split_size = 0;
 };
 
-enum class Splitting : uint8_t {
-  kByCost,     ///< Wherever one worker's share ends.
-  kByCount,    ///< Each request into `split_value` pieces.
-  kBySize,     ///< At the multiples of `split_value`.
-  kInvariant,  ///< At multiples of a size that follows from the request alone.
-};
-
 /// Workers form teams. A team's members (lanes) get the same list, each for its own row tile or KV head,
 /// so that they read the same pages at the same time.
 struct PlanLayout {
   Tiling tiling;
   Schedule schedule = Schedule::kPersistent;
-  Splitting splitting = Splitting::kByCost;
-  int split_value = 0;
+  SplitRule rule;
   int row_lanes = 1;
   int head_lanes = 1;
   int teams = 1;
@@ -56,8 +48,10 @@ struct PlanLayout {
   int unit_capacity =
       0;  ///< A unit is what a team takes at once: a tile, or a fixed piece of one, for each lane.
   int merge_capacity = 0;
-  int64_t partial_capacity = 0;  ///< In rows.
+  int partial_capacity = 0;  ///< In rows, without the slots for legs.
   int partial_stride = 0;
+  int slot_rows = 0;       ///< 0 if no run can have several legs.
+  bool has_marks = false;  ///< Whether a request can change so that its items no longer hold.
 
   FOVEAL_HD int lanes() const { return row_lanes * head_lanes; }
   FOVEAL_HD int workers() const { return teams * lanes(); }
@@ -66,9 +60,11 @@ struct PlanLayout {
 
   /// The plan's own memory, the planner's scratch included. Both kinds of memory are aligned to 16 bytes.
   size_t plan_bytes() const;
-  PlanView view(void* plan_memory) const;
+  /// `stamp` tells this plan from whatever its memory held before. 0 is for a plan that serves only the call
+  /// that writes it.
+  PlanView view(void* plan_memory, uint64_t stamp) const;
   size_t planner_scratch_bytes() const;
-  void* planner_scratch(void* plan_memory) const;
+  void* planner_scratch(const PlanView& plan) const;
 
   /// The memory that each run of the plan needs.
   size_t partial_bytes() const;
@@ -77,10 +73,10 @@ struct PlanLayout {
   friend bool operator==(const PlanLayout&, const PlanLayout&) = default;
 };
 
-/// Reads no length. Throws `ValueError` past the limits on splits and work items.
+/// Reads no length. Throws `ValueError` past the limit on work items.
 PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, const PlanOptions& options);
 
 /// Writes the plan on the calling thread.
-void plan_on_host(const AttentionProblem& problem, const PlanLayout& layout, void* plan_memory);
+void plan_on_host(const AttentionProblem& problem, const PlanLayout& layout, const PlanView& plan);
 
 }  // namespace foveal::core

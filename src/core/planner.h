@@ -55,37 +55,31 @@ FOVEAL_HD int last_where(int count, const Predicate& holds) {
 /// The pieces that a request's keys have before any balancing.
 class FixedPieces {
  public:
-  FOVEAL_HD FixedPieces(const AttentionProblem& problem, const PlanLayout& layout, const Request& request)
+  FOVEAL_HD FixedPieces(const AttentionProblem& problem, const SplitRule& rule, const Request& request)
       : keys_(problem.visibility.keys_of_any(request, {0, request.queries})),
-        block_(layout.tiling.key_block) {
-    if (keys_.empty() || layout.splitting == Splitting::kByCost) return;
-    if (layout.splitting == Splitting::kByCount) {
-      count_ = lesser(layout.split_value, ceil_div(keys_.size(), block_));
-      return;
-    }
-    if (layout.splitting == Splitting::kInvariant && request.queries > kMaxInvariantQueries) return;
-    size_ = layout.split_value;
-    while (layout.splitting == Splitting::kInvariant && count_by_size() > kMaxInvariantPieces) size_ *= 2;
-    count_ = count_by_size();
+        rule_(rule),
+        cuts_(rule.even_cuts(keys_, request.queries)) {
+    if (rule.splitting == Splitting::kByCount) cuts_.count = clamp_to_int(blocks(), 1, rule.value);
   }
 
-  FOVEAL_HD int count() const { return count_; }
+  FOVEAL_HD int blocks() const { return ceil_div(keys_.size(), rule_.key_block); }
+  FOVEAL_HD int count() const { return cuts_.count; }
   FOVEAL_HD Range keys(int piece) const { return {start(piece), start(piece + 1)}; }
 
- private:
-  FOVEAL_HD int count_by_size() const { return ceil_div(keys_.end, size_) - keys_.begin / size_; }
+  /// Leaves the request in one item.
+  FOVEAL_HD void join() { cuts_.count = 1; }
 
+ private:
   FOVEAL_HD int start(int piece) const {
     if (piece == 0) return keys_.begin;
-    if (piece == count_) return keys_.end;
-    if (size_ > 0) return (keys_.begin / size_ + piece) * size_;
-    return keys_.begin + static_cast<int>(int64_t{ceil_div(keys_.size(), block_)} * piece / count_) * block_;
+    if (piece == count()) return keys_.end;
+    if (rule_.has_even_cuts()) return cuts_.piece(piece).begin;
+    return keys_.begin + static_cast<int>(int64_t{blocks()} * piece / count()) * rule_.key_block;
   }
 
   Range keys_;
-  int block_;
-  int size_ = 0;
-  int count_ = 1;
+  const SplitRule& rule_;
+  EvenCuts cuts_;
 };
 
 /// An executor offers `for_each`, `prefix_sums`, `maximum` and `claim`; each of the first three ends in a
@@ -124,21 +118,60 @@ class Planner {
     return problem_.visibility.keys_of_any(request, problem_.queries_of(rows));
   }
 
+  FOVEAL_HD bool cuts_by_cost() const { return layout_.rule.splitting == Splitting::kByCost; }
+  FOVEAL_HD bool has_fixed_pieces() const { return !cuts_by_cost() && layout_.merge_capacity > 0; }
+  FOVEAL_HD int64_t bands_of(const Request& request) const {
+    return int64_t{ceil_div(rows_of(request), band_rows())} * (problem_.kv_heads / layout_.head_lanes);
+  }
+
+  /// A team's share of the whole cost, if invariant requests may stay in one item for the sake of speed.
   template <class Executor>
-  FOVEAL_HD void count_units(const Executor& executor) {
+  FOVEAL_HD float share_for_folding(const Executor& executor) const {
+    if (layout_.rule.splitting != Splitting::kByLength || tiling_.fold_slack_percent == 0) return 0;
     executor.prefix_sums(layout_.requests, scratch_.first_unit, [&](int index) {
       const Request request = problem_.request(index);
-      return int64_t{ceil_div(rows_of(request), band_rows())} * (problem_.kv_heads / layout_.head_lanes) *
-             FixedPieces(problem_, layout_, request).count();
+      return bands_of(request) * (FixedPieces(problem_, layout_.rule, request).blocks() + tiling_.item_cost);
+    });
+    return static_cast<float>(scratch_.first_unit[layout_.requests]) / static_cast<float>(layout_.teams);
+  }
+
+  /// Whether items of this length would fill a share with little to spare.
+  FOVEAL_HD bool is_better_folded(const FixedPieces& pieces, float share) const {
+    const auto cost = static_cast<float>(pieces.blocks() + tiling_.item_cost);
+    return share > 0 &&
+           ceilf(share / cost) * cost * 100 <= share * static_cast<float>(100 + tiling_.fold_slack_percent);
+  }
+
+  template <class Executor>
+  FOVEAL_HD void reserve_fixed_pieces(const Executor& executor) const {
+    const float share = share_for_folding(executor);
+    executor.prefix_sums(layout_.requests, scratch_.first_partial, [&](int index) {
+      const Request request = problem_.request(index);
+      const FixedPieces pieces(problem_, layout_.rule, request);
+      const bool is_shared =
+          1 < pieces.count() && pieces.count() <= kMaxSplits && !is_better_folded(pieces, share);
+      return is_shared ? int64_t{pieces.count()} * request.queries * problem_.heads : 0;
+    });
+  }
+
+  /// As they become items.
+  FOVEAL_HD FixedPieces pieces_of(int index, const Request& request) const {
+    FixedPieces pieces(problem_, layout_.rule, request);
+    const int64_t* const rows = scratch_.first_partial + index;
+    if (!has_fixed_pieces() || rows[0] == rows[1] || rows[1] > layout_.partial_capacity) pieces.join();
+    return pieces;
+  }
+
+  template <class Executor>
+  FOVEAL_HD void count_units(const Executor& executor) {
+    if (has_fixed_pieces()) reserve_fixed_pieces(executor);
+    executor.prefix_sums(layout_.requests, scratch_.first_unit, [&](int index) {
+      const Request request = problem_.request(index);
+      if (plan_.marks != nullptr) plan_.marks[index] = RequestMark::of(problem_, request);
+      return bands_of(request) * pieces_of(index, request).count();
     });
     // Only offsets that decrease can exceed the capacity.
     units_ = clamp_to_int(scratch_.first_unit[layout_.requests], 0, layout_.unit_capacity);
-    if (layout_.splitting == Splitting::kByCost || layout_.merge_capacity == 0) return;
-    executor.prefix_sums(layout_.requests, scratch_.first_partial, [&](int index) {
-      const Request request = problem_.request(index);
-      const int pieces = FixedPieces(problem_, layout_, request).count();
-      return pieces > 1 ? int64_t{pieces} * request.queries * problem_.heads : 0;
-    });
   }
 
   /// Where the units dealt to `team` start in the line.
@@ -175,7 +208,7 @@ class Planner {
     unit.request_index =
         last_where(layout_.requests, [&](int i) { return scratch_.first_unit[i] <= number; });
     unit.request = problem_.request(unit.request_index);
-    const FixedPieces pieces(problem_, layout_, unit.request);
+    const FixedPieces pieces = pieces_of(unit.request_index, unit.request);
     const int rows = rows_of(unit.request);
     const int bands = ceil_div(rows, band_rows());
     const int within = number - static_cast<int>(scratch_.first_unit[unit.request_index]);
@@ -210,7 +243,7 @@ class Planner {
                            static_cast<float>(cost * active);
     const auto block = static_cast<int>(rintf(fraction * static_cast<float>(unit_blocks)));
     const int sliver = clamp_to_int(total / active / 16, 0, tiling_.split_cost / 2);
-    if (layout_.splitting == Splitting::kByCost && sliver < block && block < unit_blocks - sliver) {
+    if (cuts_by_cost() && sliver < block && block < unit_blocks - sliver) {
       return {position, block};
     }
     return {fraction < 0.5F ? position : position + 1, 0};
@@ -232,7 +265,7 @@ class Planner {
       executor.for_each(teams + 1, [&](int team) { cuts[team] = cut_by_cost(team, active); });
       int64_t longest_cut =
           executor.maximum(teams, [&](int team) { return load(cuts[team], cuts[team + 1]); });
-      if (layout_.splitting == Splitting::kByCost) {
+      if (cuts_by_cost()) {
         longest_cut += tiling_.split_cost + longest_cut * tiling_.slack_percent / 100;
       }
       const int64_t longest_dealt = executor.maximum(teams, [&](int team) {
@@ -259,7 +292,7 @@ class Planner {
   }
 
   FOVEAL_HD void write_lists(int team) const {
-    if (team == 0) *plan_.merge_count = 0;
+    if (team == 0) *plan_.header = {plan_.stamp, 0};
     const Range items = items_of(team);
     for (int lane = 0; lane < layout_.lanes(); ++lane) {
       const int base = lane * layout_.items_per_lane();
@@ -285,14 +318,13 @@ class Planner {
     return first;
   }
 
-  FOVEAL_HD int64_t first_partial_row(const Unit& unit, const WorkItem& item, int first_team,
-                                      int lane) const {
-    if (layout_.splitting == Splitting::kByCost) {
+  FOVEAL_HD int first_partial_row(const Unit& unit, const WorkItem& item, int first_team, int lane) const {
+    if (cuts_by_cost()) {
       // A tile that spans n teams takes n slots, and the next one starts at least 2 * (n - 1) slots later.
-      return int64_t{2} * (lane * layout_.teams + first_team) * tiling_.tile_rows;
+      return 2 * (lane * layout_.teams + first_team) * tiling_.tile_rows;
     }
     const int64_t rows_before = int64_t{item.kv_head} * rows_of(unit.request) + item.rows.begin;
-    return scratch_.first_partial[unit.request_index] + rows_before * unit.pieces;
+    return static_cast<int>(scratch_.first_partial[unit.request_index] + rows_before * unit.pieces);
   }
 
   template <class Executor>
@@ -311,7 +343,7 @@ class Planner {
       item.rows.begin = unit.first_row + lane % layout_.row_lanes * tiling_.tile_rows;
       item.rows.end = item.rows.begin + lesser(tiling_.tile_rows, rows_of(unit.request) - item.rows.begin);
       item.keys = unit.keys;
-      item.partial_row = WorkItem::kWhole;
+      item.partial_row = kWhole;
       if (unit.pieces > 1)
         reserve_partials(unit, first_partial_row(unit, item, first_team, lane), item, executor);
       plan_.items[lane * layout_.items_per_lane() + place] = item;
@@ -319,15 +351,11 @@ class Planner {
   }
 
   template <class Executor>
-  FOVEAL_HD void reserve_partials(const Unit& unit, int64_t first_row, WorkItem& item,
+  FOVEAL_HD void reserve_partials(const Unit& unit, int first_row, WorkItem& item,
                                   const Executor& executor) const {
-    if (first_row + int64_t{unit.pieces} * item.rows.size() > layout_.partial_capacity) {
-      item.rows.end = item.rows.begin;  // Offsets that decrease made requests overlap.
-      return;
-    }
-    item.partial_row = first_row + int64_t{unit.piece} * item.rows.size();
+    item.partial_row = first_row + unit.piece * item.rows.size();
     if (!item.is_first_piece) return;
-    const int merge = executor.claim(plan_.merge_count);
+    const int merge = executor.claim(&plan_.header->merge_count);
     if (merge < plan_.merge_capacity) {
       plan_.merges[merge] = {item.request, item.kv_head, item.rows, unit.pieces, first_row};
     }

@@ -8,8 +8,10 @@
 
 #ifdef __CUDACC__
 #define FOVEAL_HD __host__ __device__ __forceinline__
+#define FOVEAL_ROLLED _Pragma("unroll 1")
 #else
 #define FOVEAL_HD inline
+#define FOVEAL_ROLLED
 #endif
 
 namespace foveal::core {
@@ -66,6 +68,9 @@ FOVEAL_HD T load_unaligned(const void* address) {
   memcpy(&value, address, sizeof(T));
   return value;
 }
+
+/// What has been written to memory is read again after this, and holds no register meanwhile.
+FOVEAL_HD void forget_stores() { asm volatile("" ::: "memory"); }
 
 /// The half-open range [begin, end).
 struct Range {

@@ -45,8 +45,15 @@ FOVEAL_HD float rescale_factor(float old_max, float new_max) {
   return power_of_two(old_max - softmax_shift(new_max));
 }
 
-/// A kernel may keep a stale maximum until a score exceeds it by this much. Weights then stay below 2 ** 6.
-inline constexpr float kRescaleThreshold = 6.0F;
+/// What two weighted sums are multiplied by as they join.
+struct Shares {
+  float own;
+  float other;
+
+  FOVEAL_HD float operator()(float own_sum, float other_sum) const {
+    return fmaf(other_sum, other, own_sum * own);
+  }
+};
 
 struct RowResult {
   float factor;  ///< Turns the weighted sum of values into the output.
@@ -55,20 +62,20 @@ struct RowResult {
 };
 
 struct alignas(16) SoftmaxState {
-  float max = -kInfinity;   ///< What the weights stand against: the largest score, or a stale one.
+  float max = -kInfinity;   ///< What the weights stand against: a number near the largest score.
   float sum = 0;            ///< Of 2 ** (score - max).
   float peak = -kInfinity;  ///< The true largest score.
 
-  FOVEAL_HD void merge(const SoftmaxState& other) {
+  FOVEAL_HD Shares merge(const SoftmaxState& other) {
     const float joint = fmaxf(max, other.max);
-    sum = sum * rescale_factor(max, joint) + other.sum * rescale_factor(other.max, joint);
-    max = joint;
-    peak = fmaxf(peak, other.peak);
+    const Shares shares{rescale_factor(max, joint), rescale_factor(other.max, joint)};
+    *this = {joint, shares(sum, other.sum), fmaxf(peak, other.peak)};
+    return shares;
   }
 
   /// `sink` is a natural-log logit with no value; -inf is none.
   FOVEAL_HD RowResult finish(float sink) const {
-    const RowResult result{reciprocal(sum + power_of_two(sink * kLog2E - max)),
+    const RowResult result{reciprocal(sum + power_of_two(fmaf(sink, kLog2E, -max))),
                            (max + logarithm_base_two(sum)) * kLn2, peak * kLn2};
     return sum == 0 ? RowResult{0, -kInfinity, -kInfinity} : result;
   }

@@ -1,6 +1,8 @@
 // The CPU's attention kernel: how its work is planned and dealt to threads, and how pieces are merged.
 #include <algorithm>
+#include <vector>
 
+#include "core/runs.h"
 #include "cpu/backend.h"
 #include "cpu/parallel_for.h"
 #include "cpu/tile_runner.h"
@@ -36,6 +38,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .split_cost = 1,
           .least_piece = 4,
           .invariant_piece = 1024,
+          .threads = target.processors,
           .schedule = together > 1 ? Schedule::kPerHead : Schedule::kPersistent};
 }
 
@@ -47,26 +50,90 @@ size_t scratch_bytes(const core::AttentionProblem& problem, const core::Target& 
   return thread_bytes(problem) * static_cast<size_t>(target.processors);
 }
 
-/// Takes the first item of every list, then the second, and so on.
-void run_lists(const core::AttentionProblem& problem, const core::PlanView& plan, core::Range workers,
-               TileRunner& runner, Interruption& interruption) {
-  int longest = 0;
-  for (int worker = workers.begin; worker < workers.end; ++worker) {
-    longest = std::max(longest, plan.lists[worker].items.size());
+/// A row's pieces, added in their order. Whoever adds them, the bits are the same.
+struct PieceSums {
+  RowSum recent;
+  RowSum total;
+
+  void add(const RowSum& piece, int index, int pieces, int width) {
+    recent.add(piece, width);
+    if ((index + 1) % kTermsInASum != 0 && index + 1 < pieces) return;
+    total.add(recent, width);
+    recent.state = {};
   }
-  for (int step = 0; step < longest && !interruption.requested(); ++step) {
-    for (int worker = workers.begin; worker < workers.end; ++worker) {
-      const core::Range items = plan.lists[worker].items;
-      if (step < items.size()) runner.add(core::resolve(problem, plan.items[items.begin + step]));
+};
+
+/// One thread's turn at some lists.
+class ListRunner {
+ public:
+  ListRunner(const core::AttentionProblem& problem, const core::PlanView& plan,
+             const core::Partials& partials, TileRunner& tiles, int thread, Interruption& interruption)
+      : problem_(problem),
+        plan_(plan),
+        partials_(partials),
+        tiles_(tiles),
+        thread_(thread),
+        interruption_(interruption) {}
+
+  /// Takes the first run of every list, then the second, and so on.
+  void run(core::Range workers) {
+    std::vector<core::RunQueue> queues;
+    queues.reserve(static_cast<size_t>(workers.size()));
+    for (int worker = workers.begin; worker < workers.end; ++worker)
+      queues.push_back(queue_of(problem_, plan_, worker));
+    for (bool has_more = true; has_more && !interruption_.requested();) {
+      has_more = false;
+      for (int worker = workers.begin; core::RunQueue & queue : queues) {
+        if (!queue.empty(plan_)) add(queue.next(problem_, plan_, worker));
+        has_more |= !queue.empty(plan_);
+        ++worker;
+      }
     }
+    tiles_.flush();
   }
-  runner.flush();
-}
+
+  static core::RunQueue queue_of(const core::AttentionProblem& problem, const core::PlanView& plan,
+                                 int worker) {
+    return {plan.items_of(worker), {plan, worker, core::UnplannedItems::suspects_any(problem, plan, worker)}};
+  }
+
+ private:
+  /// The CPU's sums have no limit, so only whole tiles have legs.
+  void add(const core::Tile& run) {
+    const core::EvenCuts legs = core::legs_of(problem_, plan_.rule, run);
+    if (run.rows.empty() || legs.count == 1) return tiles_.add(run);
+    const auto slot_row = [&](int slot, int row) { return partials_.slot(thread_, slot) + row; };
+    std::vector<PieceSums> sums(static_cast<size_t>(run.rows.size()));
+    for (int row = 0; PieceSums & own : sums) {
+      own = {{{}, partials_.row(slot_row(1, row))}, {{}, partials_.row(slot_row(2, row))}};
+      ++row;
+    }
+    for (int index = 0; index < legs.count && !interruption_.requested(); ++index) {
+      core::Tile leg = run;
+      core::narrow_to_leg(leg, legs, index, partials_, thread_, 0);
+      tiles_.add(leg);
+      tiles_.flush();
+      for (int row = leg.partial_row; PieceSums & own : sums) {
+        own.add({partials_.states[row], partials_.row(row)}, index, legs.count, problem_.value_dim);
+        ++row;
+      }
+    }
+    for (int row = run.rows.begin; const PieceSums& own : sums)
+      own.total.finish(problem_, run.request, run.kv_head, row++, interruption_);
+  }
+
+  const core::AttentionProblem& problem_;
+  const core::PlanView& plan_;
+  const core::Partials& partials_;
+  TileRunner& tiles_;
+  int thread_;
+  Interruption& interruption_;
+};
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
          void* memory, const core::Target& target) {
   int workers = plan.workers;  // Small calls leave the last lists empty, and need not wake other threads.
-  while (workers > 0 && plan.lists[workers - 1].items.empty()) --workers;
+  while (workers > 0 && ListRunner::queue_of(problem, plan, workers - 1).empty(plan)) --workers;
   const int together = lists_together(problem);
   const size_t share = thread_bytes(problem);
   Interruption& interruption = Interruption::current();
@@ -74,25 +141,21 @@ void run(const core::AttentionProblem& problem, const core::PlanView& plan, cons
     Scratch scratch(memory, share * static_cast<size_t>(thread));
     TileRunner runner(scratch, problem, partials, &interruption);
     const int first = static_cast<int>(index) * together;
-    run_lists(problem, plan, {first, std::min(first + together, workers)}, runner, interruption);
+    ListRunner(problem, plan, partials, runner, thread, interruption)
+        .run({first, std::min(first + together, workers)});
   });
 }
 
-/// Adds the pieces in their order.
 void merge_row(const core::AttentionProblem& problem, const core::Partials& partials,
                const core::MergeItem& item, const core::Request& request, int row,
                Interruption& interruption) {
   float values[2][kMaxRowWidth];
-  RowSum total{{}, values[0]};
-  for (int first = 0; first < item.pieces; first += kTermsInASum) {
-    RowSum sum{{}, values[1]};
-    for (int piece = first; piece < std::min(first + kTermsInASum, item.pieces); ++piece) {
-      const int64_t own = item.partial_row + int64_t{piece} * item.rows.size() + (row - item.rows.begin);
-      sum.add({partials.states[own], partials.row(own)}, problem.value_dim);
-    }
-    total.add(sum, problem.value_dim);
+  PieceSums sums{{{}, values[0]}, {{}, values[1]}};
+  for (int piece = 0; piece < item.pieces; ++piece) {
+    const int own = item.partial_row + piece * item.rows.size() + (row - item.rows.begin);
+    sums.add({partials.states[own], partials.row(own)}, piece, item.pieces, problem.value_dim);
   }
-  total.finish(problem, request, item.kv_head, row, interruption);
+  sums.total.finish(problem, request, item.kv_head, row, interruption);
 }
 
 }  // namespace
@@ -107,7 +170,7 @@ const core::AttentionKernel kAttention = {
 void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
                     const core::Partials& partials, const core::Target& target) {
   constexpr int64_t kFloatsWorthAThread = 1 << 16;
-  const int count = std::min(*plan.merge_count, plan.merge_capacity);
+  const int count = plan.merge_count();
   if (count == 0) return;
   const int64_t floats = int64_t{plan.merges[0].rows.size()} * plan.merges[0].pieces * problem.value_dim;
   const int64_t grain = kFloatsWorthAThread / std::max<int64_t>(floats, 1);
@@ -115,8 +178,8 @@ void merge_partials(const core::AttentionProblem& problem, const core::PlanView&
   parallel_for(target.processors, count, grain, [&](int64_t index, int /*thread*/) {
     const core::MergeItem& item = plan.merges[index];
     const core::Request request = problem.request(item.request);
-    const core::Range rows = item.rows.intersect({0, request.queries * problem.group.value()});
-    for (int row = rows.begin; row < rows.end; ++row)
+    if (!plan.fits(problem, item.request, request)) return;
+    for (int row = item.rows.begin; row < item.rows.end; ++row)
       merge_row(problem, partials, item, request, row, interruption);
   });
 }

@@ -43,13 +43,14 @@ class Fp64Row {
   }
 
   void finish() const {
-    const core::RowEnding ending = problem_.ending(request_.index, kv_head_, own_.head);
-    const double factor = total_ == 0 ? 0 : ending.gain / (total_ + std::exp(ending.sink - max_));
+    const core::RowEnding ending = problem_.ending(request_, kv_head_, own_);
+    const double factor =
+        total_ == 0 ? 0 : ending.gain / (total_ + std::exp(ending.sink - ending.bias - max_));
     float values[kMaxRowWidth];
     for (int i = 0; i < problem_.value_dim; ++i) values[i] = static_cast<float>(sums_[i] * factor);
     store_row(values, 1, problem_.value_dim, problem_.out.type, problem_.out.row(own_.token, own_.head));
     problem_.store_statistics(own_, {.factor = 1,
-                                     .lse = static_cast<float>(max_ + std::log(total_)),
+                                     .lse = static_cast<float>(max_ + std::log(total_) + ending.bias),
                                      .max_logit = static_cast<float>(is_nan() ? total_ : max_)});
   }
 
@@ -62,7 +63,8 @@ class Fp64Row {
     for (int i = 0; i < problem_.key_dim; ++i) dot += double{query_[i]} * row[i];
     double score = dot * modifier.scale * modifier.k_scale(request_.index, kv_head_);
     if (modifier.softcap != 0) score = modifier.softcap * std::tanh(score / modifier.softcap);
-    const auto distance = static_cast<double>(request_.q_offset + own_.query - key);
+    const auto distance =
+        static_cast<double>(core::AttentionProblem::alibi_origin(request_, own_.query) - key);
     return score - modifier.alibi_slopes(request_.index, own_.head) * std::abs(distance);
   }
 

@@ -42,7 +42,7 @@ struct RowSum {
       return attend_in_fp64(problem, request, kv_head, row, interruption);
     }
     const core::QueryRow own = problem.query_row(request, kv_head, row);
-    const core::RowResult result = problem.ending(request.index, kv_head, own.head).finish(state);
+    const core::RowResult result = problem.ending(request, kv_head, own).finish(state);
     uint8_t* const out = problem.out.row(own.token, own.head);
     if (result.factor == 0) {
       std::fill_n(out, problem.value_dim * core::element_bytes(problem.out.type), uint8_t{0});

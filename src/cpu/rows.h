@@ -27,7 +27,7 @@ inline void load_cache_row(const core::KvCache& cache, core::Place place, int he
   }
 }
 
-/// Stores a result, `values * factor`, as fp32, bf16 or fp16, `core::kept_finite`.
+/// Stores a result, `values * factor`, as fp32, bf16 or fp16, `core::saturated`.
 inline void store_row(const float* values, float factor, int count, DType type, uint8_t* row) {
   const float reach = std::min(core::largest_of(type) * (16.0F / 15), core::largest_of(DType::kFloat32));
   routines().store_row(values, factor, count, type, reach, row);

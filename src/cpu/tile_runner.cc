@@ -293,7 +293,7 @@ void TileRunner::modify_scores(const Panel& panel, int kv_head, Range keys, floa
     const core::QueryRow own = problem_.query_row(request, kv_head, panel.rows.begin + row);
     const core::RowScores modifier = problem_.scores.of_row(request.index, kv_head, own.head);
     cap = modifier.cap;
-    int64_t distance = request.q_offset + own.query - keys.begin;
+    int64_t distance = core::AttentionProblem::alibi_origin(request, own.query) - keys.begin;
     for (int lane = row; lane < std::max(pitch, routines_.lanes); lane += pitch, --distance) {
       slopes[lane] = modifier.slope;
       distances[lane] = static_cast<float>(distance);
@@ -354,10 +354,10 @@ void TileRunner::finish(const Panel& panel, int member, bool has_keys) const {
     if (sum.state.sum == 0 && has_keys && !keys_of(panel.rows.begin + row).intersect(tile_.keys).empty()) {
       sum.state.sum = core::not_a_number();
     }
-    if (partial_rows_[member] == core::WorkItem::kWhole) {
+    if (partial_rows_[member] == core::kWhole) {
       sum.finish(problem_, tile_.request, tile_.kv_head + member, panel.rows.begin + row, *interruption_);
     } else {
-      const int64_t partial_row = partial_rows_[member] + (panel.rows.begin - tile_.rows.begin) + row;
+      const int partial_row = partial_rows_[member] + (panel.rows.begin - tile_.rows.begin) + row;
       partials_.states[partial_row] = sum.state;
       std::copy_n(sum.values, problem_.value_dim, partials_.row(partial_row));
     }

@@ -96,7 +96,7 @@ class TileRunner {
 
   core::Tile tile_{};  ///< The first of those that are waiting.
   int members_ = 0;    ///< Member i is the KV head `tile_.kv_head + i`.
-  int64_t partial_rows_[kMaxHeads];
+  int partial_rows_[kMaxHeads];
   bool has_values_in_fp32_[kMaxHeads];  ///< For good, once it is set: the unit would flush tiny sums too.
 };
 

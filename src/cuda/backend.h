@@ -28,7 +28,7 @@ extern const core::IndexKernel kIndexer;
 std::vector<Probe> run_probes(const core::Target& target);
 }  // namespace sm80
 
-void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, void* plan_memory,
+void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, const core::PlanView& plan,
           const core::Target& target);
 void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
                     const core::Partials& partials, const core::Target& target);

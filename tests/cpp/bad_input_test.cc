@@ -70,7 +70,6 @@ TEST_F(BadInput, Options) {
 TEST_F(BadInput, Limits) {
   refuses({.splits = 0}, "splits: got 0; expected 1 to 1024");
   refuses({.splits = 1025}, "splits: got 1025");
-  refuses(q_, shaped({2, 5000, 2, 8}), {.split_size = 2}, "split_size: 2 cuts up to 5000 keys");
   refuses(shaped({2, 3, 1025, 8}), k_, {}, "q: got 1025 heads");
   refuses(shaped({2, 3, 4, 1025}), k_, {}, "q: got 1025 elements");
   refuses(shaped({1 << 16, 1 << 15, 4, 8}), k_, {}, "tokens; expected fewer than 2^31");

@@ -9,13 +9,15 @@
 #include <vector>
 
 #include "core/plan_layout.h"
+#include "core/runs.h"
 
 namespace foveal::core {
 namespace {
 
 constexpr int kCases = 3000;
+constexpr uint64_t kStamp = 77;
 
-IndexArray array_of(const std::vector<int32_t>& values) { return {values.data(), {1, 0, 0}}; }
+IndexArray array_of(const std::vector<int32_t>& values) { return {values.data(), {sizeof(int32_t), 0, 0}}; }
 
 /// A random call and its plan. The plan's memory has just its size, so that a sanitizer sees any overrun.
 class RandomPlan {
@@ -35,7 +37,9 @@ class RandomPlan {
               .split_cost = pick({0, 2, 9}),
               .slack_percent = pick({0, 10}),
               .least_piece = pick({1, 1, 4}),
-              .invariant_piece = problem.is_sparse ? kListAlignment : pick({1, 32})};
+              .invariant_piece = problem.is_sparse ? kListAlignment : pick({1, 32}),
+              .fold_slack_percent = pick({0, 25}),
+              .longest_sum = pick({kMaxInt, kMaxInt, 128})};
     options.schedule = static_cast<Schedule>(between(0, 3));
     const int splitting = between(0, 3);
     if (splitting == 0) options.splits = pick({1, 2, 5, kMaxSplits});
@@ -49,17 +53,43 @@ class RandomPlan {
     for (int32_t& length : extra_lengths) length = between(-1, problem.extra_lists.count);
   }
 
-  void plan() {
+  void draw_offsets() {
+    for (int32_t& offset : offsets) offset = between(0, problem.batch.tokens);
+    std::sort(offsets.begin(), offsets.end());
+  }
+
+  void plan(bool writes = true) {
     layout = lay_out_plan(problem, tiling, options);
     memory_.assign(layout.plan_bytes(), 0xFF);
-    plan_on_host(problem, layout, memory_.data());
-    view = layout.view(memory_.data());
+    view = layout.view(memory_.data(), kStamp);
+    if (writes) plan_on_host(problem, layout, view);
+  }
+
+  /// What the workers compute, with each leg's rows those of its run's result.
+  std::vector<Tile> tiles() const {
+    std::vector<Tile> all;
+    for (int worker = 0; worker < view.workers; ++worker) {
+      RunQueue runs{view.items_of(worker),
+                    {view, worker, UnplannedItems::suspects_any(problem, view, worker)}};
+      while (!runs.empty(view)) {
+        const Tile run = runs.next(problem, view, worker);
+        if (run.rows.empty()) continue;
+        const EvenCuts legs = legs_of(problem, view.rule, run);
+        EXPECT_TRUE(legs.count == 1 ||
+                    (may_have_legs(view.rule, run) && run.rows.size() <= layout.slot_rows));
+        for (int leg = 0; leg < legs.count; ++leg) {
+          narrow_to_leg(all.emplace_back(run), legs, leg, {}, worker, 0);
+          EXPECT_LE(all.back().keys.size(), tiling.longest_sum);
+        }
+      }
+    }
+    return all;
   }
 
   std::vector<WorkItem> items() const {
     std::vector<WorkItem> all;
     for (int worker = 0; worker < view.workers; ++worker) {
-      const Range list = view.lists[worker].items;
+      const Range list = view.items_of(worker);
       EXPECT_TRUE(0 <= list.begin && list.begin <= list.end &&
                   list.end <= layout.lanes() * layout.items_per_lane());
       all.insert(all.end(), view.items + list.begin, view.items + list.end);
@@ -133,12 +163,11 @@ size_t index_of(const AttentionProblem& problem, QueryRow row) {
 Pieces pieces_of_rows(const RandomPlan& plan) {
   const AttentionProblem& problem = plan.problem;
   Pieces pieces(index_of(problem, {0, problem.batch.tokens, 0}));
-  for (const WorkItem& item : plan.items()) {
-    const Tile tile = resolve(problem, item);
+  for (const Tile& tile : plan.tiles()) {
     for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
       const QueryRow query = problem.query_row(tile.request, tile.kv_head, row);
       pieces.at(index_of(problem, query))
-          .emplace(tile.is_whole() ? WorkItem::kWhole : tile.partial_row + row - item.rows.begin,
+          .emplace(tile.result_row == kWhole ? kWhole : tile.result_row + row - tile.rows.begin,
                    problem.visibility.keys_of(tile.request, query.query).intersect(tile.keys));
     }
   }
@@ -149,8 +178,9 @@ Pieces pieces_of_rows(const RandomPlan& plan) {
 std::vector<std::vector<int64_t>> merged_rows(const RandomPlan& plan) {
   const AttentionProblem& problem = plan.problem;
   std::vector<std::vector<int64_t>> rows(index_of(problem, {0, problem.batch.tokens, 0}));
-  for (int index = 0; index < *plan.view.merge_count; ++index) {
+  for (int index = 0; index < plan.view.merge_count(); ++index) {
     const MergeItem& merge = plan.view.merges[index];
+    if (!plan.view.fits(problem, merge.request, problem.request(merge.request))) continue;
     for (int row = 0; row < merge.rows.size(); ++row) {
       const QueryRow query =
           problem.query_row(problem.request(merge.request), merge.kv_head, merge.rows.begin + row);
@@ -167,13 +197,13 @@ void expect_inside_memory(const RandomPlan& plan) {
     ASSERT_TRUE(0 <= item.request && item.request < plan.layout.requests);
     ASSERT_TRUE(0 <= item.kv_head && item.kv_head < plan.problem.kv_heads);
     ASSERT_LE(item.rows.size(), plan.tiling.tile_rows);
-    const Tile tile = resolve(plan.problem, item);
-    if (tile.rows.empty()) continue;
+  }
+  for (const Tile& tile : plan.tiles()) {
     ASSERT_LT(plan.problem.query_row(tile.request, tile.kv_head, tile.rows.end - 1).token,
               plan.problem.batch.tokens);
     ASSERT_TRUE(0 <= tile.keys.begin && tile.keys.end <= plan.problem.batch.max_keys);
-    if (tile.is_whole()) continue;
-    ASSERT_TRUE(0 <= item.partial_row && item.partial_row + item.rows.size() <= plan.layout.partial_capacity);
+    if (tile.result_row == kWhole) continue;
+    ASSERT_TRUE(0 <= tile.result_row && tile.result_row + tile.rows.size() <= plan.layout.partial_capacity);
   }
 }
 
@@ -182,21 +212,23 @@ void expect_row_covered(const std::multimap<int64_t, Range>& pieces, const std::
   std::vector<int64_t> written;
   int next_key = visible.begin;
   for (const auto& [partial_row, keys] : pieces) {
-    written.push_back(partial_row);
-    ASSERT_TRUE(partial_row == WorkItem::kWhole || used_partials.insert(partial_row).second);
+    if (written.empty() || written.back() != partial_row) {
+      written.push_back(partial_row);
+      ASSERT_TRUE(partial_row == kWhole || used_partials.insert(partial_row).second);
+    }
     if (keys.empty()) continue;
     ASSERT_EQ(keys.begin, next_key);
     next_key = keys.end;
   }
   ASSERT_EQ(next_key, visible.end);
-  ASSERT_EQ(written, merged.empty() ? std::vector<int64_t>{WorkItem::kWhole} : merged);
+  ASSERT_EQ(written, merged.empty() ? std::vector<int64_t>{kWhole} : merged);
 }
 
 /// Each row is written once, whole or by a merge of just its own pieces, which take each visible key once.
 void expect_exact_cover(const RandomPlan& plan) {
   const AttentionProblem& problem = plan.problem;
   ASSERT_NO_FATAL_FAILURE(expect_inside_memory(plan));
-  ASSERT_LE(*plan.view.merge_count, plan.view.merge_capacity);
+  ASSERT_TRUE(!plan.view.is_written() || plan.view.header->merge_count <= plan.view.merge_capacity);
   const Pieces pieces = pieces_of_rows(plan);
   const std::vector<std::vector<int64_t>> merged = merged_rows(plan);
   std::set<int64_t> used_partials;
@@ -230,6 +262,16 @@ TEST(Planner, CoversEachVisiblePairOnceEvenAfterLengthsChange) {
     ASSERT_NO_FATAL_FAILURE(expect_exact_cover(plan));
     plan.draw_lengths();
     SCOPED_TRACE("with new lengths");
+    ASSERT_NO_FATAL_FAILURE(expect_exact_cover(plan));
+    plan.draw_offsets();
+    SCOPED_TRACE("and new offsets");
+    expect_exact_cover(plan);
+  });
+}
+
+TEST(Planner, CoversEachVisiblePairOnceEvenIfItNeverRan) {
+  for_random_plans(kCases / 4, [](RandomPlan& plan) {
+    plan.plan(false);
     expect_exact_cover(plan);
   });
 }
@@ -244,7 +286,7 @@ TEST(Planner, BadOffsetsAndLengthsStayInsideMemory) {
     }
     plan.plan();
     expect_inside_memory(plan);
-    for (int index = 0; index < std::min(*plan.view.merge_count, plan.view.merge_capacity); ++index) {
+    for (int index = 0; index < plan.view.merge_count(); ++index) {
       const MergeItem& merge = plan.view.merges[index];
       ASSERT_LE(merge.partial_row + int64_t{merge.pieces} * merge.rows.size(), plan.layout.partial_capacity);
     }
@@ -290,9 +332,9 @@ TEST(Planner, BalancesASkewedBatch) {
   problem.group = Divisor(16);
   const PlanLayout layout = lay_out_plan(problem, {.workers = 132}, {});
   std::vector<uint8_t> memory(layout.plan_bytes());
-  plan_on_host(problem, layout, memory.data());
+  const PlanView view = layout.view(memory.data(), kStamp);
+  plan_on_host(problem, layout, view);
 
-  const PlanView view = layout.view(memory.data());
   int64_t total = 0;
   int64_t longest = 0;
   for (int worker = 0; worker < view.workers; ++worker) {

@@ -147,11 +147,6 @@ FAULTS = {
         (ValueError, {"value_dim": 8}, "value_dim 8 expected 16"),
         (ValueError, {"splits": 2, "split_size": 8}, "splits split_size"),
         (ValueError, {"split_size": 0}, "split_size 0 expected"),
-        (
-            ValueError,
-            {"split_size": 1, "page_table": zeros(2, 200, dtype=np.int32)},
-            "split_size 1 expected 1024",
-        ),
     ],
     "merge": [
         (ValueError, {"outs": [], "lses": []}, "outs 0 expected"),

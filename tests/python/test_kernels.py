@@ -40,15 +40,14 @@ def kernel_of(device, case):
 
 @every_route
 def test_the_kernel_that_a_call_takes(device, route):
-    expected = "cpu/" if device == "cpu" else ROUTES[route][0] if is_hopper() else "sm80"
+    expected = "cpu/" if device == "cpu" else ROUTES[route][0] if is_hopper(device) else "sm80"
     name = kernel_of(device, route_case(route))
     assert name.startswith(expected)
     assert name in [kernel.name for kernel in foveal.kernels()]
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_tuned_shapes_reach_the_hopper_kernels(dtype):
+def test_tuned_shapes_reach_the_hopper_kernels(gpu, dtype):
     cases = []
     for rows, kernel in [(1, "few_rows"), (32, "few_rows"), (33, None), (128, None)]:
         common = {"dtype": dtype, "heads": rows}
@@ -64,20 +63,19 @@ def test_tuned_shapes_reach_the_hopper_kernels(dtype):
     wrong = [
         (case["q"].shape, case.get("kv_format"), name)
         for kernel, case in cases
-        if not (name := kernel_of("cuda", case)).startswith(f"sm90/{kernel}" if is_hopper() else "sm80")
+        if not (name := kernel_of(gpu, case)).startswith(f"sm90/{kernel}" if is_hopper(gpu) else "sm80")
     ]
     assert not wrong
 
 
-@pytest.mark.gpu
 @every_route
-def test_the_portable_kernel_can_be_forced(monkeypatch, route):
+def test_the_portable_kernel_can_be_forced(gpu, monkeypatch, route):
     monkeypatch.setenv("FOVEAL_KERNELS", "portable")
     case = route_case(route, keys=UNEVEN[:8])
-    assert kernel_of("cuda", case).startswith("sm80")
-    check("cuda", case)
+    assert kernel_of(gpu, case).startswith("sm80")
+    check(gpu, case)
     monkeypatch.setenv("FOVEAL_MAX_SHARED_KB", "99")
-    check("cuda", case)
+    check(gpu, case)
 
 
 @pytest.mark.memcheck

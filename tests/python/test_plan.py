@@ -12,6 +12,7 @@ from support import (
     dense_case,
     expected_of,
     for_all,
+    info_of,
     ints,
     offsets,
     operation_of,
@@ -114,13 +115,9 @@ def test_auto_names_the_schedule_that_it_chose(device):
     assert plan_for(device, 1, [100]).schedule in SCHEDULES
 
 
-def processors(device):
-    return next(each.processors for each in foveal.devices() if each.kind == device)
-
-
 def test_one_long_request_uses_every_processor(device):
     plan = plan_for(device, 1, [2**20], heads=16, kv_heads=1, dim=576)
-    assert len({item.worker for item in plan.items}) >= 0.9 * processors(device)
+    assert len({item.worker for item in plan.items}) >= 0.9 * info_of(device).processors
 
 
 def test_a_skewed_batch_is_balanced(device):
@@ -220,18 +217,6 @@ def test_a_plan_for_other_shapes_raises(device, change):
     other = put(dense_case(**change), device)
     with pytest.raises(ValueError, match=r"plan.*got.*expected"):
         foveal.attention(**other, plan=plan)
-
-
-@pytest.mark.parametrize("schedule", ["grid", "persistent", "per_head"])
-@pytest.mark.parametrize("splits", [None, 2])
-def test_a_plan_for_other_query_offsets_raises(device, monkeypatch, schedule, splits):
-    monkeypatch.setenv("FOVEAL_CHECK", "1")
-    case = put(dense_case(queries=[90, 1, 0], splits=splits), device)
-    plan = foveal.plan(**case, schedule=schedule)
-    foveal.attention(**case, plan=plan)
-    for other in ([0, 89, 91, 91], [0, 90, 90, 90], [1, 90, 91, 91]):
-        with pytest.raises(ValueError, match=r"plan.*cu_seqlens_q"):
-            foveal.attention(**case | {"cu_seqlens_q": put(ints(other), device)}, plan=plan)
 
 
 def test_a_dense_plan_in_a_sparse_call_raises(device):

@@ -3,12 +3,14 @@
 // Pieces are summed in groups of eight, and the groups are folded in order. A warp does all of that for 128
 // columns of a row (a span), or for all its spans. Where that would leave most of a block's warps waiting,
 // they take a group each. All ways give the same bits.
+//
+// Even cuts are folded one by one instead, as a worker that took them all would fold them.
 #include "core/plan.h"
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/convert.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/tile/four_columns.cuh"
 
 namespace foveal::cuda {
 namespace {
@@ -28,6 +30,8 @@ struct SharedMemory {
   float4 states[kWarps];
   float4 values[kWarps][kWarpSize];
   bool is_shared[kWarps];
+  bool needs_repair;
+  core::Request requests[kWarps];  ///< Under repair. In registers they would spill.
 };
 
 /// Four columns of a weighted sum.
@@ -40,15 +44,8 @@ struct Sum {
               fmaf(more.w, weight, values.w)};
   }
 
-  FOVEAL_DEVICE void scale(float factor) {
-    values = {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
-  }
-
   FOVEAL_DEVICE void fold(const Sum& other) {
-    const float own_max = state.max;
-    state.merge(other.state);
-    scale(core::rescale_factor(own_max, state.max));
-    add(other.values, core::rescale_factor(other.state.max, state.max));
+    values = tile::join(state.merge(other.state), values, other.values);
   }
 };
 
@@ -66,17 +63,17 @@ struct Span {
   Span() = default;
 
   /// `index` counts the item's rows.
-  FOVEAL_DEVICE Span(const core::AttentionProblem& problem, const core::Partials& partials,
-                     const core::MergeItem& item, int index, int column)
+  FOVEAL_DEVICE Span(const core::AttentionProblem& problem, const core::PlanView& plan,
+                     const core::Partials& partials, const core::MergeItem& item, int index, int column)
       : piece_rows(item.rows.size()),
         column(column),
         states(partials.states + item.partial_row + index),
         values(partials.row(item.partial_row + index) + column) {
     const core::Request request = problem.request(item.request);
     row = problem.query_row(request, item.kv_head, item.rows.begin + index);
-    ending = problem.ending(request.index, item.kv_head, row.head);
+    ending = problem.ending(request, item.kv_head, row);
     target = problem.out.row(row.token, row.head) + 2 * column;
-    pieces = (index < piece_rows) & (row.query < request.queries) ? item.pieces : 0;
+    pieces = (index < piece_rows) & plan.fits(problem, item.request, request) ? item.pieces : 0;
   }
 
   /// The same row, from the next 128 columns on.
@@ -102,15 +99,16 @@ FOVEAL_DEVICE void prefetch_group(const core::Partials& partials, const Span& sp
   if (span.has_values(partials, piece)) ptx::prefetch_to_l2(&span.values_of(partials, piece));
 }
 
+FOVEAL_DEVICE core::SoftmaxState state_of(const Span& span, int piece) {
+  if (piece >= span.pieces) return {};
+  // Copied as a struct, it is read a byte at a time.
+  const float4 state = *reinterpret_cast<const float4*>(span.states + piece * span.piece_rows);
+  return {state.x, state.y, state.z};
+}
+
 FOVEAL_DEVICE Sum sum_group(const core::Partials& partials, const Span& span, int group) {
   const int first = group * kGroupPieces;
-  const int own_piece = first + lane_index() % kGroupPieces;
-  core::SoftmaxState own;
-  if (own_piece < span.pieces) {
-    // Copied as a struct, it is read a byte at a time.
-    const float4 state = *reinterpret_cast<const float4*>(span.states + own_piece * span.piece_rows);
-    own = {state.x, state.y, state.z};
-  }
+  const core::SoftmaxState own = state_of(span, first + lane_index() % kGroupPieces);
   float4 values[kGroupPieces] = {};
 #pragma unroll
   for (int i = 0; i < kGroupPieces; ++i) {
@@ -134,28 +132,15 @@ FOVEAL_DEVICE Sum sum_group(const core::Partials& partials, const Span& span, in
   return sum;
 }
 
-template <DType kType>
-FOVEAL_DEVICE void store_columns(uint8_t* target, float4 values, int count) {
-  const uint2 pairs{ptx::pack<kType>(values.x, values.y), ptx::pack<kType>(values.z, values.w)};
-  if (count >= 4 && reinterpret_cast<uintptr_t>(target) % sizeof(pairs) == 0) {
-    *reinterpret_cast<uint2*>(target) = pairs;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (i < count) reinterpret_cast<uint16_t*>(target)[i] = (i < 2 ? pairs.x : pairs.y) >> 16 * (i % 2);
-  }
-}
-
-FOVEAL_DEVICE void finish(const core::AttentionProblem& problem, const Span& span, Sum sum) {
-  const core::RowResult result = span.ending.finish(sum.state);
-  sum.scale(result.factor);
-  if (problem.out.type == DType::kBFloat16) {
-    store_columns<DType::kBFloat16>(span.target, sum.values, problem.value_dim - span.column);
-  } else {
-    store_columns<DType::kFloat16>(span.target, sum.values, problem.value_dim - span.column);
-  }
+FOVEAL_DEVICE void finish(const core::AttentionProblem& problem, const Span& span, const Sum& sum) {
+  const core::RowResult result = span.ending.finish(tile::distrust_if_huge(sum.state));
+  const int count = problem.value_dim - span.column;
+  const bool needs_repair =
+      problem.out.type == DType::kBFloat16
+          ? tile::store_columns<DType::kBFloat16>(span.target, sum.values, result.factor, count)
+          : tile::store_columns<DType::kFloat16>(span.target, sum.values, result.factor, count);
   if (span.column == 0) problem.store_statistics(span.row, result);
+  if (needs_repair) dynamic_shared<SharedMemory>().needs_repair = true;
 }
 
 /// How the spans of all split tiles are numbered.
@@ -170,10 +155,45 @@ struct SpanGrid {
   FOVEAL_DEVICE Span at(const core::AttentionProblem& problem, const core::PlanView& plan,
                         const core::Partials& partials, int index) const {
     const int row = per_row.quotient(index);
-    return {problem, partials, plan.merges[rows_per_item.quotient(row)], rows_per_item.remainder(row),
+    return {problem,
+            plan,
+            partials,
+            plan.merges[rows_per_item.quotient(row)],
+            rows_per_item.remainder(row),
             per_row.remainder(index) * kSpanColumns + 4 * lane_index()};
   }
 };
+
+FOVEAL_DEVICE void begin_watch() {
+  if (threadIdx.x == 0) dynamic_shared<SharedMemory>().needs_repair = false;
+  __syncthreads();
+}
+
+/// For a block that has taken every `gridDim.x`th run of so many spans.
+FOVEAL_RARE_DEVICE void repair_runs(const core::AttentionProblem& problem, const core::PlanView& plan,
+                                    const SpanGrid& grid, int run) {
+  const auto runs = static_cast<unsigned>(grid.count(plan.merge_count())) / run;
+  for (unsigned index = blockIdx.x + warp_index() * gridDim.x; __all_sync(kAllLanes, index < runs);
+       index += kWarps * gridDim.x) {
+    const int row = grid.per_row.quotient(static_cast<int>(index) * run);
+    const int column = grid.per_row.remainder(static_cast<int>(index) * run) * kSpanColumns;
+    const core::MergeItem& item = plan.merges[grid.rows_per_item.quotient(row)];
+    core::Request& request = dynamic_shared<SharedMemory>().requests[warp_index()];
+    if (lane_index() == 0) request = problem.request(item.request);
+    __syncwarp();
+    const int own = item.rows.begin + grid.rows_per_item.remainder(row);
+    const core::Range rows = plan.fits(problem, item.request, request) ? item.rows : core::Range{};
+    tile::repair_rows(problem, request, item.kv_head, rows.intersect({own, own + 1}),
+                      {column, column + run * kSpanColumns});
+  }
+}
+
+FOVEAL_DEVICE void end_watch(const core::AttentionProblem& problem, const core::PlanView& plan,
+                             const SpanGrid& grid, int run) {
+  __syncthreads();
+  if (__any_sync(kAllLanes, dynamic_shared<SharedMemory>().needs_repair)) [[unlikely]]
+    repair_runs(problem, plan, grid, run);
+}
 
 FOVEAL_DEVICE void merge_as_warp(const core::AttentionProblem& problem, const core::Partials& partials,
                                  const Span& span) {
@@ -225,11 +245,11 @@ FOVEAL_DEVICE void merge_run(const core::AttentionProblem& problem, const core::
 }
 
 __global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge_partials_kernel(
-    const __grid_constant__ core::AttentionProblem problem, const core::PlanView plan,
-    const core::Partials partials, const SpanGrid grid) {
+    const __grid_constant__ core::AttentionProblem problem, const __grid_constant__ core::PlanView plan,
+    const core::Partials partials, const __grid_constant__ SpanGrid grid) {
   // The attention kernel has waited for the plan and the inputs, so they may be read while that kernel still
   // runs.
-  const auto all_spans = static_cast<unsigned>(grid.count(min(*plan.merge_count, plan.merge_capacity)));
+  const auto all_spans = static_cast<unsigned>(grid.count(plan.merge_count()));
   // Finding a span's pieces takes as long as reading them, so with rows enough a warp takes a row's whole
   // run.
   const bool takes_rows = grid.per_row.quotient(static_cast<int>(all_spans)) >= kWarps * gridDim.x / 2;
@@ -243,15 +263,13 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge
   const bool is_one_each = spans <= gridDim.x;
   const int own_warp = is_one_each ? 0 : warp_index();
   Span span = span_of(blockIdx.x, own_warp);
+  begin_watch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (is_one_each) {
-    if (span.pieces > 0) merge_as_block(problem, partials, span);
-    return;
-  }
+  if (is_one_each && span.pieces > 0) merge_as_block(problem, partials, span);
 
   auto& is_shared = dynamic_shared<SharedMemory>().is_shared;
-  for (unsigned first = blockIdx.x; first < spans; first += kWarps * gridDim.x) {
+  for (unsigned first = blockIdx.x; first < spans && !is_one_each; first += kWarps * gridDim.x) {
     const int groups = span.groups();
     const int busy_warps = __syncthreads_count(groups > 1) / kWarpSize;
     const bool shares = groups > 2 * max(busy_warps, 1);
@@ -269,6 +287,46 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge
     }
     span = span_of(first + kWarps * gridDim.x, own_warp);
   }
+  end_watch(problem, plan, grid, run);
+}
+
+FOVEAL_DEVICE void fold_in_order(const core::AttentionProblem& problem, const core::Partials& partials,
+                                 const Span& span) {
+  constexpr int kAtOnce = 2 * kGroupPieces;
+  Sum total;
+  for (int first = 0; first < span.pieces; first += kAtOnce) {
+    const core::SoftmaxState own = state_of(span, first + lane_index() % kAtOnce);
+    float4 values[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (span.has_values(partials, first + i)) values[i] = span.values_of(partials, first + i);
+    }
+    // Folding in an empty piece changes nothing.
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const auto of_piece = [&](float value) { return __shfl_sync(kAllLanes, value, i); };
+      total.fold({{of_piece(own.max), of_piece(own.sum), of_piece(own.peak)}, values[i]});
+    }
+  }
+  finish(problem, span, total);
+}
+
+__global__ __launch_bounds__(kWarps* kWarpSize, 1) void fold_partials_kernel(
+    const __grid_constant__ core::AttentionProblem problem, const __grid_constant__ core::PlanView plan,
+    const core::Partials partials, const __grid_constant__ SpanGrid grid) {
+  const auto spans = static_cast<unsigned>(grid.count(plan.merge_count()));
+  const auto span_of = [&](unsigned index) {
+    return index < spans ? grid.at(problem, plan, partials, static_cast<int>(index)) : Span{};
+  };
+  unsigned index = blockIdx.x + warp_index() * gridDim.x;
+  Span span = span_of(index);
+  begin_watch();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  for (; index < spans; span = span_of(index += kWarps * gridDim.x)) {
+    if (span.pieces > 0) fold_in_order(problem, partials, span);
+  }
+  end_watch(problem, plan, grid, 1);
 }
 
 }  // namespace
@@ -279,10 +337,17 @@ void merge_partials(const core::AttentionProblem& problem, const core::PlanView&
   const SpanGrid grid{
       core::Divisor(core::ceil_div(problem.value_dim, kSpanColumns)),
       core::Divisor(core::clamp_to_int(most_queries * problem.group.value(), 1, plan.tile_rows))};
-  const int blocks =
-      core::clamp_to_int(grid.count(plan.merge_capacity), 1, kBlocksPerProcessor * target.processors);
-  launch<merge_partials_kernel>({static_cast<unsigned>(blocks), kWarps * kWarpSize, sizeof(SharedMemory)},
-                                target, problem, plan, partials, grid);
+  const auto blocks = [&](int each_processor) {
+    return static_cast<unsigned>(
+        core::clamp_to_int(grid.count(plan.merge_capacity), 1, each_processor * target.processors));
+  };
+  if (plan.rule.has_even_cuts()) {
+    launch<fold_partials_kernel>({blocks(1), kWarps * kWarpSize, sizeof(SharedMemory)}, target, problem, plan,
+                                 partials, grid);
+  } else {
+    launch<merge_partials_kernel>({blocks(kBlocksPerProcessor), kWarps * kWarpSize, sizeof(SharedMemory)},
+                                  target, problem, plan, partials, grid);
+  }
 }
 
 }  // namespace foveal::cuda

@@ -84,12 +84,12 @@ __global__ __launch_bounds__(kThreads,
 
 }  // namespace
 
-void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, void* plan_memory,
+void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, const core::PlanView& plan,
           const core::Target& target) {
   const size_t scratch_bytes = layout.planner_scratch_bytes();
   const bool fits = scratch_bytes <= kSharedScratchBytes;
   launch<plan_kernel>({1, kThreads, kWarps * sizeof(int64_t) + (fits ? scratch_bytes : 0)}, target, problem,
-                      layout, layout.view(plan_memory), fits ? nullptr : layout.planner_scratch(plan_memory));
+                      layout, plan, fits ? nullptr : layout.planner_scratch(plan));
 }
 
 }  // namespace foveal::cuda

@@ -5,6 +5,8 @@
 #include "foveal/types.h"
 
 #define FOVEAL_DEVICE __device__ __forceinline__
+/// For what few calls need. It then lies after a kernel's own code, of which only 64 KB start warm.
+#define FOVEAL_RARE_DEVICE __device__ __noinline__ inline
 
 namespace foveal::cuda {
 
@@ -46,6 +48,7 @@ FOVEAL_DEVICE unsigned fresh_thread_index() {
   return index;
 }
 
+FOVEAL_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 FOVEAL_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FOVEAL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 FOVEAL_DEVICE int warp_in_group() { return static_cast<int>(threadIdx.x / kWarpSize % 4); }

@@ -25,10 +25,15 @@ FOVEAL_DEVICE uint32_t pack(float first, float second) {
   return pair;
 }
 
-/// To fp16, rounded to nearest even; all beyond its range, infinities too, becomes its largest number.
-FOVEAL_DEVICE uint32_t pack_saturated_fp16(float first, float second) {
+/// The same, but all beyond the type's range, infinities too, becomes its largest number.
+template <DType kType>
+FOVEAL_DEVICE uint32_t pack_finite(float first, float second) {
   uint32_t pair;
-  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  if constexpr (kType == DType::kBFloat16) {
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  } else {
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  }
   return pair;
 }
 
@@ -45,10 +50,15 @@ FOVEAL_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
-/// Rounded to nearest even. Ampere has no plain product, and adding -0 changes none.
-FOVEAL_DEVICE uint32_t multiply_bf16(uint32_t first_pair, uint32_t second_pair) {
+/// Of pairs, rounded to nearest even.
+template <DType kType>
+FOVEAL_DEVICE uint32_t multiply_add(uint32_t first, uint32_t second, uint32_t addend) {
   uint32_t pair;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first_pair), "r"(second_pair), "r"(0x80008000U));
+  if constexpr (kType == DType::kBFloat16) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first), "r"(second), "r"(addend));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(first), "r"(second), "r"(addend));
+  }
   return pair;
 }
 

@@ -5,6 +5,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/sm80/attention_layout.cuh"
+#include "cuda/tile/weight_range.cuh"
 
 namespace foveal::cuda::sm80 {
 namespace {
@@ -30,8 +31,7 @@ Source describe(const core::KvCache& cache, const Shape& shape, DType type) {
   const bool has_loader =
       cache.is_packed() ? shape.width == kPackedWidth : cache.is_e4m3() || cache.type == type;
   const bool is_copied = has_loader && tile::is_loadable(cache);
-  return {is_copied, is_copied ? tile::encoding_of(cache) : tile::Encoding::k16Bit, cache,
-          core::packed_layout(cache.format)};
+  return {is_copied, is_copied ? tile::encoding_of(cache) : tile::Encoding::k16Bit, cache};
 }
 
 /// Sets the offsets in shared memory, and returns whether `blocks` such blocks fit a multiprocessor.
@@ -105,6 +105,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .slack_percent = is_bound_by_memory ? 10 : 0,
           .least_piece = 2,
           .invariant_piece = problem.is_sparse ? 2048 : 1024,
+          .longest_sum = tile::longest_sum(problem.q.type, shape.key_block),
           // A token's KV heads usually adjoin, so decoding reads them at the same time.
           .schedule = is_bound_by_memory ? Schedule::kPerHead : Schedule::kPersistent};
 }

@@ -13,6 +13,7 @@
 #include "cuda/sm80/attention_layout.cuh"
 #include "cuda/sm80/key_stream.cuh"
 #include "cuda/sm80/warp_rows.cuh"
+#include "cuda/tile/tile_queue.cuh"
 
 namespace foveal::cuda::sm80 {
 
@@ -20,16 +21,16 @@ namespace foveal::cuda::sm80 {
 struct Control {
   TileFacts facts;
   StreamControl stream;
-  core::Range items;  ///< That are left.
+  tile::TileQueue<> tiles;
   bool is_done;
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
-FOVEAL_DEVICE TileFacts study(const core::AttentionProblem& problem, const core::WorkItem& item) {
-  const core::Tile tile = core::resolve(problem, item);
-  if (tile.rows.empty() || tile.keys.empty()) return {tile, {}, 1};
-  return {tile, problem.visibility.keys_of_all(tile.request, problem.queries_of(tile.rows)),
-          problem.has_plain_scores() ? problem.scores.plain_scale(tile.request.index, tile.kv_head) : 1};
+FOVEAL_DEVICE void study(const core::AttentionProblem& problem, TileFacts& facts) {
+  const core::Tile& tile = facts.tile;
+  facts.unmasked = problem.visibility.keys_of_all(tile.request, problem.queries_of(tile.rows));
+  const bool is_scaled = problem.has_plain_scores() && !tile.keys.empty();
+  facts.scale = is_scaled ? problem.scores.plain_scale(tile.request.index, tile.kv_head) : 1;
 }
 
 template <DType kType, int kShapeIndex>
@@ -41,16 +42,15 @@ __global__ __launch_bounds__(kMostWarps* kWarpSize,
   Control& control = dynamic_shared<Control>();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (threadIdx.x == 0) control.items = plan.lists[blockIdx.x].items;
+  if (warp_index() == 0) control.tiles.start(problem, plan);
   while (true) {
     __syncthreads();
     if (threadIdx.x == 0) {
-      control.is_done = control.items.empty();
-      if (!control.is_done) control.facts = study(problem, plan.items[control.items.begin++]);
+      control.is_done = !control.tiles.next(problem, plan, partials, control.facts.tile);
+      if (!control.is_done) study(problem, control.facts);
     }
     __syncthreads();
     if (__any_sync(kAllLanes, control.is_done)) return;
-    if (__any_sync(kAllLanes, control.facts.tile.rows.empty())) continue;
 
     KeyStream<kType, kShapeIndex> stream(problem, layout, control.facts, control.stream);
     WarpRows<kType, kShapeIndex> rows(problem, layout, control.facts);

@@ -55,7 +55,6 @@ struct Source {
   bool is_copied;           ///< Else it is read an element at a time.
   tile::Encoding encoding;  ///< Of the bytes that land in the buffer.
   core::KvCache cache;
-  core::PackedLayout packing;
 };
 
 struct AttentionLayout {

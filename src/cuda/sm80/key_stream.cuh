@@ -287,11 +287,12 @@ class KeyStream {
     for (int column = fresh_thread_index() % kRowLanes; column < kWidth; column += kRowLanes) {
       float value = 0;
       if (column < columns) {
-        value = source.cache.is_packed() ? core::packed_element(source.packing, elements, scales, column)
-                                         : core::load_element(elements, column, source.cache.type);
+        value = source.cache.is_packed()
+                    ? core::packed_element(source.cache.packing, elements, scales, column)
+                    : core::load_element(elements, column, source.cache.type);
       }
       ptx::store_shared(target.chunk(row, column / 8) + 2 * (column % 8),
-                        static_cast<uint16_t>(tile::pack_saturated<kType>(value, 0)));
+                        static_cast<uint16_t>(ptx::pack<kType>(core::saturated(value, kType), 0)));
     }
   }
 

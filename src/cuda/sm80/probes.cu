@@ -60,8 +60,10 @@ __global__ void values_probe(Tally* tally) {
 }
 
 /// Loads a page against the format's definition. The last row has no source, and must become zeros.
-template <DType kType, Encoding kEncoding, int kWidth>
+/// nvcc can't launch a kernel whose template argument is an enumerator without a name.
+template <DType kType, int kEncodingNumber, int kWidth>
 __global__ void loader_probe(Tally* tally, const core::KvCache cache) {
+  constexpr auto kEncoding = static_cast<Encoding>(kEncodingNumber);
   ptx::wait_for_previous_kernel();
   const tile::Swizzled<kRows> matrix{shared_address(&dynamic_shared<uint8_t>())};
   probe::fill_matrix<kType>(matrix, kWidth, [](int, int) { return core::not_a_number(); });
@@ -134,8 +136,8 @@ bool loads_rows(const core::Target& target) {
   for (int row = 0; row < kRows; ++row) tame_row(cache, row);
   const probe::DeviceCopy<uint8_t> on_device(bytes);
   cache.data = on_device.data();
-  return probe::passes<loader_probe<kType, kEncoding, kWidth>>(kRows * kLanesPerRow, kMatrixBytes, target,
-                                                               cache);
+  return probe::passes<loader_probe<kType, static_cast<int>(kEncoding), kWidth>>(kRows * kLanesPerRow,
+                                                                                 kMatrixBytes, target, cache);
 }
 
 template <auto kKernel>

@@ -5,8 +5,8 @@
 #include "cuda/ptx/sync.cuh"
 #include "cuda/sm80/key_stream.cuh"
 #include "cuda/tile/general_scores.cuh"
-#include "cuda/tile/row_softmax.cuh"
-#include "cuda/tile/row_store.cuh"
+#include "cuda/tile/leg_fold.cuh"
+#include "cuda/tile/row_mask.cuh"
 
 namespace foveal::cuda::sm80 {
 
@@ -49,6 +49,7 @@ class WarpRows {
 
   /// Turns a block of keys into weights. Without a note, its scores are plain and all rows see it whole.
   FOVEAL_DEVICE void weigh(Buffer keys, bool has_note, const BlockNote& note) {
+    has_keys_ = true;
     Scores scores;
     multiply_keys(keys, scores);
     if constexpr (kColumnWarps > 1) add_other_columns(scores[0]);
@@ -91,16 +92,21 @@ class WarpRows {
 
   /// `staging` has `kStoreStagingBytes` for each warp.
   FOVEAL_DEVICE void finish(const core::Partials& partials, SharedAddress staging) {
+    bool needs_repair = false;
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       // Column warps store the same statistics.
       float factors[2];
       tile::finish_rows<kType>(problem_, partials, tile_, first_row(f), softmax_[f].state(), facts_.scale,
-                               factors);
+                               has_keys_, factors);
       tile::scale_rows(sums_[f], factors);
-      tile::store_rows<kType>(problem_, partials, tile_, first_row(f), first_column(), sums_[f],
-                              staging + warp() * tile::kStoreStagingBytes);
+      needs_repair |= tile::store_rows<kType, true>(problem_, partials, tile_, first_row(f), first_column(),
+                                                    sums_[f], staging + warp() * tile::kStoreStagingBytes);
     }
+#pragma unroll 1
+    for (int f = 0; f < kFragments; ++f)
+      tile::fold_and_repair<kType, kColumns>(problem_, partials, tile_, first_row(f), first_column(),
+                                             needs_repair);
   }
 
  private:
@@ -258,7 +264,8 @@ class WarpRows {
   uint32_t queries_[kFragments][core::greater(kRegisterSteps, 1)][4];
   uint32_t weights_[kFragments][kKeySteps][4] = {};
   float sums_[kFragments][kColumns / 2];
-  tile::RowSoftmax softmax_[kFragments];
+  tile::RowSoftmax<kType> softmax_[kFragments];
+  bool has_keys_ = false;
 };
 
 }  // namespace foveal::cuda::sm80

@@ -59,6 +59,7 @@ const char* refusal(const core::AttentionProblem& problem, const core::Target& t
   if (fit == nullptr) return "a head size is above 256";
   if (!tile::is_loadable(problem.k) || !tile::is_loadable(problem.v))
     return "cache rows are not aligned multiples of 16 bytes";
+  if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
   if (fit->shared_bytes > static_cast<size_t>(target.shared_bytes)) return "shared memory is too small";
   return nullptr;
 }
@@ -71,7 +72,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .item_cost = 1,
           .split_cost = 12,
           .least_piece = 3,
-          .invariant_piece = 12 * fit.block};
+          .invariant_piece = 12 * fit.block,
+          .longest_sum = tile::longest_sum(problem.q.type, fit.block)};
 }
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,

@@ -7,7 +7,8 @@
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/dense_pipeline.cuh"
 #include "cuda/tile/general_scores.cuh"
-#include "cuda/tile/row_softmax.cuh"
+#include "cuda/tile/leg_fold.cuh"
+#include "cuda/tile/row_mask.cuh"
 
 namespace foveal::cuda::sm90::dense {
 
@@ -18,6 +19,7 @@ class Consumer {
       : arguments_(arguments), problem_(arguments.problem), shared_(shared), index_(index) {}
 
   FOVEAL_DEVICE void run() {
+    __builtin_assume(!problem_.is_sparse);
     if (index_ == Shape::kConsumers - 1) pass_turn();
     bool pending = false;  // Whether the previous job's last weights await their values.
     for (;; job_.advance()) {
@@ -108,6 +110,7 @@ class Consumer {
     shared_.key_barriers.ready.wait(block_, "keys ready");
     const BlockNote& note = shared_.note(block_.count);
     const bool is_masked = note.is_masked != 0;
+    if (kOpensJob || __any_sync(kAllLanes, note.follows_copies != 0)) ptx::fence_async_proxy();
     float scores[kKeys / 2];
     wait_for_turn();
     issue_scores(scores);
@@ -126,11 +129,11 @@ class Consumer {
     if constexpr (kOpensJob) {
       softmax_.restart(scores, scale_);
     } else {
-      outgrown = softmax_.raise_without_peak(scores, scale_, rescale);
+      outgrown = softmax_.prepare(scores, scale_, rescale);
     }
     constexpr int kCount = kKeys / 2;
     constexpr int kEarly = kValuesEndMidway && !kOpensJob ? kCount / 2 : kCount;
-    softmax_.exponentiate<0, kEarly>(scores, scale_);
+    softmax_.template exponentiate<0, kEarly>(scores, scale_);
     if constexpr (!kPlain) tile::drop_weights(scores, problem_, job.tile, first_row(job.tile), first_key);
     ptx::pin(scores);
 
@@ -140,7 +143,7 @@ class Consumer {
     ptx::pin(sums_);
     if (pending) shared_.value_barriers.free[previous].arrive_as_warp();
     if (outgrown) tile::scale_rows(sums_, rescale);
-    softmax_.exponentiate<kEarly, kCount>(scores, scale_);
+    softmax_.template exponentiate<kEarly, kCount>(scores, scale_);
     pack_weights(scores);
     accumulate_ = !kOpensJob;
     block_.advance();
@@ -198,6 +201,7 @@ class Consumer {
   /// The last product of a job after which this warpgroup has nothing to score.
   FOVEAL_DEVICE void drain() {
     const ValuePosition previous = value_position() + -1;
+    ptx::fence_async_proxy();
     ptx::pin(sums_);
     ptx::wgmma_fence();
     issue_values(previous);
@@ -213,10 +217,13 @@ class Consumer {
     const int row = first_row(tile);
     if (warp_uniform(row < tile.rows.end)) {
       float factors[2];
-      tile::finish_rows<kType>(problem_, arguments_.partials, tile, row, state, scale_of(job), factors);
+      tile::finish_rows<kType>(problem_, arguments_.partials, tile, row, state, scale_of(job), false,
+                               factors);
       tile::scale_rows(sums_, factors);
-      tile::store_rows<kType>(problem_, arguments_.partials, tile, row, 0, sums_,
-                              query_matrix().line(warp_row(), 0));
+      const bool needs_repair = tile::store_rows<kType>(problem_, arguments_.partials, tile, row, 0, sums_,
+                                                        query_matrix().line(warp_row(), 0));
+      tile::fold_and_repair<kType, Shape::kValueWidth>(problem_, arguments_.partials, tile, row, 0,
+                                                       needs_repair);
     }
     shared_.job_barriers.free[position].arrive_as_warp();
   }
@@ -246,7 +253,7 @@ class Consumer {
   KeyPosition block_;  ///< The next one to score.
   bool accumulate_ = false;
   float scale_ = 1;
-  tile::RowSoftmax softmax_;
+  tile::RowSoftmax<kType> softmax_;
   uint32_t queries_[kRegisterSteps][4];
   uint32_t weights_[kValueSteps][4] = {};
   float sums_[Shape::kValueWidth / 2] = {};

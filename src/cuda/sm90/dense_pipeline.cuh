@@ -4,13 +4,14 @@
 #include <cuda.h>
 
 #include "core/plan.h"
+#include "cuda/sm90/dense_order.cuh"
 #include "cuda/tile/barrier.cuh"
 #include "cuda/tile/row_store.cuh"
 #include "cuda/tile/swizzle.cuh"
+#include "cuda/tile/tile_queue.cuh"
 
 namespace foveal::cuda::sm90::dense {
 
-inline constexpr int kConsumerRows = 64;
 inline constexpr int kConsumerWarps = kWarpgroupSize / kWarpSize;
 
 /// The depths of the rings.
@@ -62,7 +63,10 @@ struct Job {
 /// What the loader of a block's keys has found out about it.
 struct alignas(16) BlockNote {
   int first_key;
-  int is_masked;
+  int16_t is_masked;
+  /// Whether threads copied these keys or the values before them. The consumers then fence: a loader could
+  /// only after waiting for its copies.
+  int16_t follows_copies;
   core::Range window;   ///< Of the tile's first query, in columns. The next query's lies one further.
   uint32_t present[4];  ///< For each lane of a quad, a bit for each of its columns that is a key of the tile.
 };
@@ -99,6 +103,8 @@ struct Shared {
   Buffer<Shape::kBlock, Shape::kKeyWidth> keys[Shape::kKeyStages];
   Buffer<Shape::kBlock, Shape::kValueWidth> values[Shape::kValueStages];
   Job jobs[kJobSlots];
+  tile::TileQueue<ItemOrder> tiles;
+  JobPosition next_job;                    ///< To be posted.
   BlockNote notes[2 * Shape::kKeyStages];  ///< One is written before its buffer is free.
   RingBarriers<kJobSlots> job_barriers;
   RingBarriers<Shape::kQueryStages> query_barriers[Shape::kConsumers];

@@ -6,55 +6,9 @@
 #include "cuda/sm90/dense_pipeline.cuh"
 #include "cuda/sm90/plan_prefetch.cuh"
 #include "cuda/tile/row_loader.cuh"
-#include "cuda/tile/row_softmax.cuh"
+#include "cuda/tile/row_mask.cuh"
 
 namespace foveal::cuda::sm90::dense {
-
-/// A worker's items, with the thin ones spread evenly among the others. Thin items wait for memory and the
-/// others for arithmetic; each worker has its own phase, so that the card always has both to do.
-class ItemOrder {
- public:
-  /// By the whole warp.
-  explicit FOVEAL_DEVICE ItemOrder(const core::PlanView& plan) {
-    const core::Range list = plan.lists[blockIdx.x].items;
-    next_thin_ = next_wide_ = plan.items + list.begin;
-    left_ = list.size();
-    int thin = 0;
-#pragma unroll 1
-    for (int i = lane_index(); i < left_; i += kWarpSize) thin += is_thin(next_thin_[i]) ? 1 : 0;
-    count_ = left_;
-    thin_count_ = __reduce_add_sync(kAllLanes, thin);
-    constexpr uint32_t kGoldenRatio = 0x9E3779B9;
-    credit_ = static_cast<int>(__umulhi(blockIdx.x * kGoldenRatio, count_));
-  }
-
-  FOVEAL_DEVICE bool empty() const { return left_ == 0; }
-
-  FOVEAL_DEVICE const core::WorkItem& next() {
-    --left_;
-    credit_ += thin_count_;
-    if (credit_ < count_) return take(next_wide_, false);
-    credit_ -= count_;
-    return take(next_thin_, true);
-  }
-
- private:
-  static FOVEAL_DEVICE bool is_thin(const core::WorkItem& item) {
-    return item.rows.begin == 0 && item.rows.end <= kConsumerRows;
-  }
-
-  static FOVEAL_DEVICE const core::WorkItem& take(const core::WorkItem*& cursor, bool thin) {
-    while (is_thin(*cursor) != thin) ++cursor;
-    return *cursor++;
-  }
-
-  const core::WorkItem* next_thin_;
-  const core::WorkItem* next_wide_;
-  int left_;
-  int count_;
-  int thin_count_;
-  int credit_;  ///< Below `count_`; a thin item is due whenever it gets there.
-};
 
 template <DType kType, class Shape>
 class Producer {
@@ -63,6 +17,7 @@ class Producer {
       : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   FOVEAL_DEVICE void run() const {
+    __builtin_assume(!problem_.is_sparse);
     const int warp = warp_index() % kConsumerWarps;
     // ptxas lays the branches out last to first, and code past a kernel's first 64 KB starts cold.
     if (warp == 3) {
@@ -73,9 +28,11 @@ class Producer {
       load_queries();
     } else {
       prefetch_items(arguments_.plan);
-      ItemOrder order(arguments_.plan);
-      if (lane_index() == 0) post_jobs(order);
+      shared_.tiles.start(problem_, arguments_.plan);
+      if (lane_index() == 0) post_jobs<true>();
     }
+    // Asking anew who this is keeps the code at the end.
+    if (fresh_thread_index() == 0 && !shared_.tiles.empty(arguments_.plan)) post_jobs<false>();
   }
 
  private:
@@ -84,24 +41,24 @@ class Producer {
   static constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
   using JobPosition = typename Shared<Shape>::JobPosition;
 
-  FOVEAL_DEVICE void post_jobs(ItemOrder& order) const {
-    __builtin_assume(!problem_.is_sparse);
-    JobPosition position;
-    const auto free_slot = [&]() -> Job& {
-      shared_.job_barriers.free.wait_for_last_lap(position, "job free");
-      return shared_.jobs[position.stage()];
-    };
+  template <bool kPlainOnly>
+  FOVEAL_DEVICE void post_jobs() const {
+    const core::PlanView& plan = arguments_.plan;
+    JobPosition& position = shared_.next_job;  // In a register it would spill.
+    if (kPlainOnly) position = {};
 #pragma unroll 1
-    while (!order.empty()) {
-      Job& job = free_slot();
-      job.tile = core::resolve(problem_, order.next());
-      if (job.tile.rows.empty()) continue;
-      describe(job);
+    for (;; position.advance()) {
+      shared_.job_barriers.free.wait_for_last_lap(position, "job free");
+      Job& job = shared_.jobs[position.stage()];
+      const bool has_tile = kPlainOnly ? shared_.tiles.next_plain(problem_, plan, job.tile)
+                                       : shared_.tiles.next(problem_, plan, arguments_.partials, job.tile);
+      if (kPlainOnly && !has_tile && !shared_.tiles.empty(plan)) return;
+      job.blocks = 0;
+      core::forget_stores();
+      if (has_tile) describe(job);
       shared_.job_barriers.ready[position].arrive();
-      position.advance();
+      if (!has_tile) return;
     }
-    free_slot().blocks = 0;
-    shared_.job_barriers.ready[position].arrive();
   }
 
   FOVEAL_DEVICE void describe(Job& job) const {
@@ -192,6 +149,7 @@ class Producer {
                                  const Buffer<kBlock, kWidth> (&buffers)[kStages],
                                  RingBarriers<kStages>& barriers) const {
     tile::RingPosition<kStages> position;
+    bool had_boxes = true;
     shared_.for_each_job([&](const Job& job, JobPosition) {
       const int blocks = warp_uniform(job.blocks);
 #pragma unroll 1
@@ -200,7 +158,8 @@ class Producer {
         const core::Place box = find_box(cache, job, first_key);
         const bool has_boxes = __all_sync(kAllLanes, box.exists());
         BlockNote* const note = kKeys ? &shared_.note(position.count) : nullptr;
-        if constexpr (kKeys) write_note(*note, job, first_key);
+        if constexpr (kKeys) write_note(*note, job, first_key, !(has_boxes & had_boxes));
+        had_boxes = has_boxes;
         barriers.free.wait_for_last_lap(position, kKeys ? "keys free" : "values free");
 
         const tile::Swizzled<kBlock> matrix = buffers[position.stage()].matrix();
@@ -213,7 +172,7 @@ class Producer {
     });
   }
 
-  FOVEAL_DEVICE void write_note(BlockNote& note, const Job& job, int first_key) const {
+  FOVEAL_DEVICE void write_note(BlockNote& note, const Job& job, int first_key, bool follows_copies) const {
     const core::Tile& tile = job.tile;
     const core::Range window =
         problem_.visibility.window_of(tile.request, job.first_query, first_key, kBlock + Shape::kRows);
@@ -222,6 +181,7 @@ class Producer {
     if (lane_index() >= 4) return;
     note.first_key = first_key;
     note.is_masked = is_masked;
+    note.follows_copies = follows_copies;
     note.window = window;
     note.present[lane_index()] = present;
   }
@@ -305,7 +265,6 @@ class Producer {
       tile::RowLoader<kType, kBlock, kWidth, kRowLanes>(matrix, row + lane_index() / kRowLanes)
           .template expand<kE4m3>();
     }
-    ptx::fence_async_proxy();
     ready.arrive_as_warp();
   }
 

@@ -44,12 +44,12 @@ __global__ __launch_bounds__(kBlockThreads,
 
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();
-    Scorer<S> scorer(problem, partials, quantised);
-    shared.tiles.template for_each_round<false>(problem, gathers, plan, [&] { scorer.run(); });
+    Scorer<S> scorer(problem, partials);
+    shared.tiles.template for_each_round<false>(problem, gathers, plan, partials, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kLoaderRegisters>();
     Loader<S> loader(problem, gathers, quantised);
-    shared.tiles.template for_each_round<true>(problem, gathers, plan, [&] { loader.run(); });
+    shared.tiles.template for_each_round<true>(problem, gathers, plan, partials, [&] { loader.run(); });
   }
 }
 
@@ -86,16 +86,20 @@ const char* refusal(const core::AttentionProblem& problem, const core::Target& t
 core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& target) {
   // A token's KV heads usually adjoin, so they are best read at the same time.
   const bool heads_fill_card = target.processors % problem.kv_heads <= target.processors / 16;
-  return {.tile_rows = typical_rows(problem) <= kNarrowRows ? kNarrowRows : kWideRows,
+  const int tile_rows = typical_rows(problem) <= kNarrowRows ? kNarrowRows : kWideRows;
+  return {.tile_rows = tile_rows,
           .key_block = kKeys,
           .workers = target.processors,
           .item_cost = 1,
           .split_cost = 2,
           .slack_percent = 4,
           .least_piece = problem.is_latent ? 1 : 4,
-          .invariant_piece = problem.is_sparse   ? 256
+          .invariant_piece = problem.is_sparse   ? 128
                              : problem.is_latent ? 512
                                                  : 256,
+          .fold_slack_percent = 25,
+          .longest_sum = tile::longest_sum(problem.q.type, kKeys),
+          .least_slot_floats = tile_rows * kAllSizes[sizes_of(problem)].value_dim,
           .schedule = heads_fill_card ? Schedule::kPerHead : Schedule::kPersistent};
 }
 
@@ -113,10 +117,14 @@ template <DType kType, int kRows, Sizes kSizes>
 void run_sizes(const core::AttentionProblem& problem, const core::PlanView& plan,
                const core::Partials& partials, const core::Target& target) {
   const Gathers gathers(problem);
-  const bool is_usual = gathers.repertoire() != tile::Repertoire::kAll && problem.has_plain_scores() &&
-                        problem.value_dim == kSizes.value_dim;
-  const auto runner = is_usual ? run_shape<Shape<kType, kRows, kSizes, kSizes.is_latent>>
-                               : run_shape<Shape<kType, kRows, kSizes, false>>;
+  using enum tile::Repertoire;
+  auto runner = run_shape<Shape<kType, kRows, kSizes, kAll>>;
+  if constexpr (kSizes.is_latent) {
+    if (gathers.has_one_encoding() && problem.has_plain_scores() && problem.value_dim == kSizes.value_dim) {
+      if (gathers.repertoire() == k16Bit) runner = run_shape<Shape<kType, kRows, kSizes, k16Bit>>;
+      if (gathers.repertoire() == kUsual) runner = run_shape<Shape<kType, kRows, kSizes, kUsual>>;
+    }
+  }
   runner(problem, gathers, plan, partials, target);
 }
 

@@ -16,10 +16,16 @@ class LatentLoader {
 
   FOVEAL_DEVICE void run() {
     cursor_.start_round();
-    Batch batch;  // Empty: loading it only finds the first.
+    // Copying an empty batch only finds the first, which saves the code for that.
+    Batch batch = S::kRepertoire == tile::Repertoire::kUsual ? find_batch() : Batch{};
     do {
-      const auto encoding = static_cast<tile::Encoding>(warp_uniform(static_cast<int>(batch.encoding)));
-      if (encoding == tile::Encoding::k16Bit) {
+      if constexpr (S::kRepertoire == tile::Repertoire::k16Bit) {
+        batch = copy(batch);
+      } else if constexpr (S::kRepertoire == tile::Repertoire::kUsual) {
+        batch = expand<tile::usual_encoding(S::kKeyDim)>(batch);
+      } else if (const auto encoding =
+                     static_cast<tile::Encoding>(warp_uniform(static_cast<int>(batch.encoding)));
+                 encoding == tile::Encoding::k16Bit) {
         batch = copy(batch);
       } else {
         tile::visit_quantised<S::kKeyDim, S::kRepertoire>(

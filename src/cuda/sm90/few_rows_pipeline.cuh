@@ -16,16 +16,16 @@ struct Sizes {
   bool is_latent;
 };
 
-/// A kernel for the usual calls has plain scores, values of the full width and the usual encodings.
-template <DType kElement, int kQueryRows, Sizes kSizes, bool kUsual>
+/// A kernel for the usual calls has plain scores, values of the full width and one encoding.
+template <DType kElement, int kQueryRows, Sizes kSizes, tile::Repertoire kEncodings>
 struct Shape {
   static constexpr DType kType = kElement;
   static constexpr int kRows = kQueryRows;
   static constexpr int kKeyDim = kSizes.key_dim;
   static constexpr int kValueDim = kSizes.value_dim;
   static constexpr bool kIsLatent = kSizes.is_latent;
-  static constexpr bool kIsUsual = kUsual;
-  static constexpr auto kRepertoire = kUsual ? tile::Repertoire::kUsual : tile::Repertoire::kAll;
+  static constexpr bool kIsUsual = kEncodings != tile::Repertoire::kAll;
+  static constexpr auto kRepertoire = kEncodings;
 
   /// Blocks of short rows pass too quickly for each warp to find rows in all of them.
   static constexpr int kTeams = kIsLatent ? 1 : 2;
@@ -53,6 +53,7 @@ struct alignas(16) Header {
 struct alignas(16) RowTarget {
   void* address;
   float factor;
+  float leg_factor;  ///< For the sums of a leg, before they are folded in.
 };
 
 template <class S>
@@ -68,6 +69,7 @@ struct Shared {
   uint8_t weight_buffer[S::kRows * tile::kLineBytes];
   tile::ColumnExchange<S::kRows> exchange;
   RowTarget targets[S::kRows];
+  core::Shares shares[S::kRows];
   Header headers[kHeaders];
   tile::BarrierRing<S::kStages> keys_ready;
   tile::BarrierRing<S::kStages> keys_free;

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/sm90/few_rows_carry.cuh"
 #include "cuda/sm90/few_rows_pipeline.cuh"
-#include "cuda/tile/row_softmax.cuh"
+#include "cuda/tile/row_ending.cuh"
+#include "cuda/tile/row_mask.cuh"
 #include "cuda/tile/row_store.cuh"
 
 namespace foveal::cuda::sm90::few_rows {
@@ -11,21 +13,25 @@ namespace foveal::cuda::sm90::few_rows {
 template <class S>
 class Scorer {
  public:
-  FOVEAL_DEVICE Scorer(const core::AttentionProblem& problem, const core::Partials& partials, bool quantised)
-      : problem_(problem), partials_(partials), quantised_(quantised) {}
+  FOVEAL_DEVICE Scorer(const core::AttentionProblem& problem, const core::Partials& partials)
+      : problem_(problem), partials_(partials) {}
 
   FOVEAL_DEVICE void run() {
+    __builtin_assume(!S::kIsUsual || !problem_.scores.alibi_slopes.is_tensor());
+    tile::ResultWatch<S::kType> watch;
     for (int index = 0; index < warp_uniform(shared().tiles.size()); ++index) {
       const core::Tile& tile = shared().tiles[index];
       const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
       Softmax softmax(shared().exchange);
       Sums sums = {};
+      bool has_keys = false;
       for (bool is_last = false; !is_last; position_.advance()) {
         shared().keys_ready.wait(position_, "keys_ready");
         // The loaders leave this to us: their fence would wait for their loads.
-        if (quantised_) ptx::fence_async_proxy();
+        ptx::fence_async_proxy();
         const Header header = shared().header(position_);
         if (__any_sync(kAllLanes, header.present != 0)) {
+          has_keys = true;
           Scores scores;
           multiply_keys(scores, shared().queries(index));
           modify(scores, scale, tile, header);
@@ -37,14 +43,16 @@ class Scorer {
         is_last = __any_sync(kAllLanes, header.facts.is_last);
         shared().keys_free[position_].arrive_as_warp();
       }
-      finish(tile, softmax, sums);
+      finish(tile, softmax, has_keys, sums, watch);
     }
+    if (ptx::sync_threads_any(kScorers, kWarpgroupSize, watch.needs_repair())) [[unlikely]]
+      repair();
   }
 
  private:
   static constexpr int kPanels = S::kValueDim / tile::kPanelColumns;
   static constexpr int kCount = S::kRows / 2;
-  using Softmax = tile::ColumnSoftmax<S::kRows, kScorers>;
+  using Softmax = tile::ColumnSoftmax<S::kType, S::kRows, kScorers>;
   using Scores = float[kCount];
   using Sums = float[kPanels][kCount];
 
@@ -88,7 +96,7 @@ class Scorer {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const int key = header.facts.first_key + own_row(half);
-          const auto distance = static_cast<float>(tile.request.q_offset + query.query - key);
+          const auto distance = static_cast<float>(problem_.alibi_origin(tile.request, query.query) - key);
           const float score = S::kIsUsual ? scores[2 * half] * scale : modifier(scores[2 * half], distance);
           modified[half] = visible.contains(key) ? score : -core::kInfinity;
         }
@@ -103,7 +111,7 @@ class Scorer {
 
   static FOVEAL_DEVICE void update(Softmax& softmax, Scores& scores, Sums& sums) {
     float rescale[Softmax::kOwn];
-    if (!softmax.template update<S::kType>(scores, rescale)) return;
+    if (!softmax.update(scores, rescale)) return;
 #pragma unroll
     for (auto& panel : sums) tile::scale_columns(panel, rescale);
   }
@@ -156,24 +164,60 @@ class Scorer {
     for (auto& panel : sums) ptx::pin(panel);
   }
 
-  FOVEAL_DEVICE void finish(const core::Tile& tile, const Softmax& softmax, Sums& sums) const {
+  FOVEAL_DEVICE void finish(const core::Tile& tile, const Softmax& softmax, bool has_keys, Sums& sums,
+                            tile::ResultWatch<S::kType>& watch) {
     const tile::ColumnTotals totals = softmax.finish();
-    if (thread_index() < S::kRows) {
-      const int row = tile.rows.begin + thread_index();
-      RowTarget target{nullptr, tile::finish_row(problem_, partials_, tile, row, totals.state(), true)};
-      target.factor *= totals.rounding_correction();
-      if (row < tile.rows.end) {
-        target.address = tile.is_whole() ? static_cast<void*>(tile::output_row(problem_, tile, row))
-                                         : partials_.row(tile.partial_row + thread_index());
-      }
-      shared().targets[thread_index()] = target;
-    }
+    if (thread_index() < S::kRows) finish_own_row(tile, totals, has_keys);
     ptx::sync_threads(kScorers, kWarpgroupSize);
-    if (tile.is_whole()) {
-      store<uint16_t>(sums, problem_.value_dim, [](float value) { return ptx::pack<S::kType>(value, 0); });
-    } else {
-      store<float>(sums, partials_.stride, [](float value) { return value; });
+    if (__any_sync(kAllLanes, tile.leg.is_folded())) [[unlikely]] {
+      fold(tile.leg, sums);
+      if (__any_sync(kAllLanes, tile.leg.is_followed)) return;
     }
+    if (tile.result_row == core::kWhole) {
+      store<uint16_t>(sums, problem_.value_dim, [&](float upper, float lower) {
+        const uint32_t pair = watch(ptx::pack<S::kType>(upper, lower));
+        return uint2{pair, pair >> 16};
+      });
+    } else {
+      store<float>(sums, partials_.stride, [](float upper, float lower) { return float2{upper, lower}; });
+    }
+  }
+
+  FOVEAL_DEVICE void finish_own_row(const core::Tile& tile, const tile::ColumnTotals& totals, bool has_keys) {
+    core::SoftmaxState state = totals.state();
+    const int row = tile.rows.begin + thread_index();
+    tile::note_overflow(problem_, tile, row, has_keys, state);
+    float correction = totals.rounding_correction();
+    if (tile.leg.is_folded()) [[unlikely]] {
+      if (!tile.leg.follows) folded_state_ = {};
+      shared().shares[thread_index()] = folded_state_.merge(state);
+      shared().targets[thread_index()].leg_factor = correction;
+      state = folded_state_;
+      correction = 1;
+      if (tile.leg.is_followed) return;
+    }
+    RowTarget target{
+        nullptr, correction * tile::finish_row(problem_, partials_, tile, tile.result_row, row, state, true)};
+    if (row < tile.rows.end) {
+      target.address = tile.result_row == core::kWhole
+                           ? static_cast<void*>(tile::output_row(problem_, tile, row))
+                           : partials_.row(tile.result_row + thread_index());
+    }
+    shared().targets[thread_index()].address = target.address;
+    shared().targets[thread_index()].factor = target.factor;
+  }
+
+  FOVEAL_DEVICE void fold(core::Leg leg, Sums& sums) {
+    core::Shares shares[Softmax::kOwn];
+    float factors[Softmax::kOwn];
+#pragma unroll
+    for (int own = 0; own < Softmax::kOwn; ++own) {
+      shares[own] = shared().shares[tile::column_of_own(own)];
+      factors[own] = shared().targets[tile::column_of_own(own)].leg_factor;
+    }
+    carry_.update(partials_, leg.follows, sums, [&](int i, float carried, float sum) {
+      return shares[tile::own_column_of(i)](carried, sum * factors[tile::own_column_of(i)]);
+    });
   }
 
   template <class Element, class Convert>
@@ -183,18 +227,33 @@ class Scorer {
       const RowTarget target = shared().targets[tile::column_of_own(own)];
       Element* const first = ptx::opaque(static_cast<Element*>(target.address) + own_row(0));
 #pragma unroll
-      for (int i = 0; i < 2 * kPanels; ++i) {
-        const int offset = i / 2 * tile::kPanelColumns + i % 2 * 8;
-        const float sum = sums[i / 2][tile::sum_of(own, i % 2)];
-        if ((target.address != nullptr) & (S::kIsUsual || offset < columns - own_row(0)))
-          first[offset] = static_cast<Element>(convert(sum * target.factor));
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const auto pair = convert(sums[panel][tile::sum_of(own, 0)] * target.factor,
+                                  sums[panel][tile::sum_of(own, 1)] * target.factor);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const int offset = panel * tile::kPanelColumns + half * 8;
+          if ((target.address != nullptr) & (S::kIsUsual || offset < columns - own_row(0)))
+            first[offset] = static_cast<Element>(half == 0 ? pair.x : pair.y);
+        }
       }
+    }
+  }
+
+  FOVEAL_DEVICE void repair() const {
+    constexpr int kWarpRows = S::kRows / (kWarpgroupSize / kWarpSize);
+#pragma unroll 1
+    for (int index = 0; index < warp_uniform(shared().tiles.size()); ++index) {
+      const core::Tile& tile = shared().tiles[index];
+      const int first_row = tile.rows.begin + kWarpRows * warp_in_group();
+      tile::repair_tile(problem_, tile, {first_row, first_row + kWarpRows}, {0, S::kValueDim});
     }
   }
 
   const core::AttentionProblem& problem_;
   const core::Partials& partials_;
-  bool quantised_;
+  Carry<kPanels, kCount> carry_;
+  core::SoftmaxState folded_state_;  ///< Of this thread's row, over the run's legs so far.
   typename Shared<S>::Position position_;
 };
 

@@ -21,7 +21,7 @@ struct Gather {
       : cache(source), encoding(tile::encoding_of(source)) {
     const core::IndexArray& entries = problem.is_sparse ? lists.indices : problem.batch.page_table;
     is_int64 = entries.is_int64;
-    entry_stride = entries.strides[problem.is_sparse ? 2 : 1] * (is_int64 ? 8 : 4);
+    entry_stride = entries.strides[problem.is_sparse ? 2 : 1];
     keys_per_entry = problem.is_sparse ? core::Divisor(1) : source.page_size;
     entry_limit = static_cast<unsigned>(problem.is_sparse ? source.slots : source.pages);
   }
@@ -37,6 +37,8 @@ struct Gathers {
       : of_list{{problem, problem.k, problem.lists},
                 has_extra_cache(problem) ? Gather(problem, problem.extra, problem.extra_lists)
                                          : Gather(problem, problem.k, problem.lists)} {}
+
+  bool has_one_encoding() const { return of_list[0].encoding == of_list[1].encoding; }
 
   /// The smallest that reads both lists.
   tile::Repertoire repertoire() const {

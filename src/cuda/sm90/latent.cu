@@ -14,7 +14,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/sm90/latent_loader.cuh"
 #include "cuda/sm90/latent_scorer.cuh"
-#include "cuda/tile/row_store.cuh"
+#include "cuda/tile/leg_fold.cuh"
 
 namespace foveal::cuda::sm90 {
 namespace latent {
@@ -61,12 +61,27 @@ class Accumulator {
       loader.start(position_ + kStages);
     }
     position_.advance();
+    end_round();
   }
 
  private:
   using Sums = float[kHalfColumns / 2];
 
   static FOVEAL_DEVICE Shared<kKeyDim>& shared() { return dynamic_shared<Shared<kKeyDim>>(); }
+
+  /// Here no registers are taken.
+  FOVEAL_DEVICE void end_round() const {
+    const int size = warp_uniform(shared().tiles.size());
+    __syncwarp();
+    const bool needs_repair = shared().needs_repair;
+#pragma unroll 1
+    for (int index = __any_sync(kAllLanes, needs_repair) ? 0 : size - 1; index < size; ++index) {
+      const core::Tile& tile = shared().tiles[index];
+      tile::fold_and_repair<kType, kHalfColumns>(problem_, partials_, tile,
+                                                 tile.rows.begin + first_row_of_warp(), half_ * kHalfColumns,
+                                                 needs_repair);
+    }
+  }
 
   FOVEAL_DEVICE float2 own_factors() const {
     return reinterpret_cast<const float2*>(
@@ -91,8 +106,9 @@ class Accumulator {
     ptx::pin(sums);
     const SharedAddress staging =
         shared().keys(position_).base + threadIdx.x / kWarpSize * tile::kStoreStagingBytes;
-    tile::store_rows<kType>(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(),
-                            half_ * kHalfColumns, sums, staging);
+    if (tile::store_rows<kType>(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(),
+                                half_ * kHalfColumns, sums, staging))
+      shared().needs_repair = true;
     ptx::pin(sums);
     tile::fill(sums, 0);
   }
@@ -111,18 +127,21 @@ __global__ __launch_bounds__(kBlockThreads,
                                                    const __grid_constant__ core::PlanView plan,
                                                    const __grid_constant__ core::Partials partials) {
   auto& shared = dynamic_shared<Shared<kKeyDim>>();
-  if (threadIdx.x == 0) shared.keys_ready.init(kLoaderWarps + kLoaderThreads);
+  if (threadIdx.x == 0) {
+    shared.keys_ready.init(kLoaderWarps + kLoaderThreads);
+    shared.needs_repair = false;
+  }
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();
     Scorer<kType, kKeyDim, kRepertoire> scorer(problem, partials);
-    shared.tiles.template for_each_round<false>(problem, gathers, plan, [&] { scorer.run(); });
+    shared.tiles.template for_each_round<false>(problem, gathers, plan, partials, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kAccumulatorRegisters>();
     Accumulator<kType, kKeyDim, kRepertoire> accumulator(problem, gathers, partials);
-    shared.tiles.template for_each_round<true>(problem, gathers, plan, [&] { accumulator.run(); });
+    shared.tiles.template for_each_round<true>(problem, gathers, plan, partials, [&] { accumulator.run(); });
   }
 }
 
@@ -132,17 +151,19 @@ const char* refusal(const core::AttentionProblem& problem, const core::Target& t
     return "takes latent rows of 576 or 512, with values up to 512";
   }
   if (!problem.has_plain_scores()) return "takes no soft cap, ALiBi, dropout or scale below 0";
+  if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
   return loading_refusal(problem, target);
 }
 
-core::Tiling tiling(const core::AttentionProblem& /*problem*/, const core::Target& target) {
+core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& target) {
   return {.tile_rows = kRows,
           .key_block = kKeys,
           .workers = target.processors,
           .item_cost = 2,
           .split_cost = 8,
           .least_piece = 2,
-          .invariant_piece = 4096};
+          .invariant_piece = 4096,
+          .longest_sum = tile::longest_sum(problem.q.type, kKeys)};
 }
 
 template <DType kType, int kKeyDim, Repertoire kRepertoire>

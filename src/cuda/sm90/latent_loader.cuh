@@ -20,10 +20,10 @@ class Loader {
     const Position newest = next + -1;
     copy_any(newest, kScorersPass, thread());
     if (filling<0>().content() != Content::kNothing) shared().keys_ready[newest].arrive_after_copies();
-    if (++in_batch_ >= batch_size_) find_batch(next);
+    fillings_ = ptx::permute_bytes(fillings_, 0, 0x3200);  // The batch goes on, unless a new one is found.
+    if (++in_batch_ >= batch_size()) find_batch(next);
     // Apart, each half of the search fits under the values.
-    if ((in_batch_ == (batch_size_ == kBatch ? 1 : 0)) & (key_ != kQueriesNext)) fetch_entry();
-    fillings_ = fillings_ << 8 | batch_filling_;
+    if ((in_batch_ == (batch_size() == kBatch ? 1 : 0)) & (key_ != kQueriesNext)) fetch_entry();
   }
 
   /// Copies the other passes, and expands those of the buffer before. This runs under the scores: under the
@@ -82,6 +82,8 @@ class Loader {
   FOVEAL_DEVICE Filling filling() const {
     return Filling(fillings_ >> 8 * kAge & 0xFF);
   }
+
+  FOVEAL_DEVICE int batch_size() const { return static_cast<int>(fillings_ >> 16); }
 
   FOVEAL_DEVICE int finder_of(int pass, unsigned thread) const {
     return 8 * in_batch_ + 2 * pass + thread / 16 % 2;
@@ -161,8 +163,7 @@ class Loader {
     const Batch batch = key_ == kQueriesNext ? find_queries(first) : find_keys(first);
     // Taken from one lane, all of the cursor can stay in uniform registers.
     in_batch_ = 0;
-    batch_filling_ = warp_uniform(batch.filling.bits);
-    batch_size_ = warp_uniform(batch.size);
+    fillings_ = ptx::permute_bytes(warp_uniform(batch.filling.bits | batch.size << 16), fillings_, 0x3250);
     key_ = warp_uniform(batch.next_key);
     tile_ += key_ == kQueriesNext ? 1 : 0;
   }
@@ -215,10 +216,8 @@ class Loader {
   int key_ = kQueriesNext;
   core::IndexEntry entry_;  ///< Of this lane's key in the next batch.
   RowSource source_;        ///< This lane's row in the present batch.
-  int batch_size_ = 0;
-  int in_batch_ = 0;  ///< The newest buffer's place.
-  uint32_t batch_filling_ = 0;
-  uint32_t fillings_ = 0;  ///< The newest lowest.
+  int in_batch_ = 0;        ///< The newest buffer's place.
+  uint32_t fillings_ = 0;   ///< A byte each, to save registers: the newest, the one before, the batch's size.
 };
 
 }  // namespace foveal::cuda::sm90::latent

@@ -63,7 +63,8 @@ struct Shared {
   float factors[kStages][kRows];  ///< What the output is multiplied by, before a block or at its end.
   Header headers[kStages + kBatch];
   tile::BarrierRing<kStages> keys_ready;
-  TileTable<kHasTail ? 19 : 96> tiles;
+  TileTable<kHasTail ? 19 : 96, true> tiles;
+  bool needs_repair;
 
   FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (kStages + kBatch)]; }
   FOVEAL_DEVICE KeyBuffer keys(Position position) const {

@@ -3,7 +3,8 @@
 
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/latent_pipeline.cuh"
-#include "cuda/tile/row_softmax.cuh"
+#include "cuda/tile/row_ending.cuh"
+#include "cuda/tile/row_mask.cuh"
 
 namespace foveal::cuda::sm90::latent {
 
@@ -14,16 +15,17 @@ class Scorer {
       : problem_(problem), partials_(partials) {}
 
   FOVEAL_DEVICE void run() {
+    __builtin_assume(!problem_.scores.alibi_slopes.is_tensor());
     float final_factors[2] = {0, 0};
     for (int index = 0; index < warp_uniform(shared().tiles.size()); ++index) {
       const core::Tile& tile = shared().tiles[index];
       Queries queries;
       take_queries(queries, final_factors);
-      tile::RowSoftmax softmax;
+      tile::RowSoftmax<kType> softmax;
       const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
-      score_tile(tile, queries, scale, softmax);
+      const bool has_keys = score_tile(tile, queries, scale, softmax);
       tile::finish_rows<kType>(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(),
-                               softmax.state(), scale, final_factors);
+                               softmax.state(), scale, has_keys, final_factors);
     }
     shared().keys_ready.wait(position_, "keys_ready (end)");
     store_factors(position_, final_factors);
@@ -87,8 +89,9 @@ class Scorer {
     }
   }
 
-  FOVEAL_DEVICE void score_tile(const core::Tile& tile, const Queries& queries, float scale,
-                                tile::RowSoftmax& softmax) {
+  /// Returns whether any block had keys.
+  FOVEAL_DEVICE bool score_tile(const core::Tile& tile, const Queries& queries, float scale,
+                                tile::RowSoftmax<kType>& softmax) {
     // Weights are held back until the next scores are issued, so that their product runs under the next
     // softmax.
     bool holds_weights = false;
@@ -97,11 +100,14 @@ class Scorer {
       holds_weights = false;
     };
     bool follows_keys = false;
+    bool has_keys = false;
     for (bool is_last = false; !is_last;) {
       if (!__all_sync(kAllLanes, shared().keys_ready.is_complete(position_))) {
         release_weights();
         shared().keys_ready.wait(position_, "keys_ready");
       }
+      // For the loaders' copies. A block that is ready in time shares the fence of the weights before it.
+      ptx::fence_async_proxy();
       if (__all_sync(kAllLanes, (shared().header(position_).present == 0) & !follows_keys)) {
         is_last = __any_sync(kAllLanes, shared().header(position_).facts.is_last);
         release_weights();
@@ -111,6 +117,7 @@ class Scorer {
       }
       // A block that is ready in time, after one with keys, is scored before its header has been read. The
       // warps may disagree on whether it was in time, so such a block is never skipped.
+      has_keys = true;
       tile::Descriptor keys = shared().keys(position_).columns();
       for (bool is_ready = true; is_ready; position_.advance()) {
         const Header& header = shared().header(position_);
@@ -140,6 +147,7 @@ class Scorer {
       }
     }
     release_weights();
+    return has_keys;
   }
 
   FOVEAL_DEVICE void expand_last_pass(tile::Encoding encoding) const {

@@ -2,7 +2,7 @@
 // would otherwise stall the pipeline at every tile.
 #pragma once
 
-#include "core/plan.h"
+#include "core/runs.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/sm90/key_blocks.cuh"
 #include "cuda/sm90/plan_prefetch.cuh"
@@ -36,25 +36,27 @@ FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, con
   return list.keys().begin + last + 1;
 }
 
-template <int kCapacity>
+/// With `kLegEndsRound`, a kernel can fold each leg between two rounds, when its registers are free.
+template <int kCapacity, bool kLegEndsRound = false>
 class TileTable {
  public:
   FOVEAL_DEVICE const ListedTile& operator[](int index) const { return tiles_[index]; }
 
-  FOVEAL_DEVICE int size() const { return min(left_, kCapacity); }
+  FOVEAL_DEVICE int size() const { return size_; }
 
-  /// Calls `run()` for each tableful of the block's list. All threads call it; the loaders fill the table.
+  /// Calls `run()` for each tableful of the block's tiles. All threads call it; the loaders fill the table.
   template <bool kIsLoader, class Run>
   FOVEAL_DEVICE void for_each_round(const core::AttentionProblem& problem, const Gathers& gathers,
-                                    const core::PlanView& plan, const Run& run) {
+                                    const core::PlanView& plan, const core::Partials& partials,
+                                    const Run& run) {
     if constexpr (!kIsLoader) prefetch_items(plan);
-    for (int done = 0;; done += kCapacity) {
-      if (done > 0) ptx::sync_threads(kWholeBlock, kBlockThreads);
-      if constexpr (kIsLoader) fill(problem, gathers, plan, done);
+    // Rounds are counted, since the compiler would compile a first one that it knew of apart.
+    for (int round = 0;; round = warp_uniform(rounds_)) {
+      if (round > 0) ptx::sync_threads(kWholeBlock, kBlockThreads);
+      if constexpr (kIsLoader) fill(problem, gathers, plan, partials, round == 0);
       ptx::sync_threads(kWholeBlock, kBlockThreads);
-      if (warp_uniform(left_) > 0) run();
-      if (warp_uniform(left_) <= kCapacity) return;
-      done = warp_uniform(done_);  // Frees a register during the run.
+      if (warp_uniform(size_) > 0) run();
+      if (__all_sync(kAllLanes, runs_.empty(plan))) return;
     }
   }
 
@@ -62,18 +64,49 @@ class TileTable {
   /// Shorter lists are not worth searching for a tail of invalid indices.
   static constexpr int kLeastTrimmedKeys = 129;
 
+  /// A loader resolves each item, which is all that it takes while every run is one leg. The other loaders
+  /// look for requests that the plan doesn't fit.
   FOVEAL_DEVICE void fill(const core::AttentionProblem& problem, const Gathers& gathers,
-                          const core::PlanView& plan, int done) {
-    const core::Range items = plan.lists[blockIdx.x].items;
+                          const core::PlanView& plan, const core::Partials& partials, bool is_first) {
+    const auto worker = block_index();
+    const core::Range items = is_first ? plan.items_of(worker) : runs_.items;
     const int warp = warp_index() % kLoaderWarps;
     const int index = lane_index() * kLoaderWarps + warp;
-    if (index == 0) {
-      done_ = done;
-      left_ = items.size() - done;
+    int size = min(items.size(), kCapacity);
+    const bool looks = (index >= kCapacity) & is_first & (plan.marks != nullptr);
+    core::WorkItem item{
+        .request = core::UnplannedItems::first_request(plan, worker) + (index - kCapacity) * plan.workers,
+        .rows = {0, 1}};
+    if (index < size) item = plan.items[items.begin + index];
+    // The last loader suspects all the requests that are left.
+    bool is_stale = (is_first & !plan.is_written()) |
+                    (looks & (index == kLoaderThreads - 1) & (item.request < plan.requests));
+    bool has_legs = !is_first & items.empty();
+    if ((index < size) | (looks & (item.request < plan.requests))) {
+      core::Tile run;
+      core::resolve(problem, plan, item, run);
+      if (!looks) static_cast<core::Tile&>(tiles_[index]) = run;
+      is_stale |= looks & run.rows.empty();
+      has_legs |= !looks & (run.rows.empty() | core::may_have_legs(plan.rule, run));
     }
+    const bool is_irregular = ptx::sync_threads_any(kLoaders, kLoaderThreads, is_stale | has_legs);
+    if (index == 0) {
+      runs_.items = {is_irregular ? items.begin : items.begin + size, items.end};
+      size_ = size;
+      rounds_ = 1;
+      if (is_first) {
+        runs_.unplanned = {plan, worker, false};
+        legs_done_ = turn_ = 0;
+      }
+    }
+    if (is_irregular) [[unlikely]] {
+      list_legs(problem, plan, partials, is_stale);
+      size = size_;
+    }
+
     bool ends_invalid = false;
-    if (index < min(items.size() - done, kCapacity)) {
-      const ListedTile tile(problem, core::resolve(problem, plan.items[items.begin + done + index]));
+    if (index < size) {
+      const ListedTile tile(problem, tiles_[index]);
       tiles_[index] = tile;
       if (problem.is_sparse & (tile.keys.size() >= kLeastTrimmedKeys)) {
         const Stretch last(gathers, tile, tile.keys.end - 1, 1);
@@ -89,9 +122,56 @@ class TileTable {
     }
   }
 
+  /// All loaders call it, and one warp takes a run at a time.
+  FOVEAL_RARE_DEVICE void list_legs(const core::AttentionProblem& problem, const core::PlanView& plan,
+                                    const core::Partials& partials, bool is_stale) {
+    is_stale = ptx::sync_threads_any(kLoaders, kLoaderThreads, is_stale);
+    if (warp_index() % kLoaderWarps == 0) list_legs_as_warp(problem, plan, partials, is_stale);
+    ptx::sync_threads(kLoaders, kLoaderThreads);
+  }
+
+  FOVEAL_DEVICE void list_legs_as_warp(const core::AttentionProblem& problem, const core::PlanView& plan,
+                                       const core::Partials& partials, bool is_stale) {
+    const auto worker = block_index();
+    core::RunQueue runs = runs_;
+    if (is_stale) runs.unplanned = {plan, worker, true};
+    int size = 0;
+    int legs_done = legs_done_;
+#pragma unroll 1
+    while (size < kCapacity && !runs.empty(plan)) {
+      core::RunQueue later = runs;
+      const core::Tile run = later.next(problem, plan, worker);
+      const core::EvenCuts cuts = core::legs_of(problem, plan.rule, run);
+      const int legs = run.rows.empty() ? 0 : cuts.count;
+      const int taken = min(min(legs - legs_done, kCapacity - size), kLegEndsRound ? 1 : kWarpSize);
+      if (lane_index() < taken) {
+        core::Tile& tile = tiles_[size + lane_index()];
+        tile = run;
+        core::narrow_to_leg(tile, cuts, legs_done + lane_index(), partials, worker,
+                            turn_ + size + lane_index());
+      }
+      size += taken;
+      legs_done += taken;
+      if (legs_done == legs) {
+        legs_done = 0;
+        runs = later;
+      }
+      if (kLegEndsRound && legs > 1) break;
+    }
+    __syncwarp();
+    if (lane_index() != 0) return;
+    runs_ = runs;
+    legs_done_ = legs_done;
+    turn_ += size;
+    size_ = size;
+  }
+
   ListedTile tiles_[kCapacity];
-  int done_;
-  int left_;
+  core::RunQueue runs_;  ///< That later rounds take.
+  int legs_done_;        ///< Of the next run.
+  unsigned turn_;
+  int size_;
+  int rounds_;  ///< Not 0 once there has been one.
 };
 
 }  // namespace foveal::cuda::sm90

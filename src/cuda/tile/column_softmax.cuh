@@ -2,9 +2,9 @@
 // queries.
 #pragma once
 
-#include "core/softmax.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "cuda/tile/weight_range.cuh"
 
 namespace foveal::cuda::tile {
 
@@ -50,7 +50,7 @@ struct ColumnExchange {
 };
 
 /// All four warps call every function, and meet at the named barrier `kBarrier`.
-template <int kColumns, int kBarrier>
+template <DType kType, int kColumns, int kBarrier>
 class ColumnSoftmax {
  public:
   static constexpr int kOwn = kColumns / 4;
@@ -63,28 +63,28 @@ class ColumnSoftmax {
 
   /// Turns base-2 scores into weights that `kType` holds exactly. Returns whether sums of earlier weights
   /// must be multiplied by `rescale`; only then do the warps exchange their maxima.
-  template <DType kType>
   FOVEAL_DEVICE bool update(Scores& scores, float (&rescale)[kOwn]) {
     bool outgrown = false;
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) {
-      ColumnTotals& column = own_[own_column_of(i)];
-      column.peak = fmaxf(column.peak, scores[i]);
-      outgrown |= scores[i] > column.max + core::kRescaleThreshold;
+    for (int own = 0; own < kOwn; ++own) {
+      const float larger_score = fmaxf(scores[sum_of(own, 0)], scores[sum_of(own, 1)]);
+      own_[own].peak = fmaxf(own_[own].peak, larger_score);
+      outgrown |= Weights::outgrows(larger_score, own_[own].max);
     }
     outgrown = ptx::sync_threads_any(kBarrier, kWarpgroupSize, outgrown);
     if (outgrown) raise_maxima(rescale);
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; i += 2) {
-      ColumnTotals& first = own_[own_column_of(i)];
-      ColumnTotals& second = own_[own_column_of(i + 1)];
-      const float2 weights = {core::power_of_two(scores[i] - core::softmax_shift(first.max)),
-                              core::power_of_two(scores[i + 1] - core::softmax_shift(second.max))};
+    for (int own = 0; own < kOwn; ++own) {
+      ColumnTotals& column = own_[own];
+      float& upper = scores[sum_of(own, 0)];
+      float& lower = scores[sum_of(own, 1)];
+      const float2 weights = {core::power_of_two(upper - core::softmax_shift(column.max)),
+                              core::power_of_two(lower - core::softmax_shift(column.max))};
       const float2 rounded = ptx::unpack<kType>(ptx::pack<kType>(weights.x, weights.y));
-      first.sum += weights.x;
-      second.sum += weights.y;
-      first.rounded_sum += scores[i] = rounded.x;
-      second.rounded_sum += scores[i + 1] = rounded.y;
+      column.sum += weights.x + weights.y;
+      column.rounded_sum += rounded.x + rounded.y;
+      upper = rounded.x;
+      lower = rounded.y;
     }
     return outgrown;
   }
@@ -110,6 +110,8 @@ class ColumnSoftmax {
   }
 
  private:
+  using Weights = WeightRange<kType>;
+
   static FOVEAL_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 
   template <class Combine>
@@ -131,9 +133,10 @@ class ColumnSoftmax {
 #pragma unroll
     for (int own = 0; own < kOwn; ++own) {
       ColumnTotals& column = own_[own];
-      float max = column.max;
+      float peak = -core::kInfinity;
 #pragma unroll
-      for (const auto& of_warp : exchange_.of_warp) max = fmaxf(max, of_warp[column_of_own(own)].peak);
+      for (const auto& of_warp : exchange_.of_warp) peak = fmaxf(peak, of_warp[column_of_own(own)].peak);
+      const float max = fmaxf(column.max, Weights::maximum_for(peak));
       rescale[own] = core::rescale_factor(column.max, max);
       column = {max, column.peak, column.sum * rescale[own], column.rounded_sum * rescale[own]};
     }

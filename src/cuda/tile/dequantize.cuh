@@ -6,11 +6,6 @@
 
 namespace foveal::cuda::tile {
 
-template <DType kType>
-FOVEAL_DEVICE uint32_t pack_saturated(float first, float second) {
-  return ptx::pack<kType>(core::saturated(first, kType), core::saturated(second, kType));
-}
-
 /// Eight e2m1 codes as e4m3 codes of the same values.
 FOVEAL_DEVICE uint2 e2m1_to_e4m3(uint32_t nibbles) {
   const auto widen = [](uint32_t four) {
@@ -25,9 +20,7 @@ FOVEAL_DEVICE uint2 e2m1_to_e4m3(uint32_t nibbles) {
 template <DType kType, int kPair>
 FOVEAL_DEVICE uint32_t dequantize_pair(uint32_t codes, float scale) {
   const float2 values = ptx::unpack<DType::kFloat16>(ptx::e4m3_to_fp16<kPair>(codes));
-  // No code is infinite, so this is `core::saturated`.
-  if constexpr (kType == DType::kFloat16) return ptx::pack_saturated_fp16(values.x * scale, values.y * scale);
-  return ptx::pack<kType>(values.x * scale, values.y * scale);
+  return ptx::pack_finite<kType>(values.x * scale, values.y * scale);  // No code is infinite.
 }
 
 template <DType kType>
@@ -50,7 +43,8 @@ FOVEAL_DEVICE uint4 widen_e4m3(uint2 codes) {
 FOVEAL_DEVICE uint4 bf16_to_fp16(uint4 chunk) {
   const auto convert = [](uint32_t pair) {
     const float2 values = ptx::unpack<DType::kBFloat16>(pair);
-    return pack_saturated<DType::kFloat16>(values.x, values.y);
+    return ptx::pack<DType::kFloat16>(core::saturated(values.x, DType::kFloat16),
+                                      core::saturated(values.y, DType::kFloat16));
   };
   return {convert(chunk.x), convert(chunk.y), convert(chunk.z), convert(chunk.w)};
 }

@@ -97,8 +97,9 @@ class ChunkScale {
       return widen_e4m3<kType>(codes);
     } else if constexpr (kIsPair) {
       const uint4 exact = widen_e4m3<kType>(codes);
-      return {ptx::multiply_bf16(exact.x, bits_), ptx::multiply_bf16(exact.y, bits_),
-              ptx::multiply_bf16(exact.z, bits_), ptx::multiply_bf16(exact.w, bits_)};
+      // Ampere has no plain product, and adding -0 changes none.
+      const auto scaled = [&](uint32_t pair) { return ptx::multiply_add<kType>(pair, bits_, 0x80008000U); };
+      return {scaled(exact.x), scaled(exact.y), scaled(exact.z), scaled(exact.w)};
     } else {
       return dequantize<kType>(codes, __uint_as_float(bits_));
     }

@@ -5,6 +5,7 @@
 #include "core/plan.h"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/tile/fragment.cuh"
+#include "cuda/tile/repair.cuh"
 #include "cuda/tile/swizzle.cuh"
 
 namespace foveal::cuda::tile {
@@ -20,7 +21,8 @@ FOVEAL_DEVICE uint8_t* output_row(const core::AttentionProblem& problem, const c
 template <int kCount>
 FOVEAL_DEVICE void store_partial_rows(const core::Partials& partials, const core::Tile& tile, int first_row,
                                       int first_column, const float (&sums)[kCount]) {
-  const int columns = partials.stride - first_column - fragment_column(0);
+  constexpr int kLine = core::Partials::kLineColumns;
+  const int columns = partials.stride - first_column;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + fragment_row(half);
@@ -29,7 +31,8 @@ FOVEAL_DEVICE void store_partial_rows(const core::Partials& partials, const core
         partials.row(tile.partial_row + (row - tile.rows.begin)) + first_column + fragment_column(0);
 #pragma unroll
     for (int i = 2 * half; i < kCount; i += 4) {
-      if (8 * (i / 4) < columns) *reinterpret_cast<float2*>(target + 8 * (i / 4)) = {sums[i], sums[i + 1]};
+      if (2 * i / kLine * kLine < columns)
+        *reinterpret_cast<float2*>(target + 8 * (i / 4)) = {sums[i], sums[i + 1]};
     }
   }
 }
@@ -60,7 +63,7 @@ FOVEAL_DEVICE void stage_panel(Swizzled<kWarpRows> staging, const float (&sums)[
 /// address of `row_of_lane`, or null.
 template <DType kType, int kCount>
 FOVEAL_DEVICE void store_chunks(uint8_t* own_row, int columns, const float (&sums)[kCount],
-                                Swizzled<kWarpRows> staging) {
+                                Swizzled<kWarpRows> staging, ResultWatch<kType>& watch) {
   constexpr int kRowsAtOnce = kWarpSize / kLineChunks;
   constexpr int kTurns = kWarpRows / kRowsAtOnce;
   const int chunk = lane_index() % kLineChunks;
@@ -86,8 +89,11 @@ FOVEAL_DEVICE void store_chunks(uint8_t* own_row, int columns, const float (&sum
     }
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
-      if (has_row[turn] && panel * kPanelColumns < own_columns)
-        __stcs(targets[turn] + panel * kLineChunks, elements[turn]);
+      if (has_row[turn] && panel * kPanelColumns < own_columns) {
+        const uint4& own = elements[turn];
+        __stcs(targets[turn] + panel * kLineChunks,
+               uint4{watch(own.x), watch(own.y), watch(own.z), watch(own.w)});
+      }
     }
   }
 }
@@ -95,7 +101,7 @@ FOVEAL_DEVICE void store_chunks(uint8_t* own_row, int columns, const float (&sum
 /// For any width and alignment.
 template <DType kType, int kCount>
 FOVEAL_DEVICE void store_elements(uint8_t* own_row, int columns, const float (&sums)[kCount],
-                                  Swizzled<kWarpRows> staging) {
+                                  Swizzled<kWarpRows> staging, ResultWatch<kType>& watch) {
 #pragma unroll
   for (int panel = 0; panel * kPanelColumns < 2 * kCount; ++panel) {
     stage_panel<kType>(staging, sums, panel);
@@ -106,36 +112,47 @@ FOVEAL_DEVICE void store_elements(uint8_t* own_row, int columns, const float (&s
       const auto element = ptx::load_shared<uint16_t>(staging.chunk(row, column / 8) + column % 8 * 2);
       auto* const start = from_lane(reinterpret_cast<uint16_t*>(own_row), lane_of_row(row));
       if (start != nullptr && panel * kPanelColumns + column < columns)
-        start[panel * kPanelColumns + column] = element;
+        start[panel * kPanelColumns + column] = static_cast<uint16_t>(watch(element));
     }
   }
 }
 
-template <DType kType, int kCount>
-FOVEAL_DEVICE void store_output_rows(const core::AttentionProblem& problem, const core::Tile& tile,
+template <DType kType, bool kAnyAlignment, int kCount>
+FOVEAL_DEVICE bool store_output_rows(const core::AttentionProblem& problem, const core::Tile& tile,
                                      int first_row, int first_column, const float (&sums)[kCount],
                                      SharedAddress staging) {
   const int row = first_row + row_of_lane();
   uint8_t* const address = output_row(problem, tile, row) + 2 * first_column;
   uint8_t* const own_row = row < tile.rows.end ? address : nullptr;
   const int columns = core::lesser(problem.value_dim - first_column, 2 * kCount);
-  if (__all_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row) % kChunkBytes == 0 && columns % 8 == 0)) {
-    store_chunks<kType>(own_row, columns, sums, {staging});
+  ResultWatch<kType> watch;
+  if (!kAnyAlignment ||
+      __all_sync(kAllLanes, reinterpret_cast<uintptr_t>(own_row) % kChunkBytes == 0 && columns % 8 == 0)) {
+    store_chunks<kType>(own_row, columns, sums, {staging}, watch);
   } else {
-    store_elements<kType>(own_row, columns, sums, {staging});
+    store_elements<kType>(own_row, columns, sums, {staging}, watch);
   }
+  return __any_sync(kAllLanes, watch.needs_repair());
 }
 
-/// `first_row` is the warp's first row, counted like `tile.rows`; `first_column` is a multiple of 8.
-template <DType kType, int kCount>
-FOVEAL_DEVICE void store_rows(const core::AttentionProblem& problem, const core::Partials& partials,
+/// `first_row` is the warp's first row, counted like `tile.rows`; `first_column` is a multiple of 32.
+/// Without `kAnyAlignment` the kernel must refuse calls without `has_aligned_output`. Returns whether the
+/// warp has stored a result that may need repair.
+template <DType kType, bool kAnyAlignment = false, int kCount>
+FOVEAL_DEVICE bool store_rows(const core::AttentionProblem& problem, const core::Partials& partials,
                               const core::Tile& tile, int first_row, int first_column,
                               const float (&sums)[kCount], SharedAddress staging) {
   if (tile.is_whole()) {
-    store_output_rows<kType>(problem, tile, first_row, first_column, sums, staging);
-  } else {
-    store_partial_rows(partials, tile, first_row, first_column, sums);
+    return store_output_rows<kType, kAnyAlignment>(problem, tile, first_row, first_column, sums, staging);
   }
+  store_partial_rows(partials, tile, first_row, first_column, sums);
+  return false;
 }
+
+inline bool has_aligned_output(const core::AttentionProblem& problem) {
+  return problem.out.is_aligned(kChunkBytes) && 2 * problem.value_dim % kChunkBytes == 0;
+}
+inline constexpr const char* kUnalignedOutput =
+    "needs output rows that start and end at multiples of 16 bytes";
 
 }  // namespace foveal::cuda::tile

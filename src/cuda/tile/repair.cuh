@@ -1,0 +1,199 @@
+// The careful path. Kernels leave a result that they cannot vouch for as NaN or infinite, and note that they
+// have stored one. Those elements are then worked out again, in fp64 and from their row's own keys alone.
+// That serves sums and scores beyond fp32, and a NaN in a value that only a neighbouring row sees.
+#pragma once
+
+#include "core/fp64_softmax.h"
+#include "core/plan.h"
+#include "cuda/tile/element.cuh"
+
+namespace foveal::cuda::tile {
+
+/// Looks at results on their way to memory.
+template <DType kType>
+class ResultWatch {
+ public:
+  FOVEAL_DEVICE uint32_t operator()(uint32_t pair) {
+    zeros_ = ptx::multiply_add<kType>(pair, 0, zeros_);
+    return pair;
+  }
+
+  /// In this lane.
+  FOVEAL_DEVICE bool needs_repair() const { return zeros_ != 0; }
+
+ private:
+  uint32_t zeros_ = 0;  ///< An infinity or a NaN times 0 is NaN.
+};
+
+/// The rounding of a huge score times the scale is a large exponent in itself. Such a row's sum becomes NaN.
+FOVEAL_DEVICE core::SoftmaxState distrust_if_huge(core::SoftmaxState state) {
+  constexpr float kHugeScore = 0x1p20F;
+  if (fabsf(state.max) > kHugeScore && state.max != -core::kInfinity) state.sum = core::not_a_number();
+  return state;
+}
+
+FOVEAL_RARE_DEVICE float cache_element(const core::KvCache& cache, DType query_type, core::Place place,
+                                       int head, int column) {
+  return cache.element_as(query_type, place, head, column);
+}
+
+/// One query row, by a warp. A lane scores every 32nd key, and sums every 32nd column.
+class Fp64Row {
+ public:
+  static constexpr int kLaneColumns = 4;
+
+  FOVEAL_DEVICE Fp64Row(const core::AttentionProblem& problem, const core::Request& request, int kv_head,
+                        int row)
+      : problem_(problem),
+        request_(request),
+        kv_head_(kv_head),
+        own_(problem.query_row(request, kv_head, row)) {}
+
+  /// Of up to 128 columns.
+  FOVEAL_DEVICE void repair(core::Range columns) const {
+    uint8_t* const out = problem_.out.row(own_.token, own_.head);
+    const auto is_spoilt = [&](const uint8_t* elements, int column) {
+      return !(fabsf(element(elements, column)) < core::kInfinity);
+    };
+    const auto has_spoilt = [&](const uint8_t* elements, core::Range range) {
+      bool found = false;
+#pragma unroll 1
+      for (int column = range.begin + lane_index(); column < range.end; column += kWarpSize)
+        found |= is_spoilt(elements, column);
+      return __any_sync(kAllLanes, found);
+    };
+    // The padding of a batch may have any queries, and nothing would mend their results.
+    if (!has_spoilt(out, columns) || has_spoilt(problem_.q.row(own_.token, own_.head), {0, problem_.key_dim}))
+      return;
+
+    core::Fp64Softmax softmax;
+    double sums[kLaneColumns] = {};
+    const core::Range keys = problem_.visibility.keys_of(request_, own_.query);
+#pragma unroll 1
+    for (int left = keys.size(); __all_sync(kAllLanes, left > 0 && softmax.sum == softmax.sum);
+         left -= kWarpSize) {
+      add_keys({keys.end - left, keys.end - left + min(left, kWarpSize)}, columns, softmax, sums);
+    }
+
+    const core::RowEnding ending = problem_.ending(request_, kv_head_, own_);
+    const double factor = softmax.factor(ending);
+#pragma unroll 1
+    for (int column = columns.begin + lane_index(); column < columns.end; column += kWarpSize) {
+      const double result = sums[0] * factor;
+      const auto narrowed = static_cast<float>(result);
+      const float value = result - result == 0 ? fmaxf(fminf(narrowed, core::largest_of(problem_.q.type)),
+                                                       -core::largest_of(problem_.q.type))
+                                               : narrowed;
+      if (is_spoilt(out, column))
+        reinterpret_cast<uint16_t*>(out)[column] = problem_.q.type == DType::kBFloat16
+                                                       ? ptx::pack<DType::kBFloat16>(value, 0)
+                                                       : ptx::pack<DType::kFloat16>(value, 0);
+      rotate(sums);
+    }
+    const bool has_lse = !core::is_nan(problem_.lse[int64_t{own_.token} * problem_.heads + own_.head]);
+    // Whoever stores a row's first columns has stored its statistics.
+    if (lane_index() == 0 && columns.begin == 0 && !has_lse)
+      problem_.store_statistics(own_, softmax.statistics(ending));
+  }
+
+ private:
+  /// Lets a loop that isn't unrolled visit each sum.
+  static FOVEAL_DEVICE void rotate(double (&sums)[kLaneColumns]) {
+    const double first = sums[0];
+#pragma unroll
+    for (int i = 0; i < kLaneColumns; ++i) sums[i] = i + 1 < kLaneColumns ? sums[i + 1] : first;
+  }
+
+  template <class Combine>
+  static FOVEAL_DEVICE double over_warp(double value, const Combine& combine) {
+#pragma unroll 1
+    for (int distance = 1; distance < kWarpSize; distance *= 2)
+      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+    return value;
+  }
+
+  /// Of a query or a result.
+  FOVEAL_DEVICE float element(const uint8_t* row, int column) const {
+    return float_of_bits(reinterpret_cast<const uint16_t*>(row)[column], problem_.q.type);
+  }
+
+  FOVEAL_DEVICE const core::KvCache& cache_of(int key, const core::KvCache& main) const {
+    return problem_.is_extra(request_, key) ? problem_.extra : main;
+  }
+
+  FOVEAL_DEVICE double score(int key, core::Place place) const {
+    const uint8_t* const query = problem_.q.row(own_.token, own_.head);
+    const core::KvCache& cache = cache_of(key, problem_.k);
+    double dot = 0;
+#pragma unroll 1
+    for (int column = 0; column < problem_.key_dim; ++column) {
+      dot += static_cast<double>(element(query, column)) *
+             cache_element(cache, problem_.q.type, place, kv_head_, column);
+    }
+    return core::Fp64Softmax::score(problem_, request_, kv_head_, own_, key, dot);
+  }
+
+  FOVEAL_DEVICE void add_keys(core::Range keys, core::Range columns, core::Fp64Softmax& softmax,
+                              double (&sums)[kLaneColumns]) const {
+    const int own_key = keys.begin + min(lane_index(), keys.size() - 1);
+    core::Place own_place = lane_index() < keys.size() ? problem_.place(request_, own_key) : core::Place{};
+    const double own_score = own_place.exists() ? score(own_key, own_place) : -core::kInfinity;
+    const double rescale = softmax.raise(over_warp(own_score, [](double a, double b) { return fmax(a, b); }));
+    double own_weight = softmax.weight(own_score);
+    softmax.sum += over_warp(own_weight, [](double a, double b) { return a + b; });
+    if (problem_.dropout.enabled() && !problem_.dropout.keeps(request_.index, own_.head, own_.query, own_key))
+      own_place = {};
+#pragma unroll
+    for (double& sum : sums) sum *= rescale;
+#pragma unroll 1
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      const core::Place place{__shfl_sync(kAllLanes, own_place.page, lane),
+                              __shfl_sync(kAllLanes, own_place.row, lane)};
+      const double weight = __shfl_sync(kAllLanes, own_weight, lane);
+#pragma unroll 1
+      for (int i = 0; i < kLaneColumns; ++i) {
+        const int column = columns.begin + i * kWarpSize + lane_index();
+        if (place.exists() && column < columns.end) {
+          sums[0] += weight * cache_element(cache_of(keys.begin + lane, problem_.v), problem_.q.type, place,
+                                            kv_head_, column);
+        }
+        rotate(sums);
+      }
+    }
+  }
+
+  const core::AttentionProblem& problem_;
+  const core::Request& request_;
+  const int kv_head_;
+  const core::QueryRow own_;
+};
+
+/// By a warp, after the stores of these rows and columns of a KV head. Columns past the last are ignored.
+FOVEAL_DEVICE void repair_rows(const core::AttentionProblem& problem, const core::Request& request,
+                               int kv_head, core::Range rows, core::Range columns) {
+  constexpr int kColumnsAtOnce = Fp64Row::kLaneColumns * kWarpSize;
+  __syncwarp();
+#pragma unroll 1
+  for (int row = rows.begin; __all_sync(kAllLanes, row < rows.end); ++row) {
+#pragma unroll 1
+    for (int first = columns.begin; __all_sync(kAllLanes, first < columns.end); first += kColumnsAtOnce) {
+      Fp64Row(problem, request, kv_head, row)
+          .repair({first, min(min(first + kColumnsAtOnce, columns.end), problem.value_dim)});
+    }
+  }
+}
+
+FOVEAL_RARE_DEVICE void repair_tile(const core::AttentionProblem& problem, const core::Tile& tile,
+                                    core::Range rows, core::Range columns) {
+  if (__any_sync(kAllLanes, tile.result_row != core::kWhole || tile.leg.is_followed)) return;
+  repair_rows(problem, tile.request, tile.kv_head, rows.intersect(tile.rows), columns);
+}
+
+/// The same for some of a tile's rows, if it ends its run and any lane has seen a need.
+FOVEAL_DEVICE void repair_if(bool needed, const core::AttentionProblem& problem, const core::Tile& tile,
+                             core::Range rows, core::Range columns) {
+  if (__any_sync(kAllLanes, needed)) [[unlikely]]
+    repair_tile(problem, tile, rows, columns);
+}
+
+}  // namespace foveal::cuda::tile
