@@ -7,6 +7,13 @@
 
 namespace foveal::core {
 
+FOVEAL_HD bool holds_nan(const uint8_t* row, int size, DType type) {
+  for (int i = 0; i < size; ++i) {
+    if (is_nan(load_element(row, i, type))) return true;
+  }
+  return false;
+}
+
 /// score[t, j] = k_scale[j] * sum over h of weights[t, h] * relu(q[t, h] . k[j])
 struct IndexProblem {
   Batch batch;  ///< A flat `[Tk, D]` cache without offsets is one request and one page.
@@ -30,11 +37,28 @@ struct IndexProblem {
 
   FOVEAL_HD DType key_type() const { return k.is_packed() ? DType::kFloat8E4m3 : k.type; }
 
-  FOVEAL_HD float key_scale(Place place) const {
-    float scale = k_scale_constant;
+  template <class Real = float>
+  FOVEAL_HD Real key_scale(Place place) const {
+    Real scale = k_scale_constant;
     if (k.is_packed()) scale *= load_unaligned<float>(k.scales(place));
     if (k_scale.data != nullptr) scale *= *reinterpret_cast<const float*>(k_scale.row(place));
     return scale;
+  }
+
+  /// Either makes the score NaN, which is quicker to see than to work out.
+  FOVEAL_HD bool key_holds_nan(Place place) const { return holds_nan(k.row(place), dim, key_type()); }
+  FOVEAL_HD bool head_holds_nan(int token, int head) const {
+    return holds_nan(weights.row(token, head), 1, weights.type) || holds_nan(q.row(token, head), dim, q.type);
+  }
+
+  /// One head's part of a score, before the key's scale. The slow path: fp64 has the range for any inputs.
+  FOVEAL_HD double weighted_product(int token, int head, Place place) const {
+    const uint8_t* const query = q.row(token, head);
+    const uint8_t* const key = k.row(place);
+    double product = 0;
+    for (int i = 0; i < dim; ++i)
+      product += double{load_element(query, i, q.type)} * load_element(key, i, key_type());
+    return load_element(weights.row(token, head), 0, weights.type) * (product < 0 ? 0 : product);
   }
 };
 
@@ -42,6 +66,28 @@ struct IndexProblem {
 struct ScoreMatrix {
   float* data = nullptr;
   int64_t row_stride = 0;  ///< In elements.
+};
+
+/// Rows of scores in scratch memory begin at multiples of so many columns.
+inline constexpr int kScoreRowAlignment = 64;
+
+/// The scores of some of a call's tokens. Columns that a query doesn't see are left as they are.
+struct ScoreJob {
+  Range tokens;
+  ScoreMatrix scores;       ///< Row 0 belongs to the first of `tokens`.
+  int unscored_keys = 0;    ///< A query that sees no more keys than this gets no scores.
+  bool trims_rows = false;  ///< Whether a row begins near the first key that its query sees.
+
+  FOVEAL_HD int first_column(Range seen) const { return trims_rows ? seen.begin & -kScoreRowAlignment : 0; }
+  /// How long the row of a query must be.
+  FOVEAL_HD uint32_t columns(Range seen) const {
+    if (seen.size() <= unscored_keys) return 0;
+    return round_up<uint32_t>(seen.end - first_column(seen), kScoreRowAlignment);
+  }
+  /// Where the score of key 0 is, or would be.
+  FOVEAL_HD float* row(int index, Range seen) const {
+    return scores.data + (index * scores.row_stride - first_column(seen));
+  }
 };
 
 /// `count` int32 a row, ascending and padded with -1.

@@ -18,6 +18,14 @@ struct Query {
   core::Range keys;  ///< That it sees.
 };
 
+/// It sees no keys unless the token belongs to this request.
+FOVEAL_DEVICE Query query_of(const core::IndexProblem& problem, int request_index, int token) {
+  const core::Request request = problem.batch.request(request_index);
+  const int query = token - request.first_token;
+  if (query < 0 || query >= request.queries) return {};
+  return {request, problem.keys_of(request, query)};
+}
+
 FOVEAL_DEVICE Query locate_query(const core::IndexProblem& problem, int token) {
   const core::Batch& batch = problem.batch;
   int low = 0;
@@ -33,10 +41,7 @@ FOVEAL_DEVICE Query locate_query(const core::IndexProblem& problem, int token) {
   } else {
     low = token / batch.queries;
   }
-  const core::Request request = batch.request(low);
-  const int query = token - request.first_token;
-  if (query < 0 || query >= request.queries) return {};
-  return {request, problem.keys_of(request, query)};
+  return query_of(problem, low, token);
 }
 
 /// The part of one tile that falls to a block.
@@ -47,17 +52,21 @@ struct Segment {
   int first_key;  ///< A multiple of `kKeyBlock`.
   int blocks;
   int end_key;  ///< No token of the tile sees this key or a later one.
+
+  FOVEAL_DEVICE core::Range keys() const {
+    return {first_key, static_cast<int>(min(first_key + static_cast<unsigned>(blocks) * kKeyBlock, end_key))};
+  }
 };
 
 /// Lies in shared memory.
 class IndexSchedule {
  public:
   /// By every thread of the block; it ends with a barrier.
-  FOVEAL_DEVICE void build(const ScoreJob& job, int tile_tokens) {
+  FOVEAL_DEVICE void build(const core::IndexProblem& problem, const ScoreJob& job, int tile_tokens) {
     const int rows = job.tokens.size();
     for (int row = static_cast<int>(threadIdx.x); row < rows; row += static_cast<int>(blockDim.x)) {
       const int token = job.tokens.begin + row;
-      const Query query = locate_query(job.problem, token);
+      const Query query = locate_query(problem, token);
       const int first = max(query.request.first_token, job.tokens.begin);
       const int end = min(query.request.first_token + query.request.queries, job.tokens.end);
       keys_[row] = query.keys.size() > job.unscored_keys ? query.keys : core::Range{};
@@ -84,13 +93,13 @@ class IndexSchedule {
 
   /// The keys to score for a token of the job.
   FOVEAL_DEVICE core::Range keys(int row) const { return keys_[row]; }
+  FOVEAL_DEVICE int request(int row) const { return requests_[row]; }
 
-  /// Calls `visit(segment)` for this block's segments, in order.
+  /// Calls `visit(segment)` for the segments of one of `gridDim.x` shares, in order.
   template <class Visitor>
-  FOVEAL_DEVICE void for_each_segment(const ScoreJob& job, const Visitor& visit) const {
+  FOVEAL_DEVICE void for_each_segment(const ScoreJob& job, unsigned share, const Visitor& visit) const {
     const int rows = job.tokens.size();
-    for (int cursor = share_before(blockIdx.x, rows), limit = share_before(blockIdx.x + 1, rows);
-         cursor < limit;) {
+    for (int cursor = share_before(share, rows), limit = share_before(share + 1, rows); cursor < limit;) {
       const int row = row_at(cursor, rows);
       const int origin = cost_before_[row] + kTileCharge;
       const int first_block = max(cursor - origin, 0);
@@ -115,9 +124,9 @@ class IndexSchedule {
     return span;
   }
 
-  FOVEAL_DEVICE int share_before(unsigned block, int rows) const {
+  FOVEAL_DEVICE int share_before(unsigned share, int rows) const {
     const auto total = static_cast<unsigned>(cost_before_[rows]);
-    return static_cast<int>(total / gridDim.x * block + total % gridDim.x * block / gridDim.x);
+    return static_cast<int>(total / gridDim.x * share + total % gridDim.x * share / gridDim.x);
   }
 
   /// The row whose tile holds this unit of cost.

@@ -1,7 +1,7 @@
 // Cuts a call's tokens into jobs for a scorer, and finishes each job's rows.
 #include <algorithm>
 
-#include "cuda/common/index_schedule.cuh"
+#include "cuda/common/row_choice.cuh"
 #include "cuda/common/selection.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
@@ -11,7 +11,8 @@ namespace {
 
 /// Scores held at a time. Smaller jobs lose too much between kernels.
 constexpr int64_t kScoreBytesPerProcessor = 1 << 20;
-constexpr int kScoreRowAlignment = 64;
+/// With fewer requests, a batch's total is a fair guess at the length of a row.
+constexpr int kManyRequests = 8;
 
 constexpr int kHideThreads = 256;
 constexpr int kHideColumns = 16384;  // A block's share of a row.
@@ -35,6 +36,12 @@ __global__ void __launch_bounds__(kHideThreads)
     hide(first, min(end, seen.begin));
     hide(max(first, seen.end), end);
   }
+}
+
+__global__ void clear_tasks(TaskCounts* tasks) {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  *tasks = {};
 }
 
 /// A schedule adds up its costs in 32 bits.
@@ -74,6 +81,48 @@ struct ScoreBuffer {
   size_t bytes() const { return rows * row_stride * sizeof(float); }
 };
 
+/// Where requests' keys lie end to end, the shapes bound a row only by their total, and jobs cut by that
+/// would grow in number as the square of the batch.
+bool needs_rounds(const core::IndexProblem& problem, const ScoreBuffer& buffer, const core::Target& target) {
+  const core::Batch& batch = problem.batch;
+  if (buffer.rows == batch.tokens) return false;
+  if (batch.cu_seqlens_k.present() && batch.requests >= kManyRequests)
+    return buffer.rows < 3 * target.processors;
+  // `starts` may part one request's keys into many, but more often its rows are really that long.
+  return problem.starts.present() && buffer.rows < target.processors;
+}
+
+/// The scratch memory of `Rounds`: the scores, the lists if they are too long for shared memory, the counts.
+struct RoundsLayout {
+  ListShape list;
+  int choosers;
+  size_t lists_offset;
+  size_t tasks_offset;
+
+  RoundsLayout(const core::IndexProblem& problem, int count, const ScoreBuffer& buffer,
+               const core::Target& target)
+      : list(problem.batch.max_keys, count, kLentBytes),
+        choosers(std::min(problem.batch.tokens, list.is_in_shared ? kMaxJobTokens : target.processors)),
+        lists_offset(buffer.bytes()),
+        tasks_offset(lists_offset + list.scratch_bytes(choosers)) {}
+
+  size_t bytes() const { return tasks_offset + sizeof(TaskCounts); }
+};
+
+void select_in_rounds(Scorer scorer, const core::IndexProblem& problem, const core::Selection& selection,
+                      const ScoreBuffer& buffer, uint8_t* scratch, const core::Target& target) {
+  const RoundsLayout layout(problem, selection.count, buffer, target);
+  const Rounds rounds{.selection = selection,
+                      .scores = reinterpret_cast<float*>(scratch),
+                      .score_capacity = static_cast<unsigned>(buffer.bytes() / sizeof(float)),
+                      .most_tokens = most_job_tokens(problem),
+                      .lists = layout.list.lists(scratch + layout.lists_offset),
+                      .choosers = layout.choosers,
+                      .tasks = reinterpret_cast<TaskCounts*>(scratch + layout.tasks_offset)};
+  launch<clear_tasks>({dim3(1), 1}, target, rounds.tasks);
+  scorer.select(problem, rounds, target);
+}
+
 }  // namespace
 
 void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::ScoreMatrix& scores,
@@ -81,7 +130,8 @@ void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::
   const core::Batch& batch = problem.batch;
   if (batch.tokens == 0 || batch.max_keys == 0) return;
   for_each_job(batch.tokens, most_job_tokens(problem), [&](core::Range tokens) {
-    scorer({problem, tokens, {scores.data + tokens.begin * scores.row_stride, scores.row_stride}}, target);
+    scorer.score(problem, {tokens, {scores.data + tokens.begin * scores.row_stride, scores.row_stride}},
+                 target);
   });
   const int pieces = std::min(core::ceil_div(batch.max_keys, kHideColumns),
                               core::ceil_div(4 * target.processors, batch.tokens));
@@ -90,6 +140,7 @@ void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::
 
 size_t select_scratch_bytes(const core::IndexProblem& problem, int count, const core::Target& target) {
   const ScoreBuffer buffer(problem, count, target);
+  if (needs_rounds(problem, buffer, target)) return RoundsLayout(problem, count, buffer, target).bytes();
   return buffer.bytes() + top_keys_scratch_bytes(buffer.rows, problem.batch.max_keys, count, target);
 }
 
@@ -97,12 +148,14 @@ void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core:
                    void* scratch, const core::Target& target) {
   if (selection.count == 0) return;
   const ScoreBuffer buffer(problem, selection.count, target);
+  if (needs_rounds(problem, buffer, target))
+    return select_in_rounds(scorer, problem, selection, buffer, static_cast<uint8_t*>(scratch), target);
   for_each_job(problem.batch.tokens, buffer.rows, [&](core::Range tokens) {
-    const ScoreJob job{problem, tokens, {static_cast<float*>(scratch), buffer.row_stride}, selection.count};
-    if (buffer.row_stride > 0) scorer(job, target);
+    const ScoreJob job{tokens, {static_cast<float*>(scratch), buffer.row_stride}, selection.count};
+    if (buffer.row_stride > 0) scorer.score(problem, job, target);
     core::Selection rows = selection;
     rows.data += tokens.begin * selection.row_stride;
-    top_keys(job, rows, static_cast<uint8_t*>(scratch) + buffer.bytes(), target);
+    top_keys(problem, job, rows, static_cast<uint8_t*>(scratch) + buffer.bytes(), target);
   });
 }
 

@@ -5,22 +5,46 @@
 
 namespace foveal::cuda {
 
-/// The most query tokens in one launch of a scorer: its schedule lies in shared memory.
+using core::kScoreRowAlignment;
+using core::ScoreJob;
+
+/// The most query tokens in one job of a scorer: its schedule lies in shared memory.
 inline constexpr int kMaxJobTokens = 1056;
 /// Scorers share out keys in blocks of this many.
 inline constexpr int kKeyBlock = 128;
 /// What loading a tile's queries costs, in key blocks.
 inline constexpr int kTileCharge = 2;
+/// Every scorer has this much shared memory to lend to top-k between its jobs.
+inline constexpr int kLentBytes = 48 << 10;
 
-/// The scores of some of a call's tokens. Columns that a query doesn't see are left as they are.
-struct ScoreJob {
-  core::IndexProblem problem;
-  core::Range tokens;
-  core::ScoreMatrix scores;  ///< Row 0 belongs to the first of `tokens`.
-  int unscored_keys = 0;     ///< A query that sees no more keys than this gets no scores.
+/// Where the blocks of top-k keep their candidates.
+struct CandidateLists {
+  int capacity = 0;          ///< Of each list.
+  uint32_t* data = nullptr;  ///< Null if they lie in shared memory.
 };
 
-using Scorer = void (*)(const ScoreJob&, const core::Target&);
+/// Counts a kernel's tasks. Both numbers may wrap around.
+struct TaskCounts {
+  unsigned taken;
+  unsigned finished;
+};
+
+/// A whole `select_tokens`, which one kernel cuts into jobs by the lengths that it finds.
+struct Rounds {
+  core::Selection selection;
+  float* scores;
+  unsigned score_capacity;  ///< At least the longest row that the shapes allow.
+  int most_tokens;          ///< In a job.
+  CandidateLists lists;
+  int choosers;  ///< The most blocks that run top-k at a time.
+  TaskCounts* tasks;
+};
+
+/// The launches that an architecture brings.
+struct Scorer {
+  void (*score)(const core::IndexProblem&, const ScoreJob&, const core::Target&);
+  void (*select)(const core::IndexProblem&, const Rounds&, const core::Target&);
+};
 
 void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::ScoreMatrix& scores,
                   const core::Target& target);
@@ -32,11 +56,11 @@ void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core:
 /// The best of the keys that each of the job's tokens sees. Row 0 of `selection` belongs to the first token.
 /// The scratch memory serves every job of up to `rows` tokens.
 size_t top_keys_scratch_bytes(int rows, int columns, int count, const core::Target& target);
-void top_keys(const ScoreJob& job, const core::Selection& selection, void* scratch,
-              const core::Target& target);
+void top_keys(const core::IndexProblem& problem, const ScoreJob& job, const core::Selection& selection,
+              void* scratch, const core::Target& target);
 
 /// A row of the kernel table, from a scorer.
-template <Scorer kScorer>
+template <const Scorer& kScorer>
 constexpr core::IndexKernel index_kernel(const core::KernelInfo& info,
                                          decltype(core::IndexKernel::refusal) refusal) {
   return {info,

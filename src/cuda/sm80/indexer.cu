@@ -7,10 +7,8 @@
 #include <algorithm>
 
 #include "cuda/backend.h"
-#include "cuda/common/index_schedule.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/common/index_kernels.cuh"
 #include "cuda/ptx/mma.cuh"
-#include "cuda/ptx/sync.cuh"
 #include "cuda/tile/dequantize.cuh"
 #include "cuda/tile/head_sum.cuh"
 
@@ -18,7 +16,6 @@ namespace foveal::cuda::sm80 {
 namespace {
 
 constexpr int kThreads = 192;  // Two blocks of these have the registers for 32 keys a warp.
-constexpr int kBlocksPerProcessor = 2;
 constexpr int kQuad = 4;
 constexpr int kOctet = 8;       // Elements that a lane loads at a time.
 constexpr int kSliceDim = 128;  // Of the keys that a warp holds.
@@ -51,6 +48,11 @@ struct SharedMemory {
   uint4 panel[kPanelOctets];
   float weights[kMaxPanelHeads];
   IndexSchedule schedule;
+
+  FOVEAL_DEVICE uint32_t* lent() {
+    static_assert(sizeof(panel) >= kLentBytes);
+    return reinterpret_cast<uint32_t*>(panel);
+  }
 };
 
 /// How rows of queries or keys are stored.
@@ -58,6 +60,12 @@ struct RowFormat {
   DType type;
   int dim;
   bool whole_octets;  ///< Whether every octet is complete and aligned.
+
+  template <class Rows>
+  RowFormat(const Rows& rows, DType type, int dim)
+      : type(type),
+        dim(dim),
+        whole_octets(dim % kOctet == 0 && rows.is_aligned(kOctet * core::element_bytes(type))) {}
 };
 
 template <DType kType>
@@ -104,38 +112,6 @@ FOVEAL_DEVICE void load_octets(uint4 (&octets)[kRows][kCount], const uint8_t* co
       for (uint4& octet : row) octet = tile::widen_e4m3<kType>({octet.x, octet.y});
     }
   }
-}
-
-struct Arguments {
-  ScoreJob job;
-  PanelShape shape;
-  RowFormat q;
-  RowFormat k;
-};
-
-/// The heads from `first_head` on of the segment's tokens.
-template <DType kType>
-FOVEAL_DEVICE void load_panel(const Arguments& arguments, const Segment& segment, int first_head,
-                              SharedMemory& shared) {
-  const core::IndexProblem& problem = arguments.job.problem;
-  const PanelShape& shape = arguments.shape;
-  const int quad_lane = lane_index() % kQuad;
-  __syncthreads();
-  for (int row = static_cast<int>(threadIdx.x) / kQuad; row < segment.rows * shape.heads;
-       row += kThreads / kQuad) {
-    const int token = arguments.job.tokens.begin + segment.first_row + row / shape.heads;
-    const int head = first_head + row % shape.heads;
-    const uint8_t* const source[1] = {head < problem.heads ? problem.q.row(token, head) : nullptr};
-    if (quad_lane == 0)
-      shared.weights[row] = head < problem.heads ? tile::load_weight(problem, token, head) : 0;
-    for (int first = quad_lane; first < shape.slices * kSliceOctets; first += kSliceOctets) {
-      uint4 octets[1][kLaneOctets];
-      load_octets<kType>(octets, source, first, arguments.q);
-#pragma unroll
-      for (int i = 0; i < kLaneOctets; ++i) shared.panel[shape.place(row, first + i * kQuad)] = octets[0][i];
-    }
-  }
-  __syncthreads();
 }
 
 /// One slice of a warp's 32 keys. Lane 4 r + c holds quarters of keys r, r + 8, r + 16 and r + 24, and speaks
@@ -190,63 +166,112 @@ FOVEAL_DEVICE float sum_own_value(const float (&values)[2][2]) {
   return exchange(exchange(values[0][0], values[0][1], 1), exchange(values[1][0], values[1][1], 1), 2);
 }
 
-/// Scores a warp's keys from `first_key` on. Panels after the first add to what is there.
 template <DType kType>
-FOVEAL_DEVICE void score_keys(const Arguments& arguments, const Segment& segment, unsigned first_key,
-                              bool adds, const SharedMemory& shared) {
-  const ScoreJob& job = arguments.job;
-  const PanelShape& shape = arguments.shape;
-  const core::Request request = job.problem.batch.request(segment.request);
-  const int key = static_cast<int>(first_key) + KeySlice<kType>::own_key();
-  const core::Place place =
-      key < request.keys ? job.problem.batch.place(job.problem.k, request, key) : core::Place{};
-  const uint8_t* const own_row = place.exists() ? job.problem.k.row(place) : nullptr;
-  const float scale = place.exists() ? job.problem.key_scale(place) : 0;
+class Block {
+ public:
+  static constexpr int kThreads = sm80::kThreads;
+  static constexpr int kResident = 2;
+  using Shared = SharedMemory;
 
-  KeySlice<kType> keys;
-  float totals[2][2] = {};
-  for (int token = 0, head = 0, first_row = 0; token < segment.rows; first_row += kGroupHeads) {
-    float sums[2][kGroupHeads / 2] = {};
-#pragma unroll 1
-    for (int slice = 0; slice < shape.slices; ++slice) {
-      if (first_row == 0 || shape.slices > 1) keys.load(own_row, slice, arguments.k);
-      keys.multiply(sums, shared.panel, shape, first_row, slice);
-    }
-    const float* const own_weights = shared.weights + first_row + tile::fragment_column(0);
-    const float weights[kGroupHeads / 4] = {own_weights[0], own_weights[1], own_weights[8], own_weights[9]};
-    tile::add_heads(totals[0], sums[0], weights);
-    tile::add_heads(totals[1], sums[1], weights);
-    head += kGroupHeads;
-    if (head < shape.heads) continue;
+  struct Shape {
+    PanelShape panel;
+    RowFormat q;
+    RowFormat k;
 
-    const float score = scale * sum_own_value(totals);
-    const int row = segment.first_row + token++;
-    float* const out = job.scores.data + row * job.scores.row_stride + key;
-    if (shared.schedule.keys(row).contains(key))
-      *out = own_row == nullptr ? -core::kInfinity : adds ? *out + score : score;
-    for (auto& pair : totals) tile::fill(pair, 0);
-    head = 0;
+    explicit Shape(const core::IndexProblem& problem)
+        : panel(problem),
+          q(problem.q, problem.q.type, problem.dim),
+          k(problem.k, problem.key_type(), problem.dim) {}
+    FOVEAL_DEVICE int tile_tokens() const { return panel.tokens; }
+  };
+
+  FOVEAL_DEVICE Block(const core::IndexProblem& problem, const Shape& shape, Shared& shared)
+      : problem_(problem), shape_(shape), shared_(shared) {}
+
+  FOVEAL_DEVICE bool score(const ScoreJob& job, unsigned share) {
+    bool wrote_nan = false;
+    shared_.schedule.for_each_segment(job, share, [&](const Segment& segment) {
+      const auto end = static_cast<unsigned>(segment.keys().end);
+      for (int head = 0; head < problem_.heads; head += shape_.panel.heads) {
+        load_panel(job.tokens.begin + segment.first_row, segment.rows, head);
+        for (unsigned key = segment.first_key + warp_index() * kWarpSize; key < end; key += kThreads) {
+          wrote_nan |= score_keys(job, segment, key, head > 0);
+        }
+      }
+    });
+    return wrote_nan;
   }
-}
 
-template <DType kType>
-__global__ void __launch_bounds__(kThreads, kBlocksPerProcessor)
-    index_scores_kernel(const __grid_constant__ Arguments arguments) {
-  auto& shared = dynamic_shared<SharedMemory>();
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  shared.schedule.build(arguments.job, arguments.shape.tokens);
-  shared.schedule.for_each_segment(arguments.job, [&](const Segment& segment) {
-    const unsigned end =
-        min(segment.first_key + static_cast<unsigned>(segment.blocks) * kKeyBlock, segment.end_key);
-    for (int head = 0; head < max(arguments.job.problem.heads, 1); head += arguments.shape.heads) {
-      load_panel<kType>(arguments, segment, head, shared);
-      for (unsigned key = segment.first_key + warp_index() * kWarpSize; key < end; key += kThreads) {
-        score_keys<kType>(arguments, segment, key, head > 0, shared);
+ private:
+  /// The heads from `first_head` on of some tokens.
+  FOVEAL_DEVICE void load_panel(int first_token, int tokens, int first_head) {
+    const PanelShape& shape = shape_.panel;
+    const int quad_lane = lane_index() % kQuad;
+    __syncthreads();
+    for (int row = thread_index() / kQuad; row < tokens * shape.heads; row += kThreads / kQuad) {
+      const int token = first_token + row / shape.heads;
+      const int head = first_head + row % shape.heads;
+      const bool exists = head < problem_.heads;
+      const uint8_t* const source[1] = {exists ? problem_.q.row(token, head) : nullptr};
+      if (quad_lane == 0) shared_.weights[row] = exists ? tile::load_weight(problem_, token, head) : 0;
+      for (int first = quad_lane; first < shape.slices * kSliceOctets; first += kSliceOctets) {
+        uint4 octets[1][kLaneOctets];
+        load_octets<kType>(octets, source, first, shape_.q);
+#pragma unroll
+        for (int i = 0; i < kLaneOctets; ++i)
+          shared_.panel[shape.place(row, first + i * kQuad)] = octets[0][i];
       }
     }
-  });
-}
+    __syncthreads();
+  }
+
+  /// Scores a warp's keys from `first_key` on. Panels after the first add to what is there. Returns whether
+  /// this lane wrote NaN.
+  FOVEAL_DEVICE bool score_keys(const ScoreJob& job, const Segment& segment, unsigned first_key,
+                                bool adds) const {
+    const PanelShape& shape = shape_.panel;
+    const core::Request request = problem_.batch.request(segment.request);
+    const int key = static_cast<int>(first_key) + KeySlice<kType>::own_key();
+    const core::Place place =
+        key < request.keys ? problem_.batch.place(problem_.k, request, key) : core::Place{};
+    const uint8_t* const own_row = place.exists() ? problem_.k.row(place) : nullptr;
+    const float scale = place.exists() ? problem_.key_scale(place) : core::not_a_number();
+
+    KeySlice<kType> keys;
+    float totals[2][2] = {};
+    bool wrote_nan = false;
+    for (int token = 0, head = 0, first_row = 0; token < segment.rows; first_row += kGroupHeads) {
+      float sums[2][kGroupHeads / 2] = {};
+#pragma unroll 1
+      for (int slice = 0; slice < shape.slices; ++slice) {
+        if (first_row == 0 || shape.slices > 1) keys.load(own_row, slice, shape_.k);
+        keys.multiply(sums, shared_.panel, shape, first_row, slice);
+      }
+      const float* const own_weights = shared_.weights + first_row + tile::fragment_column(0);
+      const float weights[kGroupHeads / 4] = {own_weights[0], own_weights[1], own_weights[8], own_weights[9]};
+      tile::add_heads(totals[0], sums[0], weights);
+      tile::add_heads(totals[1], sums[1], weights);
+      head += kGroupHeads;
+      if (head < shape.heads) continue;
+
+      const float part = scale * sum_own_value(totals);
+      const int row = segment.first_row + token++;
+      if (const core::Range seen = shared_.schedule.keys(row); seen.contains(key)) {
+        float& out = job.row(row, seen)[key];
+        const float score = finite_or_nan(adds ? out + part : part);
+        out = score;
+        wrote_nan |= core::is_nan(score);
+      }
+      for (auto& pair : totals) tile::fill(pair, 0);
+      head = 0;
+    }
+    return wrote_nan;
+  }
+
+  const core::IndexProblem& problem_;
+  const Shape& shape_;
+  Shared& shared_;
+};
 
 const char* refusal(const core::IndexProblem& problem, const core::Target&) {
   const DType q = problem.q.type;
@@ -256,29 +281,23 @@ const char* refusal(const core::IndexProblem& problem, const core::Target&) {
   return nullptr;
 }
 
-void score(const ScoreJob& job, const core::Target& target) {
-  const core::IndexProblem& problem = job.problem;
-  const auto format = [&](const auto& rows, DType type) {
-    return RowFormat{type, problem.dim,
-                     problem.dim % kOctet == 0 && rows.is_aligned(kOctet * core::element_bytes(type))};
-  };
-  const Arguments arguments{job, PanelShape(problem), format(problem.q, problem.q.type),
-                            format(problem.k, problem.key_type())};
-  const int resident = std::clamp<int>(target.shared_bytes / sizeof(SharedMemory), 1, kBlocksPerProcessor);
-  const LaunchShape shape{dim3(resident * target.processors), kThreads, sizeof(SharedMemory)};
+template <class Work>
+void run(const core::IndexProblem& problem, const Work& work, const core::Target& target) {
   // Both 16-bit types hold every e4m3 value.
-  if (arguments.q.type == DType::kBFloat16 || arguments.k.type == DType::kBFloat16) {
-    launch<index_scores_kernel<DType::kBFloat16>>(shape, target, arguments);
+  if (problem.q.type == DType::kBFloat16 || problem.key_type() == DType::kBFloat16) {
+    launch_scorer<Block<DType::kBFloat16>>(problem, work, target);
   } else {
-    launch<index_scores_kernel<DType::kFloat16>>(shape, target, arguments);
+    launch_scorer<Block<DType::kFloat16>>(problem, work, target);
   }
 }
+
+constexpr Scorer kLaunches{run<ScoreJob>, run<Rounds>};
 
 }  // namespace
 
 const core::IndexKernel kIndexer =
-    index_kernel<score>({"sm80/indexer", "e4m3 and 16-bit q and k; any head count, size and alignment",
-                         DeviceKind::kCuda, 80, core::kMaxInt},
-                        refusal);
+    index_kernel<kLaunches>({"sm80/indexer", "e4m3 and 16-bit q and k; any head count, size and alignment",
+                             DeviceKind::kCuda, 80, core::kMaxInt},
+                            refusal);
 
 }  // namespace foveal::cuda::sm80

@@ -8,7 +8,7 @@
 // Each scorer keeps its own tokens' queries, so a key is loaded once for all three. When one scorer holds the
 // whole tile, as in decoding, they all take the same tokens and share out the keys instead.
 #include "cuda/backend.h"
-#include "cuda/launch.cuh"
+#include "cuda/common/index_kernels.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/indexer_loader.cuh"
 #include "cuda/tile/head_sum.cuh"
@@ -32,13 +32,20 @@ struct QuadShare {
 template <DType kType>
 class Scorer {
  public:
-  FOVEAL_DEVICE Scorer(const ScoreJob& job, QuadShare share, SharedMemory<kType>& shared, int index)
-      : job_(job),
+  using Position = typename SharedMemory<kType>::Position;
+
+  FOVEAL_DEVICE Scorer(const core::IndexProblem& problem, const ScoreJob& job, QuadShare share,
+                       SharedMemory<kType>& shared, int index, Position& position)
+      : problem_(problem),
+        job_(job),
         share_(share),
         shared_(shared),
         index_(index),
         own_key_(thread_in_warpgroup() / kWarpSize * tile::kWarpRows +
-                 tile::fragment_row(share.part(quad_lane()) % 2)) {}
+                 tile::fragment_row(share.part(quad_lane()) % 2)),
+        position_(position) {}
+
+  FOVEAL_DEVICE bool needs_care() const { return core::is_nan(witness_); }
 
   FOVEAL_DEVICE void run(const Segment& segment) {
     // The schedule is read from shared memory, so the compiler can't know that the branches below are
@@ -58,6 +65,7 @@ class Scorer {
     for (skip(block); block < blocks; block += stride, skip(stride)) {
       shared_.keys_ready.wait(position_, "keys_ready");
       if (has_tokens) {
+        ptx::fence_async_proxy();  // cp.async wrote the keys, and wgmma reads them through another proxy.
 #pragma unroll
         for (int first = 0; first < kKeyBlock; first += kProductKeys) score_keys(first);
       }
@@ -68,6 +76,8 @@ class Scorer {
 
  private:
   static constexpr int kPanels = SharedMemory<kType>::kPanels;
+  /// e4m3 has no infinity and a narrow range, so only an extreme weight can spoil its scores.
+  static constexpr bool kChecksScores = kType != DType::kFloat8E4m3;
 
   static FOVEAL_DEVICE int quad_lane() { return lane_index() % kQuad; }
 
@@ -78,20 +88,20 @@ class Scorer {
   }
 
   FOVEAL_DEVICE void load_queries(int first_row, int rows, int first_key) {
-    const core::IndexProblem& problem = job_.problem;
     const int column = thread_in_warpgroup();
     const int column_lane = column / 2 % kQuad;
     const int lane_head = column / 8 * 2 + column % 2;
     const int token = job_.tokens.begin + first_row + share_.token(column_lane);
     const int head = share_.part(column_lane) * kLaneHeads + lane_head;
-    const bool exists = share_.token(column_lane) < rows && head < problem.heads;
+    const bool exists = share_.token(column_lane) < rows && head < problem_.heads;
 
     sync();
-    copy_rows<kPanels, kChunkBytes>(queries(), exists ? problem.q.row(token, head) : nullptr,
-                                    problem.dim * core::element_bytes(kType));
+    copy_rows<kPanels, kChunkBytes>(queries(), exists ? problem_.q.row(token, head) : nullptr,
+                                    problem_.dim * core::element_bytes(kType));
     ptx::commit_copies();
-    shared_.weights[index_][column_lane][lane_head] =
-        exists ? tile::load_weight(problem, token, head) * problem.k_scale_constant : 0;
+    const float weight = exists ? tile::load_weight(problem_, token, head, problem_.k_scale_constant) : 0;
+    shared_.weights[index_][column_lane][lane_head] = weight;
+    witness_ += weight * 0;
     ptx::wait_for_copies();
     ptx::fence_async_proxy();
     sync();
@@ -101,7 +111,7 @@ class Scorer {
     const int row = first_row + share_.token(quad_lane());
     const bool writes = share_.token(quad_lane()) < rows && share_.part(quad_lane()) < 2;
     const core::Range seen = writes ? shared_.schedule.keys(row) : core::Range{};
-    out_ = job_.scores.data + row * job_.scores.row_stride + first_key + own_key_;
+    out_ = job_.row(row, seen) + first_key + own_key_;
     seen_before_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
     seen_keys_ = seen.size();
   }
@@ -116,39 +126,44 @@ class Scorer {
       ptx::wgmma<kType>(sums, keys.column_step(step), queries().column_step(step), step > 0);
     }
     ptx::wgmma_commit();
-    const KeyTerms* const own_terms = &shared_.terms[position_.stage()][first + own_key_];
-    const KeyTerms terms = *own_terms;
+    const float* const own_scales = &shared_.scales[position_.stage()][first + own_key_];
+    const float scale = *own_scales;
     ptx::wgmma_wait();
     ptx::pin(sums);
 
     float totals[2] = {};
     tile::add_heads(totals, sums, weights_);
     if (share_.lane_bits == 0) {
-      write(first, totals[0], terms);
-      write(first + 8, totals[1], own_terms[8]);
+      write(first, totals[0], scale);
+      write(first + 8, totals[1], own_scales[8]);
       return;
     }
     const bool lower = lane_index() % 2 != 0;
     float total =
         (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
     if (share_.lane_bits == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
-    write(first, total, terms);
+    write(first, total, scale);
   }
 
-  FOVEAL_DEVICE void write(int offset, float total, KeyTerms terms) const {
-    if (seen_before_ + offset < seen_keys_) out_[offset] = fmaf(terms.scale, total, terms.bias);
+  FOVEAL_DEVICE void write(int offset, float total, float scale) {
+    const bool is_seen = seen_before_ + offset < seen_keys_;
+    const float score = kChecksScores ? finite_or_nan(scale * total) : scale * total;
+    if (is_seen) out_[offset] = score;
+    if (is_seen && kChecksScores) witness_ += score * 0;
   }
 
   FOVEAL_DEVICE Rows queries() const { return {shared_address(shared_.queries[index_])}; }
   FOVEAL_DEVICE void sync() const { ptx::sync_threads(1 + index_, kWarpgroupSize); }
 
+  const core::IndexProblem& problem_;
   const ScoreJob& job_;
   const QuadShare share_;
   SharedMemory<kType>& shared_;
   const int index_;
-  const int
-      own_key_;  ///< Which of a product's keys this lane writes. A token's second lane takes the lower row.
-  typename SharedMemory<kType>::Position position_;
+  /// Which of a product's keys this lane writes. A token's second lane takes the lower row.
+  const int own_key_;
+  Position& position_;
+  float witness_ = 0;  ///< Turns NaN with the first weight or checked score that is.
   float weights_[kLaneHeads] = {};
   float* out_ = nullptr;      ///< The score of this lane's first key in the current block.
   unsigned seen_before_ = 0;  ///< That key's place among those that the lane's token sees.
@@ -156,26 +171,46 @@ class Scorer {
 };
 
 template <DType kType>
-__global__ void __launch_bounds__(kThreads, 1)
-    index_scores_kernel(const __grid_constant__ ScoreJob job, const QuadShare share, const Loading loading) {
-  auto& shared = dynamic_shared<SharedMemory<kType>>();
-  constexpr int kWarps = kWarpgroupSize / kWarpSize;
-  if (threadIdx.x == kThreads - 1) {
-    shared.keys_ready.init(kWarpgroupSize + kWarps);
-    shared.keys_free.init(kScorers * kWarps);
-  }
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  shared.schedule.build(job, kScorers * share.tokens());
+class Block {
+ public:
+  static constexpr int kThreads = indexer::kThreads;
+  static constexpr int kResident = 1;
+  using Shared = SharedMemory<kType>;
 
-  const int warpgroup = warpgroup_index();
-  if (warpgroup == kScorers) {
-    Loader<kType>(job, shared).run(loading);
-  } else {
-    Scorer<kType> scorer(job, share, shared, warpgroup);
-    shared.schedule.for_each_segment(job, [&](const Segment& segment) { scorer.run(segment); });
+  struct Shape {
+    QuadShare quad;
+    Loading loading;
+
+    explicit Shape(const core::IndexProblem& problem) : quad(problem.heads), loading(loading_of(problem)) {}
+    FOVEAL_DEVICE int tile_tokens() const { return kScorers * quad.tokens(); }
+  };
+
+  FOVEAL_DEVICE Block(const core::IndexProblem& problem, const Shape& shape, Shared& shared)
+      : problem_(problem), shape_(shape), shared_(shared) {
+    constexpr int kWarps = kWarpgroupSize / kWarpSize;
+    if (threadIdx.x == kThreads - 1) {
+      shared.keys_ready.init(kWarpgroupSize + kWarps);
+      shared.keys_free.init(kScorers * kWarps);
+    }
   }
-}
+
+  FOVEAL_DEVICE bool score(const ScoreJob& job, unsigned share) {
+    const int warpgroup = warpgroup_index();
+    if (warpgroup == kScorers)
+      return Loader<kType>(problem_, shared_, position_).run(job, share, shape_.loading);
+    Scorer<kType> scorer(problem_, job, shape_.quad, shared_, warpgroup, position_);
+    shared_.schedule.for_each_segment(job, share, [&](const Segment& segment) { scorer.run(segment); });
+    return scorer.needs_care();
+  }
+
+ private:
+  const core::IndexProblem& problem_;
+  const Shape& shape_;
+  Shared& shared_;
+  typename Shared::Position position_;  ///< In the ring of keys, which goes on from share to share.
+};
+
+static_assert(sizeof(RoundsShared<Block<DType::kFloat16>>) <= 227 << 10);
 
 const char* refusal(const core::IndexProblem& problem, const core::Target& target) {
   const DType type = problem.q.type;
@@ -184,32 +219,29 @@ const char* refusal(const core::IndexProblem& problem, const core::Target& targe
   if (problem.dim > kMaxDim || problem.dim % 16 != 0) return "the size is not a multiple of 16 up to 128";
   if (!problem.k.is_aligned(4)) return "k is not aligned to 4 bytes";
   if (problem.k.is_packed() && problem.k_scale.data != nullptr) return "a packed cache comes with k_scale";
-  if (target.shared_bytes < static_cast<int>(sizeof(SharedMemory<DType::kFloat16>)))
+  if (target.shared_bytes < static_cast<int>(sizeof(RoundsShared<Block<DType::kFloat16>>)))
     return "shared memory is capped";
   return nullptr;
 }
 
-template <DType kType>
-void launch_scorer(const ScoreJob& job, const core::Target& target) {
-  launch<index_scores_kernel<kType>>({dim3(target.processors), kThreads, sizeof(SharedMemory<kType>)}, target,
-                                     job, QuadShare(job.problem.heads), loading_of(job.problem));
-}
-
-void score(const ScoreJob& job, const core::Target& target) {
-  switch (job.problem.q.type) {
+template <class Work>
+void run(const core::IndexProblem& problem, const Work& work, const core::Target& target) {
+  switch (problem.q.type) {
     case DType::kFloat8E4m3:
-      return launch_scorer<DType::kFloat8E4m3>(job, target);
+      return launch_scorer<Block<DType::kFloat8E4m3>>(problem, work, target);
     case DType::kBFloat16:
-      return launch_scorer<DType::kBFloat16>(job, target);
+      return launch_scorer<Block<DType::kBFloat16>>(problem, work, target);
     default:
-      return launch_scorer<DType::kFloat16>(job, target);
+      return launch_scorer<Block<DType::kFloat16>>(problem, work, target);
   }
 }
+
+constexpr cuda::Scorer kLaunches{run<ScoreJob>, run<Rounds>};
 
 }  // namespace
 }  // namespace indexer
 
-const core::IndexKernel kIndexer = index_kernel<indexer::score>(
+const core::IndexKernel kIndexer = index_kernel<indexer::kLaunches>(
     {"sm90/indexer",
      "q and k of one type, e4m3 or 16-bit; up to 128 heads; sizes in multiples of 16 up to 128",
      DeviceKind::kCuda, 90, 90},

@@ -20,11 +20,14 @@ inline Loading loading_of(const core::IndexProblem& problem) {
 template <DType kType>
 class Loader {
  public:
-  FOVEAL_DEVICE Loader(const ScoreJob& job, SharedMemory<kType>& shared)
-      : job_(job), problem_(job.problem), shared_(shared) {}
+  using Position = typename SharedMemory<kType>::Position;
 
-  FOVEAL_DEVICE void run(Loading loading) {
-    shared_.schedule.for_each_segment(job_, [&](const Segment& segment) {
+  FOVEAL_DEVICE Loader(const core::IndexProblem& problem, SharedMemory<kType>& shared, Position& position)
+      : problem_(problem), shared_(shared), position_(position) {}
+
+  /// Returns whether a page was missing.
+  FOVEAL_DEVICE bool run(const ScoreJob& job, unsigned share, Loading loading) {
+    shared_.schedule.for_each_segment(job, share, [&](const Segment& segment) {
       const core::Request request = problem_.batch.request(segment.request);
       const auto end = static_cast<unsigned>(min(segment.end_key, request.keys));
       if (loading == Loading::kRuns) {
@@ -35,6 +38,7 @@ class Loader {
     });
     ptx::commit_copies();
     ptx::wait_for_copies();
+    return misses_page_;
   }
 
  private:
@@ -53,15 +57,14 @@ class Loader {
     return {shared_address(shared_.keys[position_.stage()])};
   }
 
-  /// Adds the terms of this thread's key, and passes the block on.
+  /// Adds the scale of this thread's key, and passes the block on.
   FOVEAL_DEVICE void finish_block(bool exists, const uint8_t* scale) {
-    KeyTerms& terms = shared_.terms[position_.stage()][thread_in_warpgroup()];
+    float& own_scale = shared_.scales[position_.stage()][thread_in_warpgroup()];
     if (exists && scale != nullptr) {
-      ptx::copy_async<4>(shared_address(&terms.scale), scale);
+      ptx::copy_async<4>(shared_address(&own_scale), scale);
     } else {
-      terms.scale = 1;
+      own_scale = exists ? 1 : core::not_a_number();
     }
-    terms.bias = exists ? 0 : -core::kInfinity;
     shared_.keys_ready[position_].arrive_after_copies();
     shared_.keys_ready[position_].arrive_as_warp();
     position_.advance();
@@ -78,6 +81,7 @@ class Loader {
     for (int block = 0; block < segment.blocks; ++block, key += kKeyBlock) {
       const core::Place place =
           key < end ? problem_.batch.place(problem_.k, request, static_cast<int>(key), entry) : core::Place{};
+      misses_page_ |= key < end && !place.exists();
       entry = fetch_entry(key + kKeyBlock);
       const uint8_t* const source = place.exists() ? problem_.k.row(place) : nullptr;
       const Rows rows = free_rows();
@@ -101,6 +105,7 @@ class Loader {
           segment.first_key + static_cast<unsigned>(first + lane_index()) * kKeyBlock + first_row;
       const core::Place place =
           key < end ? problem_.batch.place(problem_.k, request, static_cast<int>(key)) : core::Place{};
+      misses_page_ |= key < end && !place.exists();
       const int run_keys = place.exists() ? static_cast<int>(min(end - key, kWarpSize)) : 0;
       const uint8_t* const run_rows = problem_.k.row(place);
       const uint8_t* const run_scales = scale_of(place);
@@ -132,10 +137,10 @@ class Loader {
     }
   }
 
-  const ScoreJob& job_;
   const core::IndexProblem& problem_;
   SharedMemory<kType>& shared_;
-  typename SharedMemory<kType>::Position position_;
+  Position& position_;
+  bool misses_page_ = false;
 };
 
 }  // namespace foveal::cuda::sm90::indexer

@@ -24,12 +24,6 @@ static_assert(kKeyBlock == kWarpgroupSize && kColumns == kWarpgroupSize, "a thre
 
 using Rows = tile::Swizzled<kWarpgroupSize>;
 
-/// A score is `scale * sum + bias`. The bias is -inf for a key whose page isn't there.
-struct alignas(8) KeyTerms {
-  float scale;
-  float bias;
-};
-
 template <DType kType>
 struct SharedMemory {
   static constexpr int kPanels = kMaxDim * core::element_bytes(kType) / kLineBytes;
@@ -38,11 +32,16 @@ struct SharedMemory {
 
   uint8_t queries[kScorers][kPanels * Rows::kPanelBytes];
   uint8_t keys[kStages][kPanels * Rows::kPanelBytes];
-  KeyTerms terms[kStages][kKeyBlock];
+  float scales[kStages][kKeyBlock];  ///< NaN for a key whose page isn't there.
   float weights[kScorers][kQuad][kLaneHeads];
   IndexSchedule schedule;
   tile::BarrierRing<kStages> keys_ready;
   tile::BarrierRing<kStages> keys_free;
+
+  FOVEAL_DEVICE uint32_t* lent() {
+    static_assert(sizeof(keys) >= kLentBytes);
+    return reinterpret_cast<uint32_t*>(keys);
+  }
 };
 
 FOVEAL_DEVICE int thread_in_warpgroup() { return static_cast<int>(threadIdx.x % kWarpgroupSize); }
