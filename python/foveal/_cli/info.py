@@ -10,6 +10,7 @@ from foveal._cli.table import Table
 # Whether the tests have run on a card is a fact that no table in the library knows.
 _CARDS = (
     ("A100, RTX 3090", 80, "Compiled only"),
+    ("Jetson Orin", 87, "Compiled only"),
     ("RTX 4090, L40S", 89, "Compiled only"),
     ("H100, H200", 90, "Run on both"),
     ("B200", 100, "Compiled only"),
@@ -23,6 +24,9 @@ _SUPPORT_PAGE = """\
 The GPU code has run on an H100 and an H200, and has only been compiled for the other cards. The portable
 kernels have also run on the H200 from compute_80 PTX with 99 KB of shared memory. Later cards compile the
 build's PTX as they load it. `foveal selftest` checks every kernel on your own card.
+
+A build with CUDA 13 needs NVIDIA driver 580 or later, and one with CUDA 12 needs 525 or later. A card that
+compiles the PTX needs a driver as new as the toolkit. If there is no GPU, `foveal info` says why.
 
 {cards}
 
