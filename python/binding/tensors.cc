@@ -132,10 +132,7 @@ nb::object to_tuple(const Dims& dims) {
 /// Gives no object if the Python kind has to make it.
 nb::object allocate_quickly(const Kind& kind, Tensor& tensor) {
   const nb::handle empty = kind.empty_strided[tensor.device.kind == DeviceKind::kCpu ? 0 : 1];
-  if (!empty.is_valid() || empty.is_none()) return {};
-  // It allocates on the current device, where it would also make a context.
-  if (tensor.device.kind != DeviceKind::kCpu && nb::cast<int>(kind.current_device()) != tensor.device.index)
-    return {};
+  if (empty.is_none()) return {};
   nb::object object =
       empty(to_tuple(tensor.shape), to_tuple(tensor.strides), kind.dtypes[static_cast<size_t>(tensor.dtype)]);
   DLTensor view{};
@@ -214,7 +211,15 @@ std::string Tensors::with_true_type(std::string message) const {
 }
 
 nb::object Tensors::allocate(Tensor& tensor) {
-  if (nb::object object = allocate_quickly(*kind_, tensor); object.is_valid()) return object;
+  // The short cut allocates on the current device, where it would also make a context.
+  if (!is_device_current_) {
+    is_device_current_ =
+        kind_->exchange != nullptr && (tensor.device.kind == DeviceKind::kCpu ||
+                                       nb::cast<int>(kind_->current_device()) == tensor.device.index);
+  }
+  if (is_device_current_) {
+    if (nb::object object = allocate_quickly(*kind_, tensor); object.is_valid()) return object;
+  }
   const int device = tensor.device.kind == DeviceKind::kCpu ? -1 : tensor.device.index;
   nb::object object = kind_->python.attr("empty")(
       to_tuple(tensor.shape), to_str(api::kDTypeNames[static_cast<size_t>(tensor.dtype)]), device);

@@ -62,6 +62,7 @@ class Tensors {
   nb::handle first_;
   const Kind* kind_ = nullptr;
   bool takes_short_cut_ = false;
+  bool is_device_current_ = false;
   std::vector<const Kind*> other_kinds_;
   std::vector<nb::handle> written_;
   std::vector<nb::object> kept_;

@@ -44,8 +44,16 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return (_DLPACK_CPU, 0) if self.index == CPU else (_DLPACK_CUDA, self.index)
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> object:
-        if options.get("copy") or options.get("dl_device") not in (None, self.__dlpack_device__()):
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        del max_version  # Every consumer takes the capsule without a version.
+        if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this array can only be shared, on its own device")
         if self.index != CPU and stream is not None and stream not in _NO_WAIT:
             _core.wait_for_default_stream(self.index, stream)

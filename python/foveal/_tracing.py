@@ -29,11 +29,8 @@ def is_traced(tensor: object) -> bool:
 def is_watched(torch: Any) -> bool:
     """Whether `torch.jit.trace` or a dispatch mode, such as that of `make_fx`, follows this thread."""
     state = torch._C
-    return bool(
-        state._is_tracing()
-        or state._len_torch_dispatch_stack()
-        or (
-            state._is_torch_function_mode_enabled()
-            and state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch)
-        )
-    )
+    if state._len_torch_dispatch_stack() or state._is_tracing():
+        return True
+    if not state._is_torch_function_mode_enabled():  # Much quicker to ask than the next, which implies it.
+        return False
+    return bool(state._dispatch_tls_is_dispatch_key_included(state.DispatchKey.PreDispatch))

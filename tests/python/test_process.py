@@ -128,6 +128,13 @@ def test_writes_move_the_version_counter(torch, device):
             call(**{name: target})
 
 
+def test_a_write_to_a_lazy_clone_spares_its_source(torch, device):
+    source = ones(torch, device, 4, 64)
+    clone = torch._lazy_clone(source)
+    foveal.write_cache(clone, 2 * source, torch.arange(4, device=device))
+    assert (source == 1).all() and (clone == 2).all()
+
+
 class JaxLike:
     """Like JAX's arrays, it hands out its memory with no word that it must not change."""
 

@@ -169,7 +169,7 @@ def planned_step(arguments, plan, out, workspace):
 @slow_to_load
 def test_a_compiled_call_uses_the_callers_plan_workspace_and_out(device, calls):
     compiled = torch.compile(planned_step, fullgraph=True)
-    for keys in ([700, 5], [9, 700]):
+    for keys, stance in [([700, 5], "default"), ([5, 700], "fail_on_recompile")]:
         arguments = tensors(dense_case(keys=keys, queries=[1, 1], layout="paged"), device)
         stale = arguments | {"seqlens_k": arguments["seqlens_k"] // 2}
         plan, (expected, lse) = foveal.plan(**stale, splits=3), foveal.attention(**arguments, splits=3)
@@ -177,7 +177,8 @@ def test_a_compiled_call_uses_the_callers_plan_workspace_and_out(device, calls):
         size = foveal.workspace_size(foveal.attention, **arguments, plan=plan)
         workspace = torch.empty(size, dtype=torch.uint8, device=device)
 
-        assert_same(compiled(arguments, plan, out, workspace), lse)
+        with torch.compiler.set_stance(stance):
+            assert_same(compiled(arguments, plan, out, workspace), lse)
         assert_same(out[1:], expected)
         assert not out[0].any()
         given = calls[-1]
@@ -234,6 +235,15 @@ def test_an_exported_program_takes_a_plan(calls):
     layer = Call(lambda q, plan: foveal.attention(q, **arguments, plan=plan))
     assert_same(torch.export.export(layer, (q, plan)).module()(q, plan), layer(q, plan))
     assert calls[-1]["plan"]._native is plan._native
+
+
+def test_a_graph_that_copies_a_plan_gives_the_same_bits():
+    arguments = tensors(dense_case(keys=[700, 5], queries=[1, 1]), "cpu")
+    plan, (expected, lse) = foveal.plan(**arguments, splits=3), foveal.attention(**arguments, splits=3)
+    out = expected.new_zeros(len(expected) + 1, *expected.shape[1:])
+    compiled = torch.compile(planned_step, fullgraph=True, backend="aot_eager")  # It clones what is written.
+    assert_same((compiled(arguments, plan, out, None), out[1:]), (lse, expected))
+    assert_same(foveal.attention(**arguments, plan=plan), (expected, lse))
 
 
 def jit_trace(function, inputs):
