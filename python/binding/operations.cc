@@ -110,7 +110,7 @@ nb::object make_plan(api::PlanCall& call, Tensors& tensors, const std::optional<
   const nb::object owner = workspace ? nb::borrow(workspace->object) : tensors.allocate(memory);
   std::optional<Plan> plan;
   run_in_context(call, tensors, to_workspace(memory, call.device()),
-                 [&](const Context& context) { plan = call.make_plan(context); });
+                 [&](const Context& context) { plan = call.make_plan(context, !workspace); });
   return nb::make_tuple(nb::cast(std::move(plan).value()), owner);
 }
 
