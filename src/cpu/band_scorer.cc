@@ -1,6 +1,7 @@
 #include "cpu/band_scorer.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/planner.h"
@@ -58,7 +59,8 @@ BandScorer::BandScorer(Scratch& scratch, const core::IndexProblem& problem)
       prefetcher_(scratch.take<Prefetcher>(1)),
       reader_(scratch, problem.dim, block_keys_) {}
 
-void BandScorer::run(const ScoreJob& job, Range tokens, int piece, int pieces, Interruption& interruption) {
+void BandScorer::run(const core::ScoreJob& job, Range tokens, int piece, int pieces,
+                     Interruption& interruption) {
   while (!tokens.empty()) {
     const core::Request request = request_of_token(problem_.batch, tokens.begin);
     const Range own = tokens.intersect({request.first_token, request.first_token + request.queries});
@@ -69,15 +71,15 @@ void BandScorer::run(const ScoreJob& job, Range tokens, int piece, int pieces, I
 }
 
 /// Returns the span of the keys that the chosen queries see.
-Range BandScorer::choose_queries(const ScoreJob& job, const core::Request& request, Range tokens) {
+Range BandScorer::choose_queries(const core::ScoreJob& job, const core::Request& request, Range tokens) {
   Range span;
   query_count_ = 0;
   has_queries_in_fp32_ = false;
   for (int token = tokens.begin; token < tokens.end; ++token) {
     const Range keys = problem_.keys_of(request, token - request.first_token);
-    if (keys.size() <= job.enough_keys) continue;
+    if (keys.size() <= job.unscored_keys) continue;
     span = span.empty() ? keys : Range{std::min(span.begin, keys.begin), std::max(span.end, keys.end)};
-    band_[query_count_++] = {token, keys, job.row(token), matrix_.has_value()};
+    band_[query_count_++] = {token, keys, job.row(token - job.tokens.begin, keys), matrix_.has_value()};
   }
   return span;
 }
@@ -159,6 +161,20 @@ void BandScorer::add_heads(const Panels& panels, int query, int keys, float* tot
   }
 }
 
+/// For a score that fp32's range may have spoilt.
+float BandScorer::careful_score(Query& query, core::Place place) const {
+  if (!query.holds_nan) {
+    int head = 0;
+    while (head < problem_.heads && !problem_.head_holds_nan(query.token, head)) ++head;
+    query.holds_nan = head < problem_.heads;
+  }
+  if (*query.holds_nan || problem_.key_holds_nan(place)) return core::not_a_number();
+  double sum = 0;
+  for (int head = 0; head < problem_.heads; ++head)
+    sum += problem_.weighted_product(query.token, head, place);
+  return static_cast<float>(problem_.key_scale<double>(place) * sum);
+}
+
 void BandScorer::score_block(const KeyBlock& block) {
   // A packed row's scale is part of `key_scale`, so only its codes are read.
   core::KvCache codes = problem_.k;
@@ -171,7 +187,7 @@ void BandScorer::score_block(const KeyBlock& block) {
   for (int key = 0; key < block.count; ++key) scales[key] = problem_.key_scale(block.places[key]);
 
   for (int query = 0; query < query_count_; ++query) {
-    const Query& own = band_[query];
+    Query& own = band_[query];
     const Range part = block.part(block.keys().intersect(own.keys));
     if (part.empty()) continue;
     float totals[kMaxBlockKeys];
@@ -197,7 +213,14 @@ void BandScorer::score_block(const KeyBlock& block) {
       }
     }
     float* const scores = own.scores + block.first_key + part.begin;
-    for (int key = 0; key < part.size(); ++key) scores[key] = totals[key] * scales[part.begin + key];
+    int strays = 0;
+    for (int key = 0; key < part.size(); ++key) {
+      scores[key] = totals[key] * 0.5F * scales[part.begin + key];
+      strays += static_cast<int>(!std::isfinite(scores[key]));
+    }
+    for (int key = 0; strays > 0 && key < part.size(); ++key) {
+      if (!std::isfinite(scores[key])) scores[key] = careful_score(own, block.places[part.begin + key]);
+    }
   }
 }
 

@@ -20,15 +20,6 @@ int band_queries(const core::IndexProblem& problem);
 
 core::Request request_of_token(const core::Batch& batch, int token);
 
-/// Where the scores of some tokens go, and which of them need none.
-struct ScoreJob {
-  core::Range tokens;
-  core::ScoreMatrix matrix;  ///< Row 0 is the first of the tokens.
-  int enough_keys;           ///< A query that sees no more keys than this is left out.
-
-  float* row(int token) const { return matrix.data + (token - tokens.begin) * matrix.row_stride; }
-};
-
 /// A score comes from the matrix unit unless its own query or key has a tiny element, so its bits depend on
 /// nothing else.
 class BandScorer {
@@ -36,7 +27,7 @@ class BandScorer {
   BandScorer(Scratch& scratch, const core::IndexProblem& problem);
 
   /// Writes one of `pieces` parts of the scores that `tokens` see.
-  void run(const ScoreJob& job, core::Range tokens, int piece, int pieces, Interruption& interruption);
+  void run(const core::ScoreJob& job, core::Range tokens, int piece, int pieces, Interruption& interruption);
 
  private:
   struct Query {
@@ -44,6 +35,7 @@ class BandScorer {
     core::Range keys;
     float* scores;
     bool suits_matrix_unit;
+    std::optional<bool> holds_nan{};  ///< Unknown until a score isn't finite.
   };
 
   /// The band's queries in one form.
@@ -56,12 +48,13 @@ class BandScorer {
     QueryPanel* list;
   };
 
-  core::Range choose_queries(const ScoreJob& job, const core::Request& request, core::Range tokens);
+  core::Range choose_queries(const core::ScoreJob& job, const core::Request& request, core::Range tokens);
   void load_weights();
   void set_queries();
   void pack_queries();
   void score(const core::Request& request, core::Range keys, Interruption& interruption);
   void score_block(const KeyBlock& block);
+  float careful_score(Query& query, core::Place place) const;
   template <class Product>
   void add_heads(const Panels& panels, int query, int keys, float* totals, const Product& product) const;
 

@@ -87,7 +87,7 @@ struct Routines {
   /// Turns base-2 scores into weights.
   void (*update_softmax)(float* scores, int keys, int pitch, PanelSoftmax& softmax);
 
-  /// totals[key] += the sum over rows of weights[row] * relu(scores[key][row]). `weights` has `pitch`
+  /// totals[key] += the sum over rows of weights[row] * 2 relu(scores[key][row]). `weights` has `pitch`
   /// entries.
   void (*add_rectified)(const float* scores, int keys, int rows, int pitch, const float* weights,
                         float* totals);

@@ -3,8 +3,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace foveal::cpu::HWY_NAMESPACE {
 
-/// Keeps NaN.
-HWY_INLINE Vector rectify(Vector x) { return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(Floats())), x); }
+/// Twice the ReLU. Unlike a maximum, it doesn't hide NaN or a product that overflowed to -inf.
+HWY_INLINE Vector rectify(Vector x) { return hn::Add(x, hn::Abs(x)); }
 
 /// A padding row is left out, not weighted by 0: against an infinite key it scores NaN.
 template <int kVectors, bool kIsPadded>
@@ -32,7 +32,8 @@ inline void add_rectified(const float* scores, int keys, int rows, int pitch, co
                           float* totals) {
   if (pitch < kLanes) {
     for (int key = 0; key < keys; ++key, scores += pitch) {
-      for (int row = 0; row < rows; ++row) totals[key] += weights[row] * std::max(scores[row], 0.0F);
+      for (int row = 0; row < rows; ++row)
+        totals[key] += weights[row] * (scores[row] + std::abs(scores[row]));
     }
     return;
   }
