@@ -50,6 +50,11 @@ MODELS = {
 }  # fmt: skip
 
 
+# Mean differences in log-probability. Halving the scores of attention makes one of 0.2 or more.
+ROUNDING = 0.03
+FP8_ROUNDING = 0.1  # The two engines' caches hold different codes.
+
+
 @dataclass
 class Case:
     model: str
@@ -57,6 +62,7 @@ class Case:
     like: str | None = None  # The engine with vLLM's own back ends that this one, with Foveal's, must match.
     invariant: bool = False
     ampere: bool = False
+    tolerance: float = ROUNDING
 
     @property
     def foveal(self):
@@ -64,7 +70,7 @@ class Case:
 
 
 PACKED = {"kv_cache_dtype": "fp8_ds_mla"}
-PIECEWISE = {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE", "max_cudagraph_capture_size": 32}}
+PIECEWISE = {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE", "max_prefill_cudagraph_capture_tokens": 32}}
 MIXED_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
 NGRAMS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
@@ -75,12 +81,12 @@ CASES = {f"own-{name}": Case(name) for name in MODELS} | {
     "llama-compiled": Case("llama", PIECEWISE, "own-llama"),
     "llama-mixed-graphs": Case("llama", MIXED_GRAPHS, "own-llama"),
     "llama-speculative": Case("llama", NGRAMS, "own-llama"),
-    "llama-fp8": Case("llama", {"kv_cache_dtype": "fp8"}, "own-llama"),
+    "llama-fp8": Case("llama", {"kv_cache_dtype": "fp8"}, "own-llama", tolerance=FP8_ROUNDING),
     "llama-invariant": Case("llama", {}, "own-llama", invariant=True),
     "v3-speculative": Case("v3", NGRAMS, "own-v3"),
-    "v3-fp8": Case("v3", {"kv_cache_dtype": "fp8"}, "own-v3"),
+    "v3-fp8": Case("v3", {"kv_cache_dtype": "fp8"}, "own-v3", tolerance=FP8_ROUNDING),
     "v32-fp8": Case("v32", PACKED, "own-v32-fp8"),
     "v32-piecewise-mtp": Case("v32", PIECEWISE | MTP, "own-v32"),
     "v32-invariant": Case("v32", {}, "own-v32", invariant=True),
-    "v32-as-on-ampere": Case("v32", PACKED, "own-v32-fp8", ampere=True),
+    "v32-as-on-ampere": Case("v32", PACKED, "own-v32-fp8", ampere=True, tolerance=FP8_ROUNDING),
 }

@@ -43,17 +43,13 @@ def difference(found, expected):
     return max((a - b).abs().mean().item() for a, b in zip(found, expected, strict=True))
 
 
-def tolerance(name):
-    return 0.1
-
-
 @pytest.mark.parametrize("name", WITH_FOVEAL)
 def test_log_probabilities_match_and_would_not_if_attention_were_wrong(results, name):
     found, expected = results(name), results(CASES[name].like)["sound"]
     faults = ["eager", "graphs"] + ["selection"] * (CASES[name].model in ("v32", "glm5", "v4"))
     differences = {run: difference(found[run], expected) for run in ("sound", *faults)}
     print(name, differences)
-    assert differences.pop("sound") < tolerance(name) < min(differences.values())
+    assert differences.pop("sound") < CASES[name].tolerance < min(differences.values())
     assert found["waits"] == []
     if CASES[name].invariant:
         assert difference(found["alone"], found["sound"]) == 0

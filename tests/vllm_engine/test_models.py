@@ -33,7 +33,7 @@ def test_smollm2_gives_transformers_text_through_chunks_and_a_cached_prefix(engi
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32, use_kernels=False)
     story = "The lighthouse keeper, Mara, had a grey cat called Pebble and a red boat called Swift. " * 4
-    served = engine(SMOLLM2, skip_tokenizer_init=False, block_size=16)
+    served = engine(SMOLLM2, skip_tokenizer_init=False)
     for question, is_cached in (("What is the cat called?", False), ("What colour is the boat?", True)):
         chat = [{"role": "user", "content": story + question}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")

@@ -104,10 +104,10 @@ def generate(engine, token_lists, count=12):
     ]
 
 
-def error(engine, model, token_lists):
+def error(engine, model, token_lists, count=12):
     """The worst request's mean difference in log-probability from transformers, on the same tokens."""
     errors = []
-    for prompt, (tokens, found) in zip(token_lists, generate(engine, token_lists), strict=True):
+    for prompt, (tokens, found) in zip(token_lists, generate(engine, token_lists, count), strict=True):
         with torch.no_grad():
             logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
         errors.append((found - logits.log_softmax(-1)).abs().mean().item())
