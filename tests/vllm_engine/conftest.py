@@ -1,4 +1,4 @@
-"""These tests need vLLM, which `.ci/check-vllm` installs."""
+"""These tests need vLLM, which `.ci/check-engine vllm` installs."""
 
 import contextlib
 import os

@@ -70,7 +70,9 @@ class Case:
 
 
 PACKED = {"kv_cache_dtype": "fp8_ds_mla"}
-PIECEWISE = {"compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE", "max_prefill_cudagraph_capture_tokens": 32}}
+PIECEWISE = {
+    "compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE", "max_prefill_cudagraph_capture_tokens": 32}
+}
 MIXED_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
 NGRAMS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}}
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}

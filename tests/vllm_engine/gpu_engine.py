@@ -30,7 +30,9 @@ def load_random_weights(loader, model, config):
         if "attn_sink" in name:  # Back ends pad it to different lengths.
             weight.data.copy_(torch.linspace(3, 9, 16).repeat(8)[: len(weight)])
         elif weight.dim() == 1:
-            weight.data.fill_(0 if "bias" in name else 2 if re.search(r"kv_norm|compressor\.norm", name) else 1)
+            weight.data.fill_(
+                0 if "bias" in name else 2 if re.search(r"kv_norm|compressor\.norm", name) else 1
+            )
         elif weight.is_floating_point():
             gain = (
                 2
