@@ -11,7 +11,6 @@ class AmxProducts {
  public:
   static constexpr MatrixUnit unit() {
     return {.instruction_set = "AMX",
-            .least_rows = 9,
             .claim = Tiles::configure,
             .release = Tiles::release,
             .dot_products = multiply<Kind::kScores>,
@@ -39,8 +38,8 @@ class AmxProducts {
   template <Kind kKind, int kRows, int kColumns>
   static void square(const MatrixProduct& product, int row, int column, Prefetcher& prefetcher) {
     constexpr bool kIsValues = kKind == Kind::kValues;
-    constexpr int kParts = kIsValues ? kWeightParts : 1;
-    const int64_t left_stride = int64_t{product.steps} * kParts;
+    const int64_t left_stride = kIsValues ? kWeightParts : product.steps;
+    const int64_t left_step = kIsValues ? product.rows * kWeightParts : 1;
     const int64_t right_stride = product.right_stride;
     const MatrixTile* left = product.left + row * left_stride;
     const MatrixTile* right = product.right + column * right_stride;
@@ -51,7 +50,7 @@ class AmxProducts {
     each_sum<kRows, kColumns>(corner, stride, [&]<int kSum>(float* sums) {
       kIsValues ? Tiles::template load<kSum>(sums, stride * sizeof(float)) : Tiles::template zero<kSum>();
     });
-    for (int step = product.steps; step > 0; --step, left += kParts, ++right) {
+    for (int step = product.steps; step > 0; --step, left += left_step, ++right) {
       load<4, !kIsValues>(left);
       load<6, kIsValues>(right);
       Tiles::template add_product<0, 4, 6>();

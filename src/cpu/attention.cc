@@ -169,17 +169,23 @@ const core::AttentionKernel kAttention = {
 
 void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
                     const core::Partials& partials, const core::Target& target) {
-  constexpr int64_t kFloatsWorthAThread = 1 << 16;
+  constexpr int64_t kFloatsWorthAThread = 1 << 14;
   const int count = plan.merge_count();
   if (count == 0) return;
-  const int64_t floats = int64_t{plan.merges[0].rows.size()} * plan.merges[0].pieces * problem.value_dim;
+  constexpr int kBandRows = 8;  // One token's tile may be all that there is to merge.
+  const core::MergeItem& first = plan.merges[0];
+  const int bands = std::clamp(first.rows.size() / kBandRows, 1, core::ceil_div(target.processors, count));
+  const int64_t floats = int64_t{first.rows.size()} * first.pieces * problem.value_dim / bands;
   const int64_t grain = kFloatsWorthAThread / std::max<int64_t>(floats, 1);
   Interruption& interruption = Interruption::current();
-  parallel_for(target.processors, count, grain, [&](int64_t index, int /*thread*/) {
-    const core::MergeItem& item = plan.merges[index];
+  parallel_for(target.processors, int64_t{count} * bands, grain, [&](int64_t index, int /*thread*/) {
+    const core::MergeItem& item = plan.merges[index / bands];
     const core::Request request = problem.request(item.request);
     if (!plan.fits(problem, item.request, request)) return;
-    for (int row = item.rows.begin; row < item.rows.end; ++row)
+    const auto start = [&](int64_t band) {
+      return item.rows.begin + static_cast<int>(item.rows.size() * band / bands);
+    };
+    for (int row = start(index % bands); row < start(index % bands + 1); ++row)
       merge_row(problem, partials, item, request, row, interruption);
   });
 }

@@ -49,7 +49,7 @@ void dot_products(const MatrixProduct& product, Prefetcher& prefetcher) {
 
 const MatrixUnit* find_avx512_bf16() {
   static constexpr MatrixUnit kUnit = {.instruction_set = "AVX-512 BF16",
-                                       .least_rows = 9,
+
                                        .claim = [] {},
                                        .release = [] {},
                                        .dot_products = dot_products,

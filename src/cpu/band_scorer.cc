@@ -24,7 +24,7 @@ Range piece_of(Range keys, int piece, int pieces) {
 
 std::optional<MatrixBlock> matrix_block_for(Scratch& scratch, const core::IndexProblem& problem) {
   const MatrixUnit* const unit = matrix_unit_for(problem.q.type, problem.key_type());
-  if (unit == nullptr || problem.heads < unit->least_rows) return {};
+  if (unit == nullptr || problem.heads <= kMaxNarrowRows) return {};
   return std::make_optional<MatrixBlock>(scratch, *unit, problem.dim, 0, kMaxBlockKeys);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/fp64_softmax.h"
 #include "cpu/rows.h"
 
 namespace foveal::cpu {
@@ -23,7 +24,7 @@ class Fp64Row {
 
   core::Range keys() const { return problem_.visibility.keys_of(request_, own_.query); }
   /// No further key can then change the result.
-  bool is_nan() const { return std::isnan(total_); }
+  bool is_nan() const { return std::isnan(softmax_.sum); }
 
   void add(int key) {
     const core::Place place = problem_.place(request_, key);
@@ -31,11 +32,12 @@ class Fp64Row {
     float row[kMaxRowWidth];
     load_cache_row(problem_.is_extra(request_, key) ? problem_.extra : problem_.k, place, kv_head_,
                    problem_.q.type, row);
-    const double score = score_of(key, row);
-    if (score == -core::kInfinity) return;
-    if (score > max_) raise_max(score);
-    const double weight = std::exp(score - max_);
-    total_ += weight;
+    const double score = core::Fp64Softmax::score(problem_, request_, kv_head_, own_, key, dot_product(row));
+    if (const double factor = softmax_.raise(score); factor != 1) {
+      for (int i = 0; i < problem_.value_dim; ++i) sums_[i] *= factor;
+    }
+    const double weight = softmax_.weight(score);
+    softmax_.sum += weight;
     const core::Dropout& dropout = problem_.dropout;
     if (dropout.enabled() && !dropout.keeps(request_.index, own_.head, own_.query, key)) return;
     if (!problem_.is_latent) load_cache_row(problem_.v, place, kv_head_, problem_.q.type, row);
@@ -44,43 +46,31 @@ class Fp64Row {
 
   void finish() const {
     const core::RowEnding ending = problem_.ending(request_, kv_head_, own_);
-    const double factor =
-        total_ == 0 ? 0 : ending.gain / (total_ + std::exp(ending.sink - ending.bias - max_));
+    const double factor = softmax_.factor(ending);
+    const double largest = core::largest_of(DType::kFloat32);
     float values[kMaxRowWidth];
-    for (int i = 0; i < problem_.value_dim; ++i) values[i] = static_cast<float>(sums_[i] * factor);
+    for (int i = 0; i < problem_.value_dim; ++i) {
+      const double value = sums_[i] * factor;  // The factor's rounding must not make it infinite.
+      values[i] = static_cast<float>(
+          std::abs(value) < largest * (1 + 0x1p-20) ? std::clamp(value, -largest, largest) : value);
+    }
     store_row(values, 1, problem_.value_dim, problem_.out.type, problem_.out.row(own_.token, own_.head));
-    problem_.store_statistics(own_, {.factor = 1,
-                                     .lse = static_cast<float>(max_ + std::log(total_) + ending.bias),
-                                     .max_logit = static_cast<float>(is_nan() ? total_ : max_)});
+    problem_.store_statistics(own_, softmax_.statistics(ending));
   }
 
  private:
-  /// In natural units: `core::RowScores` folds factors together, which can overflow.
-  double score_of(int key, const float* row) const {
-    const core::ScoreModifier& modifier = problem_.scores;
+  double dot_product(const float* row) const {
     double dot = 0;
 #pragma omp simd reduction(+ : dot)
     for (int i = 0; i < problem_.key_dim; ++i) dot += double{query_[i]} * row[i];
-    double score = dot * modifier.scale * modifier.k_scale(request_.index, kv_head_);
-    if (modifier.softcap != 0) score = modifier.softcap * std::tanh(score / modifier.softcap);
-    const auto distance =
-        static_cast<double>(core::AttentionProblem::alibi_origin(request_, own_.query) - key);
-    return score - modifier.alibi_slopes(request_.index, own_.head) * std::abs(distance);
-  }
-
-  void raise_max(double score) {
-    const double factor = std::exp(max_ - score);
-    for (int i = 0; i < problem_.value_dim; ++i) sums_[i] *= factor;
-    total_ *= factor;
-    max_ = score;
+    return dot;
   }
 
   const core::AttentionProblem& problem_;
   const core::Request& request_;
   int kv_head_;
   core::QueryRow own_;
-  double max_ = -core::kInfinity;
-  double total_ = 0;
+  core::Fp64Softmax softmax_;
   float query_[kMaxRowWidth];
   double sums_[kMaxRowWidth];
 };

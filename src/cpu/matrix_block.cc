@@ -69,8 +69,7 @@ MatrixBlock::MatrixBlock(Scratch& scratch, const MatrixUnit& unit, int key_dim, 
       block_steps_(steps_for(most_keys)),
       reader_(scratch, std::max(key_dim, value_dim)),
       keys_(scratch.take<MatrixTile>(int64_t{2} * block_steps_ * key_steps_)),
-      values_(scratch.take<MatrixTile>(int64_t{2} * steps_for(value_dim) * block_steps_)),
-      weights_(scratch.take<MatrixTile>(int64_t{kMaxPitch / kMatrixRows} * block_steps_ * kWeightParts)) {}
+      values_(scratch.take<MatrixTile>(int64_t{2} * steps_for(value_dim) * block_steps_)) {}
 
 QueryPanel MatrixBlock::pack_queries(const uint8_t* const* rows, int count, DType type, Magnitudes trusted,
                                      float*& memory, uint32_t& outliers) {
@@ -152,8 +151,8 @@ void MatrixBlock::add_values(float* weights, int pitch, Range keys, const float*
   std::fill(buffer, weights, 0.0F);
   std::fill(weights + keys.size() * pitch, buffer + steps.size() * kMatrixDepth * pitch, 0.0F);
   routines_.rescale_sums(rescale, sums);
-  routines_.pack_weights(buffer, pitch, steps.size(), weights_);
-  unit_.add_values({.left = weights_,
+  routines_.pack_weights(buffer, pitch, steps.size());
+  unit_.add_values({.left = reinterpret_cast<const MatrixTile*>(buffer),
                     .right = values_ + steps.begin,
                     .result = sums.data,
                     .right_stride = block_steps_,

@@ -92,7 +92,6 @@ class MatrixBlock {
   Bf16Reader reader_;
   MatrixTile* keys_;
   MatrixTile* values_;
-  MatrixTile* weights_;
 };
 
 }  // namespace foveal::cpu

@@ -24,7 +24,7 @@ inline constexpr int kWeightParts = 2;
 
 /// `result[row][column]` = left x right. Sizes count tiles.
 struct MatrixProduct {
-  const MatrixTile* left;   ///< `[rows][steps]`; weights are `[rows][steps][kWeightParts]`.
+  const MatrixTile* left;   ///< `[rows][steps]`; weights are `[steps][rows][kWeightParts]`.
   const MatrixTile* right;  ///< `[columns][right_stride]`
   float* result;
   int64_t right_stride;
@@ -36,7 +36,6 @@ struct MatrixProduct {
 
 struct MatrixUnit {
   const char* instruction_set;
-  int least_rows;  ///< With fewer rows to a key, attention is quicker in fp32.
 
   /// A thread calls these around its products, and `claim` again after it has run others' code.
   void (*claim)();

@@ -8,44 +8,21 @@
 namespace foveal::cpu {
 namespace {
 
-/// Parts near the end of their type overflow a sum in fp32, though not their mean.
-void take_mean_in_fp64(const core::MergeProblem& problem, int token, int head, float* mean) {
-  double sums[kMaxRowWidth] = {};
-  double total = 0;
-  core::MergedRow row(problem, problem.parts, token, head);
-  for (int i = 0; i < problem.part_count; ++i) {
-    const core::MergePart& part = problem.parts[i];
-    const double weight = row.add(part);
-    if (weight == 0) continue;
-    load_row(part.out.row(token, head), part.out.type, problem.value_dim, mean);
-    for (int column = 0; column < problem.value_dim; ++column) sums[column] += weight * mean[column];
-    total += weight;
-  }
-  for (int column = 0; column < problem.value_dim; ++column)
-    mean[column] = static_cast<float>(sums[column] / total);
-}
-
 void merge_row(const core::MergeProblem& problem, int64_t index) {
   const auto token = static_cast<int>(index / problem.heads);
   const auto head = static_cast<int>(index % problem.heads);
   float values[kMaxRowWidth];
   float sums[kMaxRowWidth];
   std::fill_n(sums, problem.value_dim, 0.0F);
-  float total = 0;
-  core::MergedRow row(problem, problem.parts, token, head);
+  const core::MergedRow row(problem, problem.parts, token, head);
   for (int i = 0; i < problem.part_count; ++i) {
     const core::MergePart& part = problem.parts[i];
     const float weight = row.add(part);
     if (weight == 0) continue;
     load_row(part.out.row(token, head), part.out.type, problem.value_dim, values);
     add_scaled_row(values, weight, problem.value_dim, sums);
-    total += weight;
   }
-  core::RowResult result = row.finish();
-  if (!is_finite(sums, problem.value_dim)) {
-    take_mean_in_fp64(problem, token, head, sums);
-    result.factor *= total;
-  }
+  const core::RowResult result = row.finish();
   store_row(sums, result.factor, problem.value_dim, problem.out.type, problem.out.row(token, head));
   problem.lse[index] = result.lse;
 }

@@ -53,6 +53,9 @@ struct PanelSums {
   int stride;
 };
 
+/// The `half_reach` with which every finite number saturates.
+inline constexpr float kHalfOfAllFinite = core::largest_of(DType::kFloat32) / 2;
+
 /// A tile's worth of rows of bf16, at any alignment.
 using Bf16Rows = const uint8_t* [kMatrixRows];
 
@@ -68,8 +71,8 @@ struct Routines {
   void (*load_row)(const uint8_t* row, DType type, int count, float* values);
   void (*load_packed_row)(const core::KvCache& cache, core::Place place, int head, DType rounding,
                           float* values);
-  /// Magnitudes up to `reach` saturate.
-  void (*store_row)(const float* values, float factor, int count, DType type, float reach, uint8_t* row);
+  /// Magnitudes up to twice `half_reach` saturate.
+  void (*store_row)(const float* values, float factor, int count, DType type, float half_reach, uint8_t* row);
   void (*store_e4m3_row)(const float* values, float scale, int count, uint8_t* row);
   void (*store_packed_row)(const float* values, const core::KvCache& cache, core::Place place, int head);
   void (*add_scaled_row)(const float* values, float factor, int count, float* sums);
@@ -104,7 +107,8 @@ struct Routines {
   /// Fills half of every `stride`-th tile. Returns false if an element lies between 0 and `least`.
   bool (*pack_values)(const Bf16Rows& rows, int width, float least, MatrixTile* tiles, int64_t stride,
                       int first_pair, Prefetcher& prefetcher);
-  void (*pack_weights)(const float* weights, int pitch, int steps, MatrixTile* tiles);
+  /// In place, which leaves more of L1.
+  void (*pack_weights)(float* weights, int pitch, int steps);
   void (*scale_scores)(float* scores, int keys, int pitch, const float* scales);
   void (*rescale_sums)(const float* rescale, PanelSums sums);
 };

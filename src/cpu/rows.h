@@ -1,8 +1,6 @@
 // Rows of any type, format and alignment, to and from fp32, with the values of core/numbers.h.
 #pragma once
 
-#include <algorithm>
-
 #include "core/kv_cache.h"
 #include "cpu/routines.h"
 
@@ -29,14 +27,13 @@ inline void load_cache_row(const core::KvCache& cache, core::Place place, int he
 
 /// Stores a result, `values * factor`, as fp32, bf16 or fp16, `core::saturated`.
 inline void store_row(const float* values, float factor, int count, DType type, uint8_t* row) {
-  const float reach = std::min(core::largest_of(type) * (16.0F / 15), core::largest_of(DType::kFloat32));
-  routines().store_row(values, factor, count, type, reach, row);
+  routines().store_row(values, factor, count, type, core::largest_of(type) * (8.0F / 15), row);
 }
 
 /// The same for a cache's row. Those of a quantised cache are `core::saturated`, and others overflow.
 inline void store_cache_row(const float* values, float factor, int count, DType type, bool saturates,
                             uint8_t* row) {
-  routines().store_row(values, factor, count, type, saturates ? core::largest_of(DType::kFloat32) : 0, row);
+  routines().store_row(values, factor, count, type, saturates ? kHalfOfAllFinite : 0, row);
 }
 
 /// Quantises `cache.width` values into a packed or e4m3 cache. `scale` is that of the latter.

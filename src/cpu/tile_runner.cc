@@ -25,9 +25,20 @@ constexpr int kMatrixDecodeBlockKeys = 64;
 constexpr Magnitudes kTrustedQueries{0x1p-126F, 0x1p50F};
 constexpr Magnitudes kTrustedScales{0x1p-60F, 0x1p40F};
 
+const MatrixUnit* unit_for(const core::AttentionProblem& problem) {
+  return matrix_unit_for(problem.q.type, problem.k.is_packed() ? problem.q.type : problem.k.type);
+}
+
+bool has_unit_for_both_products(const core::AttentionProblem& problem) {
+  return unit_for(problem) != nullptr && unit_for(problem)->add_values != nullptr;
+}
+
+bool has_large_heads(const core::AttentionProblem& problem) {
+  return problem.key_dim + problem.value_dim > 512;
+}
+
 std::optional<MatrixBlock> matrix_block_for(Scratch& scratch, const core::AttentionProblem& problem) {
-  const MatrixUnit* const unit =
-      matrix_unit_for(problem.q.type, problem.k.is_packed() ? problem.q.type : problem.k.type);
+  const MatrixUnit* const unit = unit_for(problem);
   if (unit == nullptr) return {};
   return std::make_optional<MatrixBlock>(scratch, *unit, problem.key_dim, problem.value_dim,
                                          kMatrixBlockKeys);
@@ -42,7 +53,9 @@ bool operator==(Range a, Range b) { return a.begin == b.begin && a.end == b.end;
 }  // namespace
 
 int largest_tile(const core::AttentionProblem& problem) {
-  return problem.key_dim + problem.value_dim <= 512 ? 256 : 128;
+  if (has_large_heads(problem)) return 128;
+  return has_unit_for_both_products(problem) ? 512
+                                             : 256;  // Quicker products leave more to gain from sharing keys.
 }
 
 void TileRunner::Panel::clear_sums() {
@@ -59,6 +72,8 @@ TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
       capacity_(largest_tile(problem)),
       converted_keys_(converted_block_keys(converted_floats(problem))),
       matrix_(matrix_block_for(scratch, problem)),
+      most_rows_in_fp32_(has_large_heads(problem) && has_unit_for_both_products(problem) ? kNarrowPitch
+                                                                                         : kMaxNarrowRows),
       queries_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.key_dim))),
       sums_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.value_dim))),
       set_aside_(scratch.take<RowSum>(capacity_)),
@@ -189,7 +204,8 @@ void TileRunner::pack_queries(Panel& panel, int kv_head, float*& memory) {
 
 int TileRunner::block_keys() const {
   const bool is_decode = tile_.rows.size() <= kDecodeRows;
-  if (uses_matrix_unit()) return is_decode ? kMatrixDecodeBlockKeys : kMatrixBlockKeys;
+  if (uses_matrix_unit())
+    return is_decode && problem_.kv_heads > 1 ? kMatrixDecodeBlockKeys : kMatrixBlockKeys;
   if (!cutter().is_wide()) return kNarrowBlockKeys;
   return is_decode ? kDecodeBlockKeys : converted_keys_;
 }

@@ -17,7 +17,8 @@ namespace foveal::cpu {
 /// With so few rows to a KV head, reading memory takes much of the time.
 inline constexpr int kDecodeRows = 32;
 
-/// The most rows in a tile. It follows from the head sizes alone, so it is the same for every batch.
+/// The most rows in a tile. It follows from the types and head sizes alone, so it is the same for every
+/// batch.
 int largest_tile(const core::AttentionProblem& problem);
 
 /// Tiles that differ only in their KV head run together, block by block. A token's heads lie side by side in
@@ -51,7 +52,7 @@ class TileRunner {
 
   bool can_join(const core::Tile& tile) const;
   Panel& panel_of(int member, int index) const { return panels_[member * cutter().count() + index]; }
-  bool uses_matrix_unit() const { return matrix_ && tile_.rows.size() >= matrix_->unit().least_rows; }
+  bool uses_matrix_unit() const { return matrix_ && tile_.rows.size() > most_rows_in_fp32_; }
   PanelCutter cutter() const { return {tile_.rows.size(), problem_.key_dim, uses_matrix_unit()}; }
   const core::KvCache& cache_of(const KeyBlock& block) const {
     return block.is_extra ? problem_.extra : problem_.k;
@@ -84,6 +85,7 @@ class TileRunner {
   int capacity_;  ///< In rows, with their padding.
   int converted_keys_;
   std::optional<MatrixBlock> matrix_;
+  int most_rows_in_fp32_;  ///< If there is a matrix unit.
   float* queries_;
   float* sums_;
   RowSum* set_aside_;

@@ -88,10 +88,11 @@ TEST_F(Operands, TwoPartsKeepSixteenBitsOfAWeight) {
   constexpr int kPitch = 2 * kMatrixRows;
   std::vector<float> weights(kWidth * kPitch);
   for (size_t i = 0; i < weights.size(); ++i) weights[i] = static_cast<float>(0xFFFF - 31 * i) * 0x1p-16F;
-  routines_.pack_weights(weights.data(), kPitch, 2, tiles_);
+  std::memcpy(tiles_, weights.data(), sizeof(tiles_));
+  routines_.pack_weights(reinterpret_cast<float*>(tiles_), kPitch, 2);
   for (int row = 0; row < kPitch; ++row) {
     for (int key = 0; key < kWidth; ++key) {
-      const MatrixTile* const parts = tiles_ + (row / kMatrixRows * 2 + key / kMatrixDepth) * 2;
+      const MatrixTile* const parts = tiles_ + (key / kMatrixDepth * 2 + row / kMatrixRows) * 2;
       const auto part = [&](int index) {
         return core::from_bf16(left_element(parts[index], row % kMatrixRows, key % kMatrixDepth));
       };

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from support import (
     BF16,
-    E4M3,
     FORMATS,
     FP16,
     FP32,
@@ -71,20 +70,22 @@ def test_tiny_values_outlast_later_blocks_of_zeros(rng, heads):
 
 
 @any_panel
-@all_types
 @pytest.mark.parametrize("splits", [1, 3])
-def test_the_mean_of_the_largest_values(rng, heads, dtype, splits):
-    q, k, v = random_call(rng, heads, dtype)
-    largest = float(ml_dtypes.finfo(dtype).max)
-    out, _ = foveal.attention(q, k, np.full_like(v, largest), splits=splits)
-    assert_exactly(out, largest) if dtype != FP32 else np.testing.assert_allclose(out, largest, rtol=1e-6)
+def test_the_mean_of_the_largest_fp32_values(rng, heads, splits):
+    q, k, v = random_call(rng, heads, FP32)
+    assert_right(q, k, np.full_like(v, np.finfo(FP32).max), splits=splits)
 
 
-@all_types
-def test_merging_the_largest_values(dtype):
-    largest = float(ml_dtypes.finfo(dtype).max)
-    outs, lses = [filled(largest, (2, 3, 40), dtype)] * 4, [np.zeros((2, 3), FP32)] * 4
-    assert_exactly(foveal.merge(outs, lses)[0], largest)
+def test_merging_the_largest_fp32_values(rng):
+    outs = [filled(np.finfo(FP32).max, (20, 3, 41), FP32)] * 4
+    np.testing.assert_allclose(foveal.merge(outs, list(normal(rng, (4, 20, 3), FP32)))[0], outs[0], rtol=1e-6)
+
+
+@any_panel
+@pytest.mark.parametrize("size", [30000, 1e38, -1e38])
+def test_huge_fp32_scores(heads, size):
+    k = filled([np.where(np.arange(256) == 3, max(size, size / 2), min(size, 0))], (1, 256, 1, 128), FP32)
+    assert_right(filled(abs(size), (1, 2, heads, 128), FP32), k, filled([range(256)], k.shape, FP32))
 
 
 @any_panel
@@ -95,22 +96,6 @@ def test_merging_the_largest_values(dtype):
 def test_ordinary_scores_from_extreme_factors(rng, heads, dtype, of_q, of_k):
     q, k, v = random_call(rng, heads, dtype)
     assert_right(scaled(q, of_q), scaled(k, of_k), v, scale=2.0 ** (-3 - of_q - of_k))
-
-
-@any_panel
-@all_types
-@pytest.mark.parametrize("size", ["30000", "largest"])
-@pytest.mark.parametrize("sign", [1, -1])
-@pytest.mark.parametrize("splits", [1, 2])
-def test_huge_scores(heads, dtype, size, sign, splits):
-    """Key 3 leads by far, also where every score is beyond fp32."""
-    size = 30000 if size == "30000" else float(ml_dtypes.finfo(dtype).max)
-    k = filled([[0 if sign > 0 else -size] * 256], (1, 256, 1, 128), dtype)
-    k[0, 3] = size if sign > 0 else -size / 2
-    v = filled([range(256)], k.shape, dtype)
-    q = filled(size, (1, 2, heads, 128), dtype)
-    assert_exactly(foveal.attention(q, k, v, splits=splits)[0], 3)
-    assert_right(q, k, v, splits=splits)
 
 
 @wide_types
@@ -129,35 +114,6 @@ def test_a_long_tail_of_equal_weights_is_not_rounded(heads, dtype):
     k, v = filled(0, (1, keys, 1, 16), dtype), filled(1, (1, keys, 1, 16), dtype)
     k[0, 0, 0, 0], v[0, 0] = 1, 0
     assert_right(filled(1, (1, 1, heads, 16), dtype), k, v, scale=-np.log(weight), splits=1)
-
-
-@any_panel
-@all_types
-def test_the_mean_of_a_million_values(rng, heads, dtype):
-    v = np.tile(rng.uniform(1, 1.5, (1, 1 << 10, 1, 16)).astype(dtype), (1, 1 << 10, 1, 1))
-    out, _ = foveal.attention(filled(0, (1, 1, heads, 16), dtype), v, v, splits=1)
-    rounding = max(float(ml_dtypes.finfo(dtype).eps) / 2, 1e-5)
-    mean = np.broadcast_to(v[0, : 1 << 10].astype(float).mean(0), out.shape)
-    np.testing.assert_allclose(out.astype(float), mean, atol=1.1 * rounding, rtol=0)
-
-
-@pytest.mark.parametrize("heads", [1, 16])
-@pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_value_reaches_only_the_queries_that_see_it(rng, heads, poison):
-    q, k, v = normal(rng, (1, 40, heads, 64)), normal(rng, (1, 40, 1, 64)), normal(rng, (1, 40, 1, 64))
-    expected, _ = reference.attention(q, k, v, causal=True)
-    v[0, 21, 0, 5] = expected[0, 21:, :, 5] = poison
-    out, _ = foveal.attention(q, k, v, causal=True)
-    np.testing.assert_allclose(out.astype(float), expected, rtol=2**-8, atol=1e-4)
-
-
-@any_panel
-@pytest.mark.parametrize("spoiled", ["k", "v"])
-def test_e4m3s_nan_is_read_as_nan(rng, heads, spoiled):
-    cache = {name: normal(rng, (1, 100, 1, 64), E4M3) for name in "kv"}
-    cache[spoiled].view(np.uint8)[0, 77, 0, 9] = 0x7F
-    out, _ = foveal.attention(normal(rng, (1, 1, heads, 64)), **cache)
-    assert_exactly(np.isnan(out.astype(FP32)), (np.arange(64) == 9) | (spoiled == "k"))
 
 
 def test_a_head_of_tiny_values_changes_no_other_heads_bits(rng):

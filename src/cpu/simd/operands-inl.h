@@ -124,24 +124,30 @@ HWY_INLINE hn::Vec<Words> pair_of(Vector earlier, Vector later) {
   return hn::Or(hn::ShiftRight<16>(hn::BitCast(Words(), earlier)), hn::BitCast(Words(), upper_half(later)));
 }
 
-inline void pack_weights(const float* weights, int pitch, int steps, MatrixTile* tiles) {
-  for (int first_row = 0; first_row < pitch; first_row += kMatrixRows) {
-    const float* keys = weights + first_row;
-    for (int step = 0; step < steps; ++step, tiles += kWeightParts) {
-      MatrixTile parts[kWeightParts];
-      for (int pair = 0; pair < kMatrixRows; ++pair, keys += 2 * pitch) {
-        FOVEAL_UNROLL
-        for (int row = 0; row < kMatrixRows; row += kLanes) {
-          const Vector earlier = load(keys + row);
-          const Vector later = load(keys + pitch + row);
-          hn::Store(pair_of(earlier, later), Words(), parts[0].pairs[pair] + row);
-          hn::Store(pair_of(hn::Sub(earlier, upper_half(earlier)), hn::Sub(later, upper_half(later))),
-                    Words(), parts[1].pairs[pair] + row);
-        }
+template <int kGroups>
+void pack_weights_of(float* weights, int steps) {
+  constexpr int kPitch = kGroups * kMatrixRows;
+  for (int step = 0; step < steps; ++step, weights += kMatrixDepth * kPitch) {
+    MatrixTile parts[kGroups][kWeightParts];
+    for (int pair = 0; pair < kMatrixRows; ++pair) {
+      FOVEAL_UNROLL
+      for (int row = 0; row < kPitch; row += kLanes) {
+        const Vector earlier = load(weights + 2 * pair * kPitch + row);
+        const Vector later = load(weights + (2 * pair + 1) * kPitch + row);
+        MatrixTile* const own = parts[row / kMatrixRows];
+        hn::Store(pair_of(earlier, later), Words(), own[0].pairs[pair] + row % kMatrixRows);
+        hn::Store(pair_of(hn::Sub(earlier, upper_half(earlier)), hn::Sub(later, upper_half(later))), Words(),
+                  own[1].pairs[pair] + row % kMatrixRows);
       }
-      for (int part = 0; part < kWeightParts; ++part) transpose(parts[part], tiles[part]);
+    }
+    for (int i = 0; i < kGroups * kWeightParts; ++i) {
+      transpose(parts[i / kWeightParts][i % kWeightParts], reinterpret_cast<MatrixTile*>(weights)[i]);
     }
   }
+}
+
+inline void pack_weights(float* weights, int pitch, int steps) {
+  (pitch == kMatrixRows ? pack_weights_of<1> : pack_weights_of<2>)(weights, steps);
 }
 
 inline void scale_scores(float* scores, int keys, int pitch, const float* scales) {

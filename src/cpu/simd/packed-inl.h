@@ -113,7 +113,7 @@ void load_packed_row_as(const core::KvCache& cache, core::Place place, int head,
     for (int half = 0; half < 2; ++half) {
       tail[half] = load_as<DType::kBFloat16>(row + layout.tail_offset(), i + half * kLanes);
       if constexpr (kRounding == DType::kFloat16) {
-        tail[half] = round_to<kRounding>(saturate<kRounding>(tail[half], core::largest_of(DType::kFloat32)));
+        tail[half] = round_to<kRounding>(saturated_product<kRounding>(tail[half], 1, kHalfOfAllFinite));
       }
     }
     sink.put(layout.codes + i, tail[0], tail[1]);

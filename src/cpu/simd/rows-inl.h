@@ -75,25 +75,27 @@ inline void load_row(const uint8_t* row, DType type, int count, float* values) {
 }
 
 template <DType kType>
-void store_row_as(const float* values, float factor, int count, float reach, uint8_t* row) {
+void store_row_as(const float* values, float factor, int count, float half_reach, uint8_t* row) {
   int i = 0;
   for (; i + kLanes <= count; i += kLanes) {
-    store_as<kType>(saturate<kType>(hn::Mul(load(values + i), splat(factor)), reach), row, i);
+    store_as<kType>(saturated_product<kType>(load(values + i), factor, half_reach), row, i);
   }
-  for (; i < count; ++i) {
-    const float value = values[i] * factor;
-    core::store_element(row, i, kType, std::abs(value) <= reach ? core::saturated(value, kType) : value);
-  }
+  if (i == count) return;
+  float rest[kLanes] = {};
+  std::copy(values + i, values + count, rest);
+  store(saturated_product<kType>(load(rest), factor, half_reach), rest);
+  for (const float* value = rest; i < count; ++i) core::store_element(row, i, kType, *value++);
 }
 
-inline void store_row(const float* values, float factor, int count, DType type, float reach, uint8_t* row) {
+inline void store_row(const float* values, float factor, int count, DType type, float half_reach,
+                      uint8_t* row) {
   switch (type) {
     case DType::kBFloat16:
-      return store_row_as<DType::kBFloat16>(values, factor, count, reach, row);
+      return store_row_as<DType::kBFloat16>(values, factor, count, half_reach, row);
     case DType::kFloat16:
-      return store_row_as<DType::kFloat16>(values, factor, count, reach, row);
+      return store_row_as<DType::kFloat16>(values, factor, count, half_reach, row);
     default:
-      return store_row_as<DType::kFloat32>(values, factor, count, reach, row);
+      return store_row_as<DType::kFloat32>(values, factor, count, half_reach, row);
   }
 }
 

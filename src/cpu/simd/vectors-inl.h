@@ -95,13 +95,14 @@ HWY_INLINE Vector round_to(Vector vector) {
   return hn::IfThenElse(hn::Eq(vector, vector), rounded, splat(core::not_a_number()));
 }
 
-/// Magnitudes up to `reach` stop at the end of the type.
+/// `vector * factor`, which stops at the end of the type if half of it is within `half_reach`. The whole may
+/// be beyond fp32.
 template <DType kType>
-HWY_INLINE Vector saturate(Vector vector, float reach) {
-  if constexpr (kType == DType::kFloat32) return vector;
+HWY_INLINE Vector saturated_product(Vector vector, float factor, float half_reach) {
   const Vector largest = splat(core::largest_of(kType));
-  return hn::IfThenElse(hn::Le(hn::Abs(vector), splat(reach)), hn::Clamp(vector, hn::Neg(largest), largest),
-                        vector);
+  const Vector product = hn::Mul(vector, splat(factor));
+  const auto stops = hn::Le(hn::Abs(hn::Mul(vector, splat(factor / 2))), splat(half_reach));
+  return hn::IfThenElse(stops, hn::Clamp(product, hn::Neg(largest), largest), product);
 }
 
 template <DType kType>
