@@ -107,7 +107,10 @@ def test_names_of_formats(device, kv_format, extra_format, naming):
     extra = {"extra_count": 70, "extra_kv_format": extra_format} if extra_format else {}
     case = tensors(sparse_case(tokens=(3, 1), kv_format=kv_format, **extra), device)
     if extra:
-        extra = {"extra_k_cache": case["extra_kv"][:, :, None], "extra_indices_in_kvcache": case["extra_indices"]}
+        extra = {
+            "extra_k_cache": case["extra_kv"][:, :, None],
+            "extra_indices_in_kvcache": case["extra_indices"],
+        }
     out, lse = flash_mla.flash_mla_with_kvcache(
         case["q"], case["kv"][:, :, None], None, None, 512, *flash_mla.get_mla_metadata(),
         indices=case["indices"], **extra, **naming,

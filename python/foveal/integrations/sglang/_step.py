@@ -1,0 +1,67 @@
+"""One forward pass as Foveal's calls see it: its requests, their pages, and its plans."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal._step_plans import StepPlans
+from foveal._torch_batches import paged_slots, token_places
+
+
+class Step:
+    """What the layers of a pass share. It is made on the device, and inside any CUDA graph."""
+
+    def __init__(self, batch: Any, tables: dict[str, Tensor], window_slots: Tensor | None) -> None:
+        self.tables = tables  # The page table of each of SGLang's spaces of slots.
+        self.window_slots = window_slots  # Where the new tokens go, if windows have a cache of their own.
+        self.lengths: Tensor = batch.seq_lens
+        self.plans = StepPlans()
+        self.offsets: Tensor | None = None  # Decoding has none: it is quickest as `[B, 1, H, D]`.
+        self.tokens: int = batch.batch_size
+        if not batch.forward_mode.is_decode_or_idle():
+            self.offsets = _offsets(batch.extend_seq_lens)
+            self.tokens = sum(batch.extend_seq_lens_cpu)
+        self._all_slots: Tensor | None = None
+        self._list_lengths: Tensor | None = None
+
+    def rows(self, tensor: Tensor) -> Tensor:
+        """A tensor with a row for each token, in the shape that the calls take."""
+        return tensor[:, None] if self.offsets is None else tensor
+
+    def layout(self, space: str) -> dict[str, Any]:
+        return {"cu_seqlens_q": self.offsets, "seqlens_k": self.lengths, "page_table": self.tables[space]}
+
+    @functools.cached_property
+    def key_offsets(self) -> Tensor:
+        return _offsets(self.lengths)
+
+    @functools.cached_property
+    def _requests_and_visible_keys(self) -> tuple[Tensor, Tensor]:
+        assert self.offsets is not None
+        request, position, _ = token_places(self.lengths.new_empty(self.tokens, 0, 0), self.offsets)
+        return request, (self.lengths - self.offsets.diff())[request] + position + 1
+
+    def list_lengths(self, count: int) -> Tensor:
+        """How many keys each token sees, or `count` if that is fewer."""
+        if self._list_lengths is None:
+            visible = self.lengths if self.offsets is None else self._requests_and_visible_keys[1]
+            self._list_lengths = visible.clamp(max=count)
+        return self._list_lengths
+
+    def all_slots(self, space: str, page_size: int, count: int) -> Tensor:
+        """The slots of the keys that each token of a prompt sees, padded with -1 to `count`."""
+        if self._all_slots is None:
+            request, visible = self._requests_and_visible_keys
+            key = torch.arange(count, device=request.device).expand(self.lengths.shape[0], count)
+            requests = torch.arange(key.shape[0], device=key.device)[:, None]
+            slots = paged_slots(self.tables[space], page_size, requests, key).int()
+            self._all_slots = slots[request].masked_fill_(key[:1] >= visible[:, None], -1)
+        return self._all_slots
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
