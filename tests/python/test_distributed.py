@@ -173,5 +173,26 @@ def test_ranks_match_one_process(ranks, tmp_path):
             process.kill()
 
 
+@pytest.mark.gpu
+@pytest.mark.timeout(120, method="thread")
+def test_one_nccl_rank_eagerly_and_in_a_graph(monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    q, k, v = torch.randn(3, 2, 9, 2, 64, dtype=torch.float16, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with pytest.raises(ValueError, match="sink"):
+            distributed.attention(q, k, v, sink=torch.zeros(5, device="cuda"))
+        assert_close(distributed.attention(q, k, v, causal=True), foveal.attention(q, k, v, causal=True))
+        with torch.cuda.graph(graph):
+            result = distributed.attention(q, k, v, causal=True)
+        v.neg_()
+        graph.replay()
+        assert_close(result, foveal.attention(q, k, v, causal=True))
+    finally:
+        graph.reset()
+        dist.destroy_process_group()
+
+
 if __name__ == "__main__":
     run_rank(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3])
