@@ -1,6 +1,7 @@
 #include "api/call.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "api/checks.h"
 #include "api/messages.h"
@@ -14,6 +15,22 @@ namespace foveal::api {
 namespace {
 
 constexpr size_t kUsualInputs = 16;
+
+// New memory on the CPU costs a page fault for every 4 KB, which can be most of a short call's time. So a
+// thread keeps its last workspace, unless that is large, or a sanitizer is to see where each one ends.
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kSpareBytesPerThread = 0;
+#else
+constexpr size_t kSpareBytesPerThread = size_t{16} << 20;
+#endif
+thread_local std::unique_ptr<Buffer> spare_workspace;
+
+/// Takes the spare one away, since a call's `poll` may make another call.
+std::unique_ptr<Buffer> take_cpu_workspace(size_t bytes) {
+  if (spare_workspace != nullptr && spare_workspace->bytes() >= bytes) return std::move(spare_workspace);
+  spare_workspace.reset();
+  return std::make_unique<Buffer>(Device{}, bytes, std::nullopt);
+}
 
 void require_memory(const char* name, const Tensor& tensor) {
   if (tensor.data == nullptr && !tensor.empty()) {
@@ -178,14 +195,22 @@ void Call::run(const Context& context) {
     check_contents(copies);
   }
 
-  std::optional<Buffer> own;
-  void* memory = context.workspace ? context.workspace->data : nullptr;
-  if (!context.workspace && reserved_bytes_ > 0)
-    memory = own.emplace(device_, reserved_bytes_, context.stream).data();
+  const auto launch_in = [this](void* memory) {
+    uint8_t* const start = address_of(memory);
+    launch(start + (-reinterpret_cast<uintptr_t>(start) & (kScratchAlignment - 1)));
+  };
   std::optional<cpu::Interruption> interruption;
   if (device_.kind == DeviceKind::kCpu) interruption.emplace(context.poll);
-  uint8_t* const start = address_of(memory);
-  launch(start + (-reinterpret_cast<uintptr_t>(start) & (kScratchAlignment - 1)));
+  if (context.workspace || reserved_bytes_ == 0) {
+    launch_in(context.workspace ? context.workspace->data : nullptr);
+  } else if (device_.kind != DeviceKind::kCpu) {
+    launch_in(Buffer(device_, reserved_bytes_, context.stream).data());
+  } else {
+    std::unique_ptr<Buffer> own = take_cpu_workspace(reserved_bytes_);
+    launch_in(own->data());
+    if (own->bytes() <= kSpareBytesPerThread * static_cast<size_t>(target_.processors + 1))
+      spare_workspace = std::move(own);
+  }
 }
 
 }  // namespace foveal::api
