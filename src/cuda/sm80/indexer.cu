@@ -213,7 +213,8 @@ class Block {
       const int head = first_head + row % shape.heads;
       const bool exists = head < problem_.heads;
       const uint8_t* const source[1] = {exists ? problem_.q.row(token, head) : nullptr};
-      if (quad_lane == 0) shared_.weights[row] = exists ? tile::load_weight(problem_, token, head) : 0;
+      if (quad_lane == 0)
+        shared_.weights[row] = exists ? tile::HeadSum<kType>::weight(problem_, token, head) : 0;
       for (int first = quad_lane; first < shape.slices * kSliceOctets; first += kSliceOctets) {
         uint4 octets[1][kLaneOctets];
         load_octets<kType>(octets, source, first, shape_.q);
@@ -249,8 +250,8 @@ class Block {
       }
       const float* const own_weights = shared_.weights + first_row + tile::fragment_column(0);
       const float weights[kGroupHeads / 4] = {own_weights[0], own_weights[1], own_weights[8], own_weights[9]};
-      tile::add_heads(totals[0], sums[0], weights);
-      tile::add_heads(totals[1], sums[1], weights);
+      tile::HeadSum<kType>::add(totals[0], sums[0], weights);
+      tile::HeadSum<kType>::add(totals[1], sums[1], weights);
       head += kGroupHeads;
       if (head < shape.heads) continue;
 

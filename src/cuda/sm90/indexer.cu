@@ -71,6 +71,8 @@ class Scorer {
       }
       shared_.keys_free[position_].arrive_as_warp(stride);
     }
+    write_pending();
+    pending_.place = kNowhere;
     position_ = start + blocks;
   }
 
@@ -78,13 +80,20 @@ class Scorer {
   static constexpr int kPanels = SharedMemory<kType>::kPanels;
   /// e4m3 has no infinity and a narrow range, so only an extreme weight can spoil its scores.
   static constexpr bool kChecksScores = kType != DType::kFloat8E4m3;
+  static constexpr unsigned kNowhere = 1U << 31;
+
+  /// A lane's part of one product's scores, for its upper and its lower row of keys.
+  struct Pending {
+    float totals[2] = {};
+    float scales[2] = {};
+    unsigned place = kNowhere;  ///< Of the lane's own key, like `place_`.
+  };
 
   static FOVEAL_DEVICE int quad_lane() { return lane_index() % kQuad; }
 
   FOVEAL_DEVICE void skip(int blocks) {
     position_.advance(blocks);
-    out_ += blocks * kKeyBlock;
-    seen_before_ += blocks * kKeyBlock;
+    place_ += blocks * kKeyBlock;
   }
 
   FOVEAL_DEVICE void load_queries(int first_row, int rows, int first_key) {
@@ -99,7 +108,8 @@ class Scorer {
     copy_rows<kPanels, kChunkBytes>(queries(), exists ? problem_.q.row(token, head) : nullptr,
                                     problem_.dim * core::element_bytes(kType));
     ptx::commit_copies();
-    const float weight = exists ? tile::load_weight(problem_, token, head, problem_.k_scale_constant) : 0;
+    const float weight =
+        exists ? tile::HeadSum<kType>::weight(problem_, token, head, problem_.k_scale_constant) : 0;
     shared_.weights[index_][column_lane][lane_head] = weight;
     witness_ += weight * 0;
     ptx::wait_for_copies();
@@ -111,12 +121,13 @@ class Scorer {
     const int row = first_row + share_.token(quad_lane());
     const bool writes = share_.token(quad_lane()) < rows && share_.part(quad_lane()) < 2;
     const core::Range seen = writes ? shared_.schedule.keys(row) : core::Range{};
-    out_ = job_.row(row, seen) + first_key + own_key_;
-    seen_before_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
+    out_ = job_.row(row, seen) + seen.begin;
+    place_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
     seen_keys_ = seen.size();
   }
 
-  /// For the 64 keys from `first` on in the current block.
+  /// For the 64 keys from `first` on in the current block. The last product's scores are written while
+  /// this one runs.
   FOVEAL_DEVICE void score_keys(int first) {
     const Rows keys = Rows{shared_address(shared_.keys[position_.stage()])}.from_row(first);
     float sums[kColumns / 2];
@@ -126,30 +137,31 @@ class Scorer {
       ptx::wgmma<kType>(sums, keys.column_step(step), queries().column_step(step), step > 0);
     }
     ptx::wgmma_commit();
-    const float* const own_scales = &shared_.scales[position_.stage()][first + own_key_];
-    const float scale = *own_scales;
+    write_pending();
+    const float* const scales = &shared_.scales[position_.stage()][first + own_key_];
+    pending_ = {{}, {scales[0], share_.lane_bits == 0 ? scales[8] : 0}, place_ + first};
     ptx::wgmma_wait();
     ptx::pin(sums);
-
-    float totals[2] = {};
-    tile::add_heads(totals, sums, weights_);
-    if (share_.lane_bits == 0) {
-      write(first, totals[0], scale);
-      write(first + 8, totals[1], own_scales[8]);
-      return;
-    }
-    const bool lower = lane_index() % 2 != 0;
-    float total =
-        (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
-    if (share_.lane_bits == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
-    write(first, total, scale);
+    tile::HeadSum<kType>::add(pending_.totals, sums, weights_);
   }
 
-  FOVEAL_DEVICE void write(int offset, float total, float scale) {
-    const bool is_seen = seen_before_ + offset < seen_keys_;
-    const float score = kChecksScores ? finite_or_nan(scale * total) : scale * total;
-    if (is_seen) out_[offset] = score;
-    if (is_seen && kChecksScores) witness_ += score * 0;
+  FOVEAL_DEVICE void write_pending() {
+    const auto& [totals, scales, place] = pending_;
+    float total = totals[0];
+    if (share_.lane_bits == 0) {
+      write(place + 8, scales[1] * totals[1]);
+    } else {
+      const bool lower = lane_index() % 2 != 0;
+      total = (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
+      if (share_.lane_bits == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
+    }
+    write(place, scales[0] * total);
+  }
+
+  FOVEAL_DEVICE void write(unsigned place, float score) {
+    if (kChecksScores) score = finite_or_nan(score);
+    if (place < seen_keys_) out_[place] = score;
+    if (place < seen_keys_ && kChecksScores) witness_ += score * 0;
   }
 
   FOVEAL_DEVICE Rows queries() const { return {shared_address(shared_.queries[index_])}; }
@@ -165,8 +177,9 @@ class Scorer {
   Position& position_;
   float witness_ = 0;  ///< Turns NaN with the first weight or checked score that is.
   float weights_[kLaneHeads] = {};
-  float* out_ = nullptr;      ///< The score of this lane's first key in the current block.
-  unsigned seen_before_ = 0;  ///< That key's place among those that the lane's token sees.
+  Pending pending_;
+  float* out_ = nullptr;  ///< The score of the first key that the lane's token sees.
+  unsigned place_ = 0;    ///< How far beyond that the lane's first key of the current block is.
   unsigned seen_keys_ = 0;
 };
 
