@@ -1,6 +1,7 @@
 # `make demo` and `make test` do all their own set-up on Debian 12 or Ubuntu 24.04 and later.
 PYTHON ?= python3
 VENV := .venv
+JOBS ?= $(shell nproc)
 PIP := $(VENV)/bin/pip --disable-pip-version-check
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
@@ -23,7 +24,7 @@ CMAKE_ARGS="$(2) $(CMAKE_ARGS)" $(PIP) wheel . -v --no-build-isolation --no-deps
 $(PIP) install -q --force-reinstall --no-deps $(1)/wheel/*.whl
 endef
 
-.PHONY: demo test build lint clean
+.PHONY: demo test test-kernels test-vllm test-sglang build lint clean
 
 # Compiles for this machine's GPU alone, which is much quicker than the default build.
 demo: $(VENV)/has-build
@@ -33,10 +34,25 @@ demo: $(VENV)/has-build
 build: $(VENV)/has-build
 	$(call apt,libgtest-dev libgmock-dev)
 	$(call install,build/test,-DFOVEAL_TESTS=ON)
+	rm -rf build/test/dist
+	$(VENV)/bin/auditwheel repair -w build/test/dist build/test/wheel/*.whl
 
 test: build $(VENV)/has-test
 	$(VENV)/bin/ctest --test-dir build/test --output-on-failure
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest -n $(JOBS)
+	$(MAKE) test-kernels
+
+# The GPU kernels on the host model of the card. It needs neither nvcc nor a GPU.
+test-kernels: $(VENV)/has-build $(VENV)/has-test
+	$(call apt,libboost-context-dev libgtest-dev libgmock-dev)
+	$(VENV)/bin/cmake -B build/model -G Ninja -DFOVEAL_MODEL=ON -DFOVEAL_TESTS=ON \
+	  -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python $(CMAKE_ARGS)
+	$(VENV)/bin/cmake --build build/model -j $(JOBS) --target _core foveal_model_tests
+	build/model/foveal_model_tests --gtest_brief=1
+	PYTHONPATH=$(CURDIR)/build/model $(VENV)/bin/pytest -n $(JOBS) -m model --every-kernel
+
+test-vllm test-sglang: build $(VENV)/has-test
+	bash .ci/check-engine $(@:test-%=%)
 
 lint: $(VENV)/has-lint $(VENV)/has-test
 	git ls-files '*.h' '*.cc' '*.cu' '*.cuh' | xargs $(VENV)/bin/clang-format --dry-run --Werror

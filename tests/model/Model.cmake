@@ -26,7 +26,7 @@ function(foveal_add_model_kernels name)
     ${name} PRIVATE -O1 -g1 -march=native -fvisibility=hidden -fno-strict-aliasing -fwrapv -w
                     -include cuda_language.h -ftrivial-auto-var-init=pattern
                     # For card/accesses.cc.
-                    -fsanitize=thread --param=tsan-instrument-func-entry-exit=0)
+                    -fsanitize=thread,alignment --param=tsan-instrument-func-entry-exit=0)
 endfunction()
 
 function(foveal_add_cuda_sources target)
@@ -36,6 +36,14 @@ function(foveal_add_cuda_sources target)
   target_link_libraries(${target} INTERFACE foveal_card)
   target_sources(${target} INTERFACE $<TARGET_OBJECTS:foveal_card> $<TARGET_OBJECTS:foveal_kernels>)
 endfunction()
+
+if(FOVEAL_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB check_sources CONFIGURE_DEPENDS ${model_folder}/checks/*.cu)
+  foveal_add_model_kernels(foveal_model_checks ${check_sources})
+  add_executable(foveal_model_tests $<TARGET_OBJECTS:foveal_card> $<TARGET_OBJECTS:foveal_model_checks>)
+  target_link_libraries(foveal_model_tests PRIVATE Boost::context backtrace GTest::gmock GTest::gtest_main)
+endif()
 
 # Makes the build folder one to put on PYTHONPATH: the package's files, around this build's extension module.
 function(foveal_make_model_package)

@@ -265,15 +265,14 @@ def test_a_negative_length_counts_as_zero(device, layout, queries):
     assert_exactly(lse[::2], -np.inf)
 
 
-@pytest.mark.gpu
 @decode_and_prefill
 @pytest.mark.parametrize("page_size", [1, 3, 16])
 @pytest.mark.parametrize(("dim", "v_dim"), TUNED_SIZES)
-def test_on_a_gpu_a_page_that_is_out_of_range_gets_no_weight(dim, v_dim, page_size, queries):
+def test_on_a_gpu_a_page_that_is_out_of_range_gets_no_weight(gpu, dim, v_dim, page_size, queries):
     pages = 288 // page_size
     case = dense_case(queries=queries, keys=[288], dim=dim, v_dim=v_dim, page_size=page_size)
     table, is_kept = case["page_table"][:, :pages], np.random.default_rng(0).random(pages) < 0.7
     expected = expected_of(
         case | {"page_table": table[:, is_kept], "seqlens_k": ints([is_kept.sum() * page_size])}
     )
-    check("cuda", case | {"page_table": np.where(is_kept, table, -1), "splits": 1}, expected=expected)
+    check(gpu, case | {"page_table": np.where(is_kept, table, -1), "splits": 1}, expected=expected)

@@ -213,11 +213,10 @@ def test_selected_slots_go_straight_into_sparse_attention(device, rng):
     assert_close(result, reference.sparse_attention(q, kv, reference.select_tokens(**case, count=64)))
 
 
-@pytest.mark.gpu
-def test_the_tuned_shape_reaches_the_hopper_kernel():
+def test_the_tuned_shape_reaches_the_hopper_kernel(gpu):
     for case in (index_case(kind="index_fp8"), index_case(layout="ragged", with_k_scale=True)):
-        name = foveal.kernel_name(foveal.select_tokens, **put(case, "cuda"), count=8)
-        assert name.startswith("sm90/" if is_hopper() else "sm80/")
+        name = foveal.kernel_name(foveal.select_tokens, **put(case, gpu), count=8)
+        assert name.startswith("sm90/" if is_hopper(gpu) else "sm80/")
 
 
 def memory_growth(device, action):
@@ -238,6 +237,7 @@ def memory_growth(device, action):
     return resident("VmHWM") - before
 
 
+@pytest.mark.not_on_model
 def test_selecting_among_200000_keys_stays_within_the_declared_workspace(device, rng):
     queries, keys, count = 4096, 200_000, 2048
     heads, dim = (1, 2) if device == "cpu" else (64, 128)

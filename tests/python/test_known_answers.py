@@ -122,6 +122,7 @@ def untouched_memory(device, elements):
     return torch.empty(elements, dtype=torch.bfloat16, device=device)
 
 
+@pytest.mark.not_on_model
 def test_offsets_beyond_32_bits(device):
     memory = untouched_memory(device, 2**32 + 2**20)
     memory[: 2**20] = 0  # Where an offset that wraps would lead.

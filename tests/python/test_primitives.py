@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
+from support import info_of
 
 import foveal
 from foveal import _core
@@ -10,13 +11,13 @@ from foveal._device import DeviceArray, time_on_device
 from foveal._types import CPU
 
 
-@pytest.mark.gpu
 @pytest.mark.memcheck
-def test_every_probe_passes():
-    verdicts = dict(_core.run_probes(0))
+def test_every_probe_passes(gpu):
+    card = info_of(gpu)
+    verdicts = dict(_core.run_probes(card.index))
     assert [name for name, passed in verdicts.items() if not passed] == []
     assert any("mma.sync" in name for name in verdicts)
-    runs_hopper_code = foveal.devices()[1].architecture == "sm_90" and "sm_90a" in foveal.cuda_architectures()
+    runs_hopper_code = card.architecture == "sm_90" and "sm_90a" in foveal.cuda_architectures()
     assert any("wgmma" in name for name in verdicts) == runs_hopper_code
 
 

@@ -101,6 +101,7 @@ def test_a_million_scores(device, rng):
     check_top_k(device, normal(rng, (1, 1_000_003), FP32), 2048)
 
 
+@pytest.mark.not_on_model
 def test_100000_rows(device, rng):
     scores = normal(rng, (100_000, 5), FP32)
     assert_exactly(run(device, foveal.top_k, scores, 1)[:, 0], scores.argmax(axis=1))

@@ -1,17 +1,13 @@
 #include "card/asynchronous.h"
 
 #include "card/dice.h"
-#include "card/scheduler.h"
 
 namespace foveal::model {
 namespace {
 
-bool land_box(Cluster& cluster) {
-  if (cluster.boxes.empty()) return false;
-  std::swap(cluster.boxes[dice.below(cluster.boxes.size())], cluster.boxes.back());
-  const std::function<void()> land = std::move(cluster.boxes.back());
-  cluster.boxes.pop_back();
-  land();
+bool land_transfer(Cluster& cluster) {
+  if (cluster.transfers.empty()) return false;
+  dice.take_any(cluster.transfers)();
   return true;
 }
 
@@ -29,7 +25,8 @@ bool land_from_a_warp(Cluster& cluster, bool (*land)(Warp&)) {
 bool land_something(Cluster& cluster) {
   // Nobody sleeps until a wgmma is done, so it can always be left to the wait.
   if (cluster.haste > 0 && dice.one_in(4) && land_from_a_warp(cluster, finish_product_group)) return true;
-  return (dice.one_in(2) && land_box(cluster)) || land_from_a_warp(cluster, land_copies) || land_box(cluster);
+  return (dice.one_in(2) && land_transfer(cluster)) || land_from_a_warp(cluster, land_copies) ||
+         land_transfer(cluster);
 }
 
 }  // namespace foveal::model

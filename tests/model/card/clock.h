@@ -28,6 +28,7 @@ class Clock {
   void see(int writer, uint32_t time) { times_[writer].seen = std::max(times_[writer].seen, time); }
   void tick(int writer) { ++times_[writer].seen; }
 
+  void fence(int writer) { times_[writer].fenced = times_[writer].seen; }
   void fence() {
     for (Times& times : times_) times.fenced = times.seen;
   }

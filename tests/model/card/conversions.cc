@@ -1,7 +1,5 @@
 #include "card/conversions.h"
 
-#include <algorithm>
-
 #include "core/numbers.h"
 
 namespace foveal::model {
@@ -31,17 +29,7 @@ uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
 uint32_t pack_bf16(float first, float second) { return pack<core::to_bf16>(first, second); }
 uint32_t pack_fp16(float first, float second) { return pack<core::to_fp16>(first, second); }
 
-uint32_t pack_saturated_fp16(float first, float second) {
-  constexpr float kLargest = 65504;
-  return pack_fp16(std::clamp(first, -kLargest, kLargest), std::clamp(second, -kLargest, kLargest));
-}
-
 float2 unpack_fp16(uint32_t pair) { return {core::from_fp16(pair), core::from_fp16(pair >> 16)}; }
-
-uint32_t multiply_bf16(uint32_t first_pair, uint32_t second_pair) {
-  return pack_bf16(core::from_bf16(first_pair) * core::from_bf16(second_pair),
-                   core::from_bf16(first_pair >> 16) * core::from_bf16(second_pair >> 16));
-}
 
 uint32_t e4m3_to_fp16(uint16_t codes) {
   return pack_fp16(core::from_e4m3(codes), core::from_e4m3(codes >> 8));

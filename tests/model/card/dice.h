@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 namespace foveal::model {
 
@@ -16,6 +18,14 @@ class Dice {
 
   uint32_t below(uint64_t limit) { return static_cast<uint32_t>(roll() * limit >> 32); }
   bool one_in(uint32_t count) { return below(count) == 0; }
+
+  template <class T>
+  T take_any(std::vector<T>& items) {
+    std::swap(items[below(items.size())], items.back());
+    T item = std::move(items.back());
+    items.pop_back();
+    return item;
+  }
 
  private:
   uint64_t state_ = 0;

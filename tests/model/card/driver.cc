@@ -43,11 +43,6 @@ cudaError_t cudaGetDevice(int* index) {
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int index) {
-  contexts.assign(1, index);
-  return cudaSuccess;
-}
-
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, uint64_t) {
 #define FOVEAL_ENTRY(entry) \
   { #entry, reinterpret_cast < void*>(entry) }

@@ -63,14 +63,6 @@ std::unique_ptr<Cluster> start_cluster(const Launch& launch, uint3 place) {
   return cluster;
 }
 
-template <class T>
-T take_any(std::vector<T>& items) {
-  std::swap(items[dice.below(items.size())], items.back());
-  T item = std::move(items.back());
-  items.pop_back();
-  return item;
-}
-
 }  // namespace
 
 std::optional<std::string> run_grid(const Launch& launch, int processors) {
@@ -83,8 +75,8 @@ std::optional<std::string> run_grid(const Launch& launch, int processors) {
   std::vector<std::unique_ptr<Cluster>> resident;
   while (!waiting.empty() || !resident.empty()) {
     while (resident.size() < room && !waiting.empty())
-      resident.push_back(start_cluster(launch, position(take_any(waiting), clusters)));
-    std::unique_ptr<Cluster> cluster = take_any(resident);
+      resident.push_back(start_cluster(launch, position(dice.take_any(waiting), clusters)));
+    std::unique_ptr<Cluster> cluster = dice.take_any(resident);
     if (std::optional<std::string> report = run_slice(*cluster)) return report;
     if (cluster->live_warps > 0) resident.push_back(std::move(cluster));
   }

@@ -78,9 +78,11 @@ void wait_for_copies(int pending_groups);
 void arrive_after_copies(SharedAddress barrier, bool counts);
 
 // tma.cc
-/// With `ranks`, a bit for each block of the cluster that gets the box, at the same offsets.
-void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, const int* coordinates,
-              int rank, uint16_t ranks = 0);
+void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, const int* corner,
+              int axes);
+
+// transfer.cc
+void store_async(SharedAddress target, uint4 value, SharedAddress barrier);
 
 // warp_matrices.cc
 void load_matrices(uint32_t* fragment, SharedAddress row, bool transposes);

@@ -124,6 +124,7 @@ struct Warp {
 
   int writer = 0;  ///< Its copies are the next one.
   Clock clock;
+  uint32_t fenced_lanes = 0;  ///< That have run the latest proxy fence, since the last collective.
   uint32_t copy_time = 0;
   uint32_t copying_lanes = 0;
 
@@ -166,6 +167,7 @@ struct Block {
   uint32_t shared_end = 0;
   std::array<NamedBarrier, 16> named_barriers;
   std::deque<MBarrier> mbarriers;
+  int arriving_transfers = 0;
 };
 
 struct Cluster {
@@ -176,7 +178,7 @@ struct Cluster {
   NamedBarrier barrier;
   uint32_t barrier_phase = 0;
   Clock barrier_released;
-  std::vector<std::function<void()>> boxes;  ///< TMA copies in flight, which land in any order.
+  std::vector<std::function<void()>> transfers;  ///< In flight; they land in any order.
   uint32_t haste = 0;  ///< The chance in 16 that something lands whenever the warp changes.
 };
 

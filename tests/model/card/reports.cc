@@ -2,7 +2,7 @@
 
 #include <backtrace.h>
 
-#include <bit>
+#include <filesystem>
 #include <map>
 #include <string_view>
 
@@ -19,18 +19,21 @@ std::string name_of(const Block& block) {
 
 /// The lines of kernel source that the running thread is in, innermost first.
 std::string call_stack() {
-  const auto ignore = [](void*, const char*, int) {};
-  static backtrace_state* const state = backtrace_create_state(nullptr, 0, ignore, nullptr);
+  const auto complain = [](void* lines, const char* message, int) {
+    *static_cast<std::string*>(lines) += text("\n  (", message, ")");
+  };
   const auto add = [](void* lines, uintptr_t, const char* file, int line, const char*) {
     const std::string_view path = file != nullptr ? file : "";
-    const size_t start = path.ends_with(".cu") && path.find("/tests/") != path.npos ? path.rfind("/tests/")
-                                                                                    : path.rfind("/src/");
-    if (start != path.npos && path.find("/tests/", start + 1) == path.npos)
-      *static_cast<std::string*>(lines) += text("\n  at ", path.substr(start + 1), ":", line);
+    const bool is_kernels =
+        path.ends_with(".cu") || path.find("src/cuda/") != path.npos || path.find("src/core/") != path.npos;
+    if (is_kernels)
+      *static_cast<std::string*>(lines) +=
+          text("\n  at ", std::filesystem::path(path).lexically_normal().string(), ":", line);
     return 0;
   };
   std::string lines;
-  backtrace_full(state, 0, add, ignore, &lines);
+  static backtrace_state* const state = backtrace_create_state(nullptr, 0, complain, &lines);
+  backtrace_full(state, 0, add, complain, &lines);
   return lines;
 }
 

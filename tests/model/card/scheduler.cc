@@ -75,6 +75,7 @@ bool try_collective(const Thread& thread) {
   if (!agree) return false;
   warp.converged &= ~lanes;
   warp.ready |= lanes;
+  warp.fenced_lanes = 0;
   thread.collective->run(warp, lanes);
   return true;
 }
@@ -83,7 +84,8 @@ void exit_thread() {
   Thread& thread = this_thread();
   Warp& warp = *thread.warp;
   if (!warp.products.empty()) fault("exits with a wgmma in flight");
-  if (!thread.follows_previous_kernel) fault("exits without having called wait_for_previous_kernel");
+  if (running::launch->overlaps_previous && !thread.follows_previous_kernel)
+    fault("exits without having called wait_for_previous_kernel");
   warp.live &= ~thread.bit();
   for_each_lane(warp.converged, [&](int lane) {
     if ((warp.converged >> lane & 1) != 0) try_collective(warp.threads[lane]);
@@ -92,7 +94,10 @@ void exit_thread() {
     --warp.block->live_warps;
     --warp.block->cluster->live_warps;
     leave_barriers(warp);
-    if (warp.block->live_warps == 0) require_agreeing_warpgroups(*warp.block);
+  }
+  if (warp.block->live_warps == 0) {
+    if (warp.block->arriving_transfers > 0) fault("ends a block to which a transfer is still in flight");
+    require_agreeing_warpgroups(*warp.block);
   }
   note_progress();
   sleep_until_woken();

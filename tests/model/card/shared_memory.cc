@@ -64,7 +64,15 @@ SharedAddress in_block_of_rank(SharedAddress address, unsigned rank) {
 void fence_async_proxy() {
   require_hopper("fence.proxy.async");
   Warp& warp = this_warp();
-  warp.clock.fence();
+  // The lanes share a clock, and the first may have passed later barriers by the time that the others fence.
+  const uint32_t own = this_thread().bit();
+  if (warp.fenced_lanes == 0 || (warp.fenced_lanes & own) != 0) {
+    warp.clock.fence();
+    warp.fenced_lanes = 0;
+  }
+  warp.fenced_lanes |= own;
+  warp.clock.fence(warp.writer);
+  warp.clock.fence(warp.writer + 1);
   warp.clock.tick(warp.writer);
 }
 

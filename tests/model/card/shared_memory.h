@@ -31,6 +31,11 @@ struct SharedPlace {
 /// Where the chunks of an operand that no barrier has released are read from instead.
 inline constexpr uint32_t kPoisonedOffset = 0;
 
+inline const uint8_t* released_bytes(const Warp& warp, SharedPlace chunk) {
+  return warp.clock.has_seen(chunk.stamp()) ? chunk.bytes()
+                                            : SharedPlace{chunk.block, kPoisonedOffset}.bytes();
+}
+
 void poison_shared_memory(Block& block, size_t bytes);
 
 /// Reports an access by `what` that is misaligned, or outside the cluster's shared memory.

@@ -3,11 +3,9 @@
 
 #include <cstring>
 
-#include "card/barriers.h"
 #include "card/global_memory.h"
 #include "card/reports.h"
-#include "card/scheduler.h"
-#include "card/shared_memory.h"
+#include "card/transfer.h"
 
 namespace foveal::model {
 namespace {
@@ -21,7 +19,7 @@ struct TensorMap {
   std::array<uint64_t, kMostAxes> sizes;
   std::array<uint64_t, kMostAxes> strides;  ///< In bytes; the first is the element's size.
   std::array<uint16_t, kMostAxes> box;
-  uint16_t rank;
+  uint16_t axes;
   uint16_t swizzle_span;
 
   uint32_t row_bytes() const { return box[0] * strides[0]; }
@@ -30,7 +28,7 @@ struct TensorMap {
 
   uint32_t rows() const {
     uint32_t count = 1;
-    for (int axis = 1; axis < rank; ++axis) count *= box[axis];
+    for (int axis = 1; axis < axes; ++axis) count *= box[axis];
     return count;
   }
 };
@@ -49,7 +47,7 @@ struct Box {
 
   Run run(uint32_t row) const {
     const uint8_t* source = map.data;
-    for (int axis = 1; axis < map.rank; row /= map.box[axis++]) {
+    for (int axis = 1; axis < map.axes; row /= map.box[axis++]) {
       const auto position = static_cast<uint64_t>(int64_t{corner[axis]} + row % map.box[axis]);
       if (position >= map.sizes[axis]) return {};
       source += position * map.strides[axis];
@@ -71,9 +69,7 @@ struct Box {
     }
   }
 
-  void land(SharedPlace target, Warp& issuer, MBarrier& barrier) const {
-    if (target.block->live_warps == 0) fault("ends a block to which a TMA copy is still in flight");
-    const Stamp stamp{static_cast<uint16_t>(issuer.writer + 1), false, ++issuer.copy_time};
+  void land(SharedPlace target, Stamp stamp) const {
     std::vector<uint8_t> line;
     for (uint32_t row = 0; row < map.rows(); ++row) {
       const Run inside = run(row);
@@ -84,57 +80,49 @@ struct Box {
         place.stamp() = stamp;
       });
     }
-    barrier.gathered.see(stamp.writer, stamp.time);
-    settle(barrier, 0, static_cast<int>(map.rows() * map.row_bytes()));
   }
 };
 
-void issue(const Box& box, SharedAddress address, SharedAddress barrier_address) {
-  const SharedPlace target = checked_place(this_block(), address, box.map.rows() * box.map.row_pitch(),
-                                           kTargetAlignment, "a TMA copy");
-  MBarrier& barrier = mbarrier_at(this_block(), barrier_address);
-  if (barrier.block != target.block) fault("gives a TMA copy a target and an mbarrier in different blocks");
-  for (uint32_t row = 0; row < box.map.rows(); ++row) {
-    if (const Box::Run inside = box.run(row); inside.bytes > 0)
-      check_global(inside.source, inside.bytes, Access::kRead);
-    box.for_each_chunk(target, row, [](SharedPlace place, uint32_t) { place.start_copy(kChunkBytes); });
-  }
-  this_cluster().boxes.emplace_back(
-      [box, target, &issuer = this_warp(), &barrier] { box.land(target, issuer, barrier); });
-}
-
 }  // namespace
 
-void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, const int* coordinates,
-              int rank, uint16_t ranks) {
+void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, const int* corner,
+              int axes) {
   require_hopper("a TMA copy");
   Box box{};
   std::memcpy(&box.map, &map, sizeof(box.map));
-  if (box.map.rank != rank) fault("gives ", rank, " coordinates to a tensor map of ", box.map.rank, " axes");
-  std::copy_n(coordinates, rank, box.corner.begin());
+  if (box.map.axes != axes) fault("gives ", axes, " coordinates to a tensor map of ", box.map.axes, " axes");
+  std::copy_n(corner, axes, box.corner.begin());
   if (box.corner[0] * box.map.strides[0] % kChunkBytes != 0) fault("starts a box at no multiple of 16 bytes");
-  if (ranks == 0) return issue(box, target, barrier);
-  for_each_lane(ranks,
-                [&](int to) { issue(box, in_block_of_rank(target, to), in_block_of_rank(barrier, to)); });
+
+  const uint32_t rows = box.map.rows();
+  const SharedPlace first =
+      checked_place(this_block(), target, rows * box.map.row_pitch(), kTargetAlignment, "a TMA copy");
+  for (uint32_t row = 0; row < rows; ++row) {
+    if (const Box::Run inside = box.run(row); inside.bytes > 0)
+      check_global(inside.source, inside.bytes, Access::kRead);
+    box.for_each_chunk(first, row, [](SharedPlace place, uint32_t) { place.start_copy(kChunkBytes); });
+  }
+  start_transfer(*first.block, barrier, static_cast<int>(rows * box.map.row_bytes()), Proxy::kAsync,
+                 [box, first](Stamp stamp) { box.land(first, stamp); });
 }
 
 }  // namespace foveal::model
 
 /// Refuses what the driver refuses, and the interleaves, steps and fills that the model lacks.
-CUresult cuTensorMapEncodeTiled(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t rank, void* data,
+CUresult cuTensorMapEncodeTiled(CUtensorMap* encoded, CUtensorMapDataType type, cuuint32_t axes, void* data,
                                 const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                 const cuuint32_t* steps, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
                                 CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
   using foveal::model::kChunkBytes;
-  if (rank < 1 || rank > foveal::model::kMostAxes) return CUDA_ERROR_INVALID_VALUE;
+  if (axes < 1 || axes > foveal::model::kMostAxes) return CUDA_ERROR_INVALID_VALUE;
   foveal::model::TensorMap map{static_cast<const uint8_t*>(data),
                                {},
                                {uint64_t{1} << type},
                                {},
-                               static_cast<uint16_t>(rank),
+                               static_cast<uint16_t>(axes),
                                static_cast<uint16_t>(kChunkBytes << swizzle)};
   bool is_valid = reinterpret_cast<uintptr_t>(data) % kChunkBytes == 0;
-  for (cuuint32_t axis = 0; axis < rank; ++axis) {
+  for (cuuint32_t axis = 0; axis < axes; ++axis) {
     is_valid &= sizes[axis] >= 1 && sizes[axis] <= uint64_t{1} << 32 && box[axis] >= 1 && box[axis] <= 256 &&
                 steps[axis] == 1;
     map.sizes[axis] = sizes[axis];

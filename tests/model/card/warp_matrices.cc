@@ -51,9 +51,7 @@ void load(Warp& warp, uint32_t lanes) {
   require_whole_warp(lanes);
   Rows rows;
   for (int lane = 0; lane < kLanes; ++lane) {
-    SharedPlace row = warp.operands_of<Move>(lane).row;
-    if (!warp.clock.has_seen(row.stamp())) row.offset = kPoisonedOffset;
-    std::memcpy(&rows[lane], row.bytes(), kChunkBytes);
+    std::memcpy(&rows[lane], released_bytes(warp, warp.operands_of<Move>(lane).row), kChunkBytes);
   }
   for_each_pair<kTransposes>(warp, rows,
                              [](uint32_t& pair, uint32_t low, uint32_t high) { pair = low | high << 16; });

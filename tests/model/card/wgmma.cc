@@ -1,7 +1,7 @@
 // Hopper's asynchronous product. Each warp computes its own 16 rows, at its own pace.
 //
-// The card may read operands from the issue to the wait. So what no barrier has released by the commit reads
-// as poison, and the rest is read when the product runs, which may be as late as the wait.
+// The card may read operands from the issue to the wait. So they read as poison unless barriers have
+// released them both at the commit and when the product runs, which may be as late as the wait.
 #include <cstring>
 
 #include "card/asynchronous.h"
@@ -26,7 +26,7 @@ uint16_t readable_chunk(const Warp& warp, uint32_t address) {
   if (stamp.needs_fence && !warp.clock.has_fenced(stamp)) {
     fault("has wgmma read byte ", place.byte(), " of shared memory, which warp ",
           warp.block->cluster->warps[stamp.writer / 2]->index, " wrote with ",
-          stamp.writer % 2 == 0 ? "a store" : "cp.async", ", with no fence.proxy.async between");
+          stamp.writer % 2 == 0 ? "a store" : "an asynchronous copy", ", with no fence.proxy.async between");
   }
   return address / kChunkBytes;
 }
@@ -48,21 +48,21 @@ void locate(const Warp& warp, uint64_t bits, bool is_mn_major, uint32_t first_ro
   }
 }
 
-void gather(const Block& block, const uint16_t* chunks, int count, void* target) {
-  const uint8_t* const shared = block.shared->bytes.data();
-  for (int i = 0; i < count; ++i)
-    std::memcpy(static_cast<uint8_t*>(target) + i * kChunkBytes, shared + chunks[i] * kChunkBytes,
-                kChunkBytes);
+void gather(const Warp& warp, const uint16_t* chunks, int count, void* target) {
+  for (int i = 0; i < count; ++i) {
+    const SharedPlace place{warp.block, uint32_t{chunks[i]} * kChunkBytes};
+    std::memcpy(static_cast<uint8_t*>(target) + i * kChunkBytes, released_bytes(warp, place), kChunkBytes);
+  }
 }
 
-LeftWords left_operand(const Block& block, const Product& product) {
+LeftWords left_operand(const Warp& warp, const Product& product) {
   LeftWords left;
   if (product.shape.a_is_in_registers) {
     for (int lane = 0; lane < kLanes; ++lane) place_fragment(left, lane, product.a_registers[lane].data());
     return left;
   }
   uint16_t halves[kWarpRows][kWarpRows];
-  gather(block, product.a_chunks.data(), 2 * kWarpRows, halves);
+  gather(warp, product.a_chunks.data(), 2 * kWarpRows, halves);
   const auto fill = [&](const auto& half) {
     for (size_t word = 0; word < left.size(); ++word) {
       for (int row = 0; row < kWarpRows; ++row)
@@ -143,8 +143,8 @@ bool finish_product_group(Warp& warp) {
     } else if (!holds_sums) {
       sums.load(product.sums, shape.columns);
     }
-    gather(*warp.block, product.b_chunks.data(), 2 * shape.columns, right);
-    sums.add_product(shape.type, left_operand(*warp.block, product), right, shape.b_is_mn_major);
+    gather(warp, product.b_chunks.data(), 2 * shape.columns, right);
+    sums.add_product(shape.type, left_operand(warp, product), right, shape.b_is_mn_major);
     holds_sums = left > 1 && warp.products[1].sums[0] == product.sums[0] &&
                  warp.products[1].shape.columns == shape.columns;
     if (!holds_sums) sums.store(product.sums);

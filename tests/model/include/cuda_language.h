@@ -55,7 +55,7 @@ inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 inline int __vimax3_s32(int a, int b, int c) { return max(max(a, b), c); }
 inline float __fdividef(float a, float b) { return a / b; }
-inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fmul_rn(float a, float b) { return a * b; }  // The kernels are compiled without contraction.
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fsub_rn(float a, float b) { return a - b; }
 #define __log2f(x) log2f(x)
@@ -75,7 +75,6 @@ inline void* __cvta_shared_to_generic(size_t address) { return foveal::model::to
 
 template <class T>
 T __ldca(const T* address) {
-  foveal::model::require_alignment(address, sizeof(T));
   return *address;
 }
 #define __ldcg __ldca
@@ -83,7 +82,6 @@ T __ldca(const T* address) {
 
 template <class T>
 void __stcs(T* address, T value) {
-  foveal::model::require_alignment(address, sizeof(T));
   *address = value;
 }
 

@@ -8,11 +8,13 @@ import pytest
 from support import model
 
 LAUNCHES = pytest.StashKey[collections.Counter]()
+OLDER_CARDS = ("sm_80", "sm_89")
 
 
 def pytest_addoption(parser):
     parser.addoption("--model-seed", type=int, default=0, help="gives the host model other schedules")
     parser.addoption("--every-kernel", action="store_true", help="fail if a kernel never ran on the model")
+    parser.addoption("--every-card", action="store_true", help="run each test on both sm_80 and sm_89")
 
 
 def pytest_configure(config):
@@ -21,6 +23,20 @@ def pytest_configure(config):
     config.stash[LAUNCHES] = collections.Counter()
     if config.getoption("every_kernel") and not model.cards():
         raise pytest.UsageError("--every-kernel needs the model's build of Foveal on PYTHONPATH")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The older cards differ only in their shared memory, so they share out the `device` tests."""
+
+    def is_the_others_turn(item):
+        card = item.callspec.params.get("device") if item.get_closest_marker("model") else None
+        if card not in OLDER_CARDS:
+            return False
+        return card != OLDER_CARDS[zlib.crc32(item.name.replace(card, "").encode()) % 2]
+
+    if not config.getoption("every_card"):
+        config.hook.pytest_deselected(items=[item for item in items if is_the_others_turn(item)])
+        items[:] = [item for item in items if not is_the_others_turn(item)]
 
 
 def pytest_runtest_setup(item):

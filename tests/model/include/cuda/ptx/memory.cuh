@@ -49,12 +49,12 @@ void load_global(uint32_t (&words)[kWords], const uint8_t* address) {
 
 template <class T>
 T load_shared(SharedAddress address) {
-  return __ldca(static_cast<const T*>(model::to_generic(address)));
+  return *static_cast<const T*>(model::to_generic(address));
 }
 
 template <class T>
 void store_shared(SharedAddress address, T value) {
-  __stcs(static_cast<T*>(model::to_generic(address)), value);
+  *static_cast<T*>(model::to_generic(address)) = value;
 }
 
 template <bool kTranspose = false>
