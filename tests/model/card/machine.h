@@ -20,6 +20,8 @@ inline constexpr uint32_t kWholeWarp = ~0U;
 inline constexpr int kChunkBytes = 16;
 /// A NaN in every floating-point type, and -1 as an index.
 inline constexpr uint8_t kPoison = 0xFF;
+/// A number from 2 to 13 in each of them. Kernels redo a row that isn't finite, which would hide a race.
+inline constexpr uint8_t kFinitePoison = 0x41;
 
 struct Thread;
 struct Warp;
@@ -165,6 +167,7 @@ struct Block {
   std::vector<Warp> warps;
   Recycled<SharedWindow> shared;
   uint32_t shared_end = 0;
+  uint8_t poison = kPoison;
   std::array<NamedBarrier, 16> named_barriers;
   std::deque<MBarrier> mbarriers;
   int arriving_transfers = 0;

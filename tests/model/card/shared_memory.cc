@@ -1,5 +1,6 @@
 #include "card/shared_memory.h"
 
+#include "card/dice.h"
 #include "card/reports.h"
 
 namespace foveal::model {
@@ -12,8 +13,9 @@ constexpr uint32_t kOffsetMask = (1U << kRankShift) - 1;
 
 void poison_shared_memory(Block& block, size_t bytes) {
   block.shared_end = SharedWindow::kFirst + bytes;
+  block.poison = dice.one_in(2) ? kPoison : kFinitePoison;
   const SharedPlace all{&block, 0};
-  std::fill_n(all.bytes(), block.shared_end, kPoison);
+  std::fill_n(all.bytes(), block.shared_end, block.poison);
   all.mark(block.shared_end, {});
 }
 

@@ -23,7 +23,7 @@ struct SharedPlace {
 
   /// What a copy is about to overwrite is as good as lost.
   void start_copy(size_t size) const {
-    std::fill_n(bytes(), size, kPoison);
+    std::fill_n(bytes(), size, block->poison);
     mark(size, kInFlight);
   }
 };

@@ -14,6 +14,7 @@ namespace foveal::cuda::checks {
 
 inline constexpr int kSeeds = 40;
 inline constexpr int kPoison = -1;
+inline constexpr int kFinitePoison = 0x41414141;
 
 template <class T = int>
 class Memory {

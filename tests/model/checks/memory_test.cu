@@ -1,6 +1,8 @@
 // Poison, bounds, alignment, and what each card lacks.
 #include <cuda.h>
 
+#include <set>
+
 #include "checks/harness.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/sync.cuh"
@@ -20,11 +22,15 @@ __global__ void copy_chunk(int byte, const int* from) {
 
 TEST(Memory, WhatNothingWroteIsPoison) {
   const Memory unwritten(1);
-  const Memory out(std::vector{0, 0});
-  EXPECT_EQ(report_of<write_shared>({}, 5), "");
-  EXPECT_EQ(report_of<read_shared>({}, out.data(), 5), "");
-  EXPECT_EQ(report_of<copy_word>({}, out.data() + 1, unwritten.data()), "");
+  const Memory out(std::vector{0});
+  EXPECT_EQ(report_of<copy_word>({}, out.data(), unwritten.data()), "");
   EXPECT_THAT(out.values(), Each(kPoison));
+  const std::vector<int> shared = over_seeds([&] {
+    EXPECT_EQ(report_of<write_shared>({}, 5), "");
+    EXPECT_EQ(report_of<read_shared>({}, out.data(), 5), "");
+    return out.values()[0];
+  });
+  EXPECT_EQ(std::set(shared.begin(), shared.end()), std::set({kPoison, kFinitePoison}));
 }
 
 TEST(Memory, SharedMemoryEndsAtItsLastByte) {

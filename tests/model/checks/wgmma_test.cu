@@ -109,7 +109,8 @@ TEST(Wgmma, AMissingOrEarlyFenceIsAlwaysReported) {
 }
 
 TEST(Wgmma, AnOperandThatNoBarrierReleasedIsAlwaysPoison) {
-  EXPECT_THAT(sums_of({.waits_for_tile = false}), Each(Each(testing::IsNan())));
+  EXPECT_THAT(sums_of({.waits_for_tile = false}),
+              Each(Each(testing::AnyOf(testing::IsNan(), testing::Gt(10 * kSum)))));
 }
 
 TEST(Wgmma, SumsMayArriveAsLateAsTheWait) {
