@@ -195,6 +195,21 @@ def test_prompts_then_replayed_decodes(kind, dtype, device, monkeypatch):
         model.check(batch, *result)
 
 
+def test_the_indexer_of_a_padded_prompt(device):
+    """SGLang pads a prompt to the size of its graph, and takes all keys of a short one unscored."""
+    with get_parallel().override(attn_dcp_size=1):
+        model = Model(SparseBackend, torch.bfloat16, device)
+    batch, padded = model.batch([2, 1], [60, 0], [9, 3]), model.batch([0], [0], [16])
+    model.backend.init_forward_metadata(batch)
+    chosen = torch.zeros(16, TOP_K, dtype=torch.int32, device=device)
+    model.indexer._get_topk_ragged(batch, 0, padded.index_q, padded.index_weights, None, chosen, x=None)
+    expected = torch.full_like(chosen, -1)
+    for token, (request, keys) in enumerate([(2, n) for n in range(61, 70)] + [(1, n) for n in (1, 2, 3)]):
+        expected[token, :keys] = model.slots[request, :keys]
+    assert torch.equal(chosen, expected)
+    assert torch.equal(model.backend.get_indexer_metadata(0, batch).topk_transform(None, TOP_K), expected[:12])
+
+
 def test_an_argument_of_a_layer_is_honoured_or_refused():
     model = Model(DenseBackend, torch.bfloat16, "cpu")
     batch = model.batch([1], [0], [5])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -74,6 +75,7 @@ class Backend(AttentionBackend):
 
     forward_decode = forward_extend
 
+    @abstractmethod
     def _attend(
         self,
         q: Tensor,
@@ -86,7 +88,6 @@ class Backend(AttentionBackend):
         extras: dict[str, Any],
     ) -> Tensor:
         """Fills `out` and returns `lse`. It removes from `extras` those that it honours."""
-        raise NotImplementedError
 
     def _space(self, layer: Any) -> Any:
         return WINDOW if WINDOW in self._spaces and self.kv_layers.plays(layer.layer_id, WINDOW) else FULL

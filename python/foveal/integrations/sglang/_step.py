@@ -18,7 +18,8 @@ class Step:
     def __init__(self, batch: Any, tables: dict[str, Tensor], window_slots: Tensor | None) -> None:
         self.tables = tables  # The page table of each of SGLang's spaces of slots.
         self.window_slots = window_slots  # Where the new tokens go, if windows have a cache of their own.
-        self.lengths: Tensor = batch.seq_lens
+        # A copy, since SGLang's scheduler may go on to its next step while this one runs.
+        self.lengths: Tensor = batch.seq_lens.to(torch.int32, copy=True)
         self.plans = StepPlans()
         self.offsets: Tensor | None = None  # Decoding has none: it is quickest as `[B, 1, H, D]`.
         self.tokens: int = batch.batch_size
