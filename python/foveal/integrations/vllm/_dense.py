@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm import _custom_ops as vllm_ops
+from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.platforms import current_platform
@@ -99,6 +100,8 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
             refuse(f"a layer with {', '.join(given)}")
         if self.dcp_world_size > 1 and (sliding_window or alibi_slopes is not None):
             refuse("a sliding window or ALiBi with --decode-context-parallel-size above 1")
+        if sliding_window and envs.VLLM_BATCH_INVARIANT:
+            refuse("a sliding window with VLLM_BATCH_INVARIANT: a token's bits would depend on its chunk")
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale = head_size, float(scale)
         self.kv_cache_dtype, self.attn_type = kv_cache_dtype, attn_type

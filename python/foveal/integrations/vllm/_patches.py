@@ -1,7 +1,7 @@
 """Every change that Foveal makes to vLLM's own code, for want of a hook.
 
 Until an engine chooses FOVEAL there is one: a look at each new worker's configuration. The others are made
-then, and each still gives vLLM's own behaviour to an engine that chose something else.
+then, and a later engine in the same process that chose something else still gets vLLM's own attention.
 """
 
 from __future__ import annotations
@@ -12,15 +12,18 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import vllm
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.worker.worker_base import WorkerBase
 
+from foveal.integrations._engines import require_release
 from foveal.integrations.vllm._support import (
+    KNOWN_VLLM,
     NAME,
     is_chosen,
     is_foveal,
     lacks_fp8_instructions,
-    require_known_vllm,
+    refuse,
     serves_latent_layers,
 )
 
@@ -54,7 +57,7 @@ def _wrap(owner: Any, name: str, parameters: tuple[str, ...], replacement: Calla
 
 def _start_worker(original: Any, self: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
     if is_chosen(vllm_config):
-        require_known_vllm()
+        require_release(refuse, "vLLM", vllm.__version__, KNOWN_VLLM)
         from foveal.integrations.vllm import _setup
 
         _setup.configure(vllm_config)

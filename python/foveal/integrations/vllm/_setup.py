@@ -13,16 +13,13 @@ from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
 
-import foveal
+from foveal.integrations._engines import require_gpu
 from foveal.integrations.vllm._support import NAME, is_foveal, refuse, serves_latent_layers
 
 
 def configure(config: VllmConfig) -> None:
     if not current_platform.is_cpu():
-        if not current_platform.is_cuda() or not current_platform.has_device_capability(80):
-            refuse(f"{current_platform.get_device_name()}: it needs an NVIDIA GPU from Ampere on")
-        if not foveal.cuda_architectures():
-            refuse("a GPU: this Foveal was built without nvcc, for the CPU only")
+        require_gpu(refuse, current_platform.get_device_capability() if current_platform.is_cuda() else None)
     parallel = config.parallel_config
     if parallel.prefill_context_parallel_size > 1:
         refuse("--prefill-context-parallel-size above 1")

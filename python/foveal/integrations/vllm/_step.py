@@ -155,7 +155,7 @@ class Steps:
         lengths = seen.numpy()[: shape[0] if lengths_matter else 0]
         key = kind, shape, step.common.causal
         plan, planned = self._plans.get(key, (None, lengths))
-        if plan is None or np.abs(lengths - planned).max(initial=0) >= _DRIFT:
+        if plan is None or len(lengths) != len(planned) or np.abs(lengths - planned).max(initial=0) >= _DRIFT:
             q = step.common.seq_lens.new_empty(shape, dtype=self._config.model_config.dtype)
             plan = foveal.plan(q, **options(), out=plan)
             self._plans[key] = plan, lengths.copy()

@@ -1,22 +1,15 @@
-"""Whether an engine chose Foveal, and whether this is a vLLM that Foveal knows."""
+"""Whether an engine chose Foveal, and how Foveal declines."""
 
 from __future__ import annotations
 
 from typing import Any, NoReturn
 
-import vllm
-
 NAME = "FOVEAL"
-_KNOWN_VLLM = "0.36"
+KNOWN_VLLM = "0.36"
 
 
 def refuse(what: str) -> NoReturn:
     raise ValueError(f"The attention back end {NAME} can't serve {what}.")
-
-
-def require_known_vllm() -> None:
-    if vllm.__version__.split(".")[:2] != _KNOWN_VLLM.split("."):
-        refuse(f"vLLM {vllm.__version__}: it knows the interfaces of vLLM {_KNOWN_VLLM} only")
 
 
 def is_foveal(backend: Any) -> bool:
