@@ -71,7 +71,11 @@ class Case:
 
 PACKED = {"kv_cache_dtype": "fp8_ds_mla"}
 PIECEWISE = {
-    "compilation_config": {"cudagraph_mode": "FULL_AND_PIECEWISE", "max_prefill_cudagraph_capture_tokens": 32}
+    "compilation_config": {
+        "mode": 0,
+        "cudagraph_mode": "FULL_AND_PIECEWISE",
+        "max_prefill_cudagraph_capture_tokens": 256,
+    }
 }
 MIXED_GRAPHS = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL"}}
 NGRAMS = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}}
@@ -80,7 +84,7 @@ MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 3}}
 CASES = {f"own-{name}": Case(name) for name in MODELS} | {
     "own-v32-fp8": Case("v32", PACKED),
     **{name: Case(name, like=f"own-{name}") for name in MODELS},
-    "llama-compiled": Case("llama", PIECEWISE, "own-llama"),
+    "llama-piecewise": Case("llama", PIECEWISE, "own-llama"),
     "llama-mixed-graphs": Case("llama", MIXED_GRAPHS, "own-llama"),
     "llama-speculative": Case("llama", NGRAMS, "own-llama"),
     "llama-fp8": Case("llama", {"kv_cache_dtype": "fp8"}, "own-llama", tolerance=FP8_ROUNDING),
@@ -90,5 +94,6 @@ CASES = {f"own-{name}": Case(name) for name in MODELS} | {
     "v32-fp8": Case("v32", PACKED, "own-v32-fp8"),
     "v32-piecewise-mtp": Case("v32", PIECEWISE | MTP, "own-v32"),
     "v32-invariant": Case("v32", {}, "own-v32", invariant=True),
-    "v32-as-on-ampere": Case("v32", PACKED, "own-v32-fp8", ampere=True, tolerance=FP8_ROUNDING),
+    "v4-piecewise-speculative": Case("v4", PIECEWISE | NGRAMS, "own-v4"),
+    "v32-as-on-ampere": Case("v32", PACKED | PIECEWISE, "own-v32-fp8", ampere=True, tolerance=FP8_ROUNDING),
 }

@@ -166,6 +166,8 @@ def main(name, folder):
     case = CASES[name]
     os.environ |= {"ENGINE_ON_GPU": "1"} if DEVICE == "cuda" else {}
     os.environ |= {"VLLM_BATCH_INVARIANT": str(int(case.invariant)), "HF_HUB_OFFLINE": "1"}
+    # vLLM's other way to piecewise graphs, torch.compile, needs a later PyTorch than these tests have.
+    os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
     do_without_cutlass()
     if case.foveal:
         forbid_peers()

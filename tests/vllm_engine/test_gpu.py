@@ -32,7 +32,7 @@ def results(request, tmp_path_factory):
     selected = [
         item.callspec.params["name"] for item in request.session.items if item.module is request.module
     ]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(min(12, len(os.sched_getaffinity(0)))) as pool:
         names = dict.fromkeys([CASES[name].like for name in selected] + selected)
         engines = {name: pool.submit(run, name) for name in names}
         yield lambda name: engines[name].result()
