@@ -1,4 +1,4 @@
-"""These tests need SGLang, which `.ci/check-sglang` installs. It stays off the network and off any GPU."""
+"""These tests need SGLang, which `.ci/check-engine sglang` installs. It stays off the network."""
 
 import os
 
@@ -13,3 +13,8 @@ os.environ |= {
     "TORCHDYNAMO_DISABLE": "1",
     "OMP_NUM_THREADS": "1",  # OpenMP's threads don't survive a fork.
 }
+
+import torch
+
+# Where SGLang sees a GPU it needs its compiled kernels, which are built for another PyTorch.
+torch.cuda.is_available = lambda: False

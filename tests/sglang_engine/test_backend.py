@@ -148,7 +148,7 @@ def without_synchronising(device):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
+    if request.param == "cuda" and torch.cuda.device_count() == 0:
         pytest.skip("no GPU")
     torch.manual_seed(0)
     return request.param
