@@ -31,7 +31,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
   const int together = lists_together(problem);
   // Smaller tiles need less room for partial results, but can change a long request's bits.
   const bool small_tiles = mean_rows(problem) <= kDecodeRows && !problem.batch_invariant;
-  return {.tile_rows = small_tiles ? kDecodeRows : largest_tile(problem),
+  return {.tile_rows = small_tiles ? kDecodeRows : Blocking(problem).tile_rows(),
           .key_block = core::kListAlignment,
           .workers = together * (target.processors > 1 ? target.processors * kListsPerThread : 1),
           .item_cost = 1,

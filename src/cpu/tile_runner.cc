@@ -1,6 +1,5 @@
 // for each block of keys       gather the next block's places, and list its rows for prefetching
-//   for each KV head           read the rows: if many query rows share them, as fp32 or as a matrix unit's
-//   operands
+//   for each KV head           read the rows: for many query rows, into fp32 or a matrix unit's operands
 //     for each panel of rows   scores -> modifier -> mask -> softmax -> dropout -> weighted values
 #include "cpu/tile_runner.h"
 
@@ -13,50 +12,13 @@ namespace {
 
 using core::Range;
 
-/// Narrow panels go over a block several times, which must find it in L1.
-constexpr int kNarrowBlockKeys = 24;
-/// A block of several KV heads and the one that is being prefetched must fit in L2.
-constexpr int kDecodeBlockKeys = 48;
-/// A matrix unit's sums pass through memory once a block, so its blocks are long.
-constexpr int kMatrixBlockKeys = kMaxBlockKeys;
-constexpr int kMatrixDecodeBlockKeys = 64;
-
 /// Within these, what a matrix unit flushes or overflows in a dot product cannot change a weight.
 constexpr Magnitudes kTrustedQueries{0x1p-126F, 0x1p50F};
 constexpr Magnitudes kTrustedScales{0x1p-60F, 0x1p40F};
 
-const MatrixUnit* unit_for(const core::AttentionProblem& problem) {
-  return matrix_unit_for(problem.q.type, problem.k.is_packed() ? problem.q.type : problem.k.type);
-}
-
-bool has_unit_for_both_products(const core::AttentionProblem& problem) {
-  return unit_for(problem) != nullptr && unit_for(problem)->add_values != nullptr;
-}
-
-bool has_large_heads(const core::AttentionProblem& problem) {
-  return problem.key_dim + problem.value_dim > 512;
-}
-
-std::optional<MatrixBlock> matrix_block_for(Scratch& scratch, const core::AttentionProblem& problem) {
-  const MatrixUnit* const unit = unit_for(problem);
-  if (unit == nullptr) return {};
-  return std::make_optional<MatrixBlock>(scratch, *unit, problem.key_dim, problem.value_dim,
-                                         kMatrixBlockKeys);
-}
-
-int converted_floats(const core::AttentionProblem& problem) {
-  return problem.key_dim + (problem.is_latent ? 0 : problem.value_dim);
-}
-
 bool operator==(Range a, Range b) { return a.begin == b.begin && a.end == b.end; }
 
 }  // namespace
-
-int largest_tile(const core::AttentionProblem& problem) {
-  if (has_large_heads(problem)) return 128;
-  return has_unit_for_both_products(problem) ? 512
-                                             : 256;  // Quicker products leave more to gain from sharing keys.
-}
 
 void TileRunner::Panel::clear_sums() {
   std::fill_n(sums.data, sums.rows * sums.stride, 0.0F);
@@ -69,11 +31,8 @@ TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
     : problem_(problem),
       partials_(partials),
       interruption_(interruption),
-      capacity_(largest_tile(problem)),
-      converted_keys_(converted_block_keys(converted_floats(problem))),
-      matrix_(matrix_block_for(scratch, problem)),
-      most_rows_in_fp32_(has_large_heads(problem) && has_unit_for_both_products(problem) ? kNarrowPitch
-                                                                                         : kMaxNarrowRows),
+      blocking_(problem),
+      capacity_(blocking_.tile_rows()),
       queries_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.key_dim))),
       sums_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.value_dim))),
       set_aside_(scratch.take<RowSum>(capacity_)),
@@ -81,11 +40,12 @@ TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
       scores_(scratch.take<float>(kBlockScores)),
       panels_(scratch.take<Panel>(kMaxPanels)),
       prefetcher_(scratch.take<Prefetcher>(1)),
-      keys_(scratch, problem.key_dim, matrix_ ? kMatrixBlockKeys : converted_keys_),
-      values_(scratch, problem.value_dim,
-              problem.is_latent ? 0
-              : matrix_         ? kMatrixBlockKeys
-                                : converted_keys_) {}
+      keys_(scratch, problem.key_dim, blocking_.most_block_keys()),
+      values_(scratch, problem.value_dim, problem.is_latent ? 0 : blocking_.most_block_keys()) {
+  if (blocking_.unit() == nullptr) return;
+  matrix_.emplace(scratch, *blocking_.unit(), problem.key_dim, problem.value_dim,
+                  blocking_.most_block_keys());
+}
 
 void TileRunner::add(const core::Tile& tile) {
   if (tile.rows.empty()) return;
@@ -126,13 +86,11 @@ void TileRunner::flush(const core::Tile* following) {
     }
     prefetcher_->spread_over(current->count * products_per_key);
 
-    if (uses_matrix_unit()) {
-      for (int member = 0; member < members_; ++member) attend_on_matrix_unit(*current, member);
-    } else {
+    if (!uses_matrix_unit()) {
       keys_.open(cache_of(*current), *current, cutter().is_wide());
       if (!problem_.is_latent) values_.open(problem_.v, *current, cutter().is_wide());
-      for (int member = 0; member < members_; ++member) attend(*current, member);
     }
+    for (int member = 0; member < members_; ++member) attend(*current, member);
     if (++blocks_done % kTermsInASum == 0) set_sums_aside();
   }
   for (int member = 0; member < members_; ++member) {
@@ -202,17 +160,9 @@ void TileRunner::pack_queries(Panel& panel, int kv_head, float*& memory) {
   }
 }
 
-int TileRunner::block_keys() const {
-  const bool is_decode = tile_.rows.size() <= kDecodeRows;
-  if (uses_matrix_unit())
-    return is_decode && problem_.kv_heads > 1 ? kMatrixDecodeBlockKeys : kMatrixBlockKeys;
-  if (!cutter().is_wide()) return kNarrowBlockKeys;
-  return is_decode ? kDecodeBlockKeys : converted_keys_;
-}
-
 void TileRunner::gather(Range& keys, KeyBlock& block) const {
   const core::Request& request = tile_.request;
-  const int limit = block_keys();
+  const int limit = blocking_.block_keys(tile_.rows.size());
   block.count = 0;
   while (block.count == 0 && !keys.empty()) {
     // A block comes from one cache.
@@ -236,38 +186,32 @@ void TileRunner::prefetch_rows(const core::TokenRows& rows, int width, const cor
   }
 }
 
-void TileRunner::attend(const KeyBlock& block, int member) {
+/// Returns the values if they are to be multiplied in fp32.
+BlockRows TileRunner::pack_block(const KeyBlock& block, int member) {
   const int kv_head = tile_.kv_head + member;
-  const BlockRows key_rows = keys_.read(kv_head, problem_.q.type);
-  const BlockRows value_rows = problem_.is_latent ? key_rows : values_.read(kv_head, problem_.q.type);
-
-  const int panels = cutter().count();
-  for (int i = 0; i < panels; ++i) {
-    Panel& panel = panels_[member * panels + i];
-    const Range keys = block.keys().intersect(panel.keys_of_any);
-    if (keys.empty()) continue;
-    const Range part = block.part(keys);
-    routines_.dot_products(panel.queries, key_rows.part(part), scores_, *prefetcher_);
-    weigh(panel, kv_head, keys, scores_);
-    routines_.add_values(scores_, panel.queries.pitch, value_rows.part(part), panel.softmax.rescale,
-                         panel.sums, *prefetcher_);
+  const core::KvCache& keys = cache_of(block);
+  if (has_values_in_fp32_[member]) {
+    matrix_->read_keys(keys, block, kv_head, *prefetcher_);
+  } else if (matrix_->read_keys_and_values(keys, problem_.is_latent ? nullptr : &problem_.v, block, kv_head,
+                                           *prefetcher_)) {
+    return {};
   }
+  has_values_in_fp32_[member] = true;
+  BlockReader& reader = problem_.is_latent ? keys_ : values_;
+  reader.open(problem_.is_latent ? keys : problem_.v, block, true);
+  return reader.read(kv_head, problem_.q.type);
 }
 
-void TileRunner::attend_on_matrix_unit(const KeyBlock& block, int member) {
+void TileRunner::attend(const KeyBlock& block, int member) {
   const int kv_head = tile_.kv_head + member;
-  bool& in_fp32 = has_values_in_fp32_[member];
-  if (in_fp32) {
-    matrix_->read_keys(cache_of(block), block, kv_head, *prefetcher_);
-  } else {
-    in_fp32 = !matrix_->read_keys_and_values(cache_of(block), problem_.is_latent ? nullptr : &problem_.v,
-                                             block, kv_head, *prefetcher_);
-  }
+  const bool uses_unit = uses_matrix_unit();
+  BlockRows key_rows{};
   BlockRows value_rows{};
-  if (in_fp32) {
-    BlockReader& reader = problem_.is_latent ? keys_ : values_;
-    reader.open(problem_.is_latent ? cache_of(block) : problem_.v, block, true);
-    value_rows = reader.read(kv_head, problem_.q.type);
+  if (uses_unit) {
+    value_rows = pack_block(block, member);
+  } else {
+    key_rows = keys_.read(kv_head, problem_.q.type);
+    value_rows = problem_.is_latent ? key_rows : values_.read(kv_head, problem_.q.type);
   }
 
   const int panels = cutter().count();
@@ -277,10 +221,16 @@ void TileRunner::attend_on_matrix_unit(const KeyBlock& block, int member) {
     if (keys.empty()) continue;
     const Range part = block.part(keys);
     const int pitch = panel.queries.pitch;
-    float* const scores = matrix_->dot_products(panel.queries, part, scores_, *prefetcher_);
-    routines_.scale_scores(scores, keys.size(), pitch, panel.scales);
+
+    float* scores = scores_;
+    if (uses_unit) {
+      scores = matrix_->dot_products(panel.queries, part, scores_, *prefetcher_);
+      routines_.scale_scores(scores, keys.size(), pitch, panel.scales);
+    } else {
+      routines_.dot_products(panel.queries, key_rows.part(part), scores, *prefetcher_);
+    }
     weigh(panel, kv_head, keys, scores);
-    if (in_fp32) {
+    if (has_values_in_fp32_[member]) {
       routines_.add_values(scores, pitch, value_rows.part(part), panel.softmax.rescale, panel.sums,
                            *prefetcher_);
     } else {

@@ -5,6 +5,7 @@
 
 #include "core/attention_problem.h"
 #include "core/plan.h"
+#include "cpu/blocking.h"
 #include "cpu/interruption.h"
 #include "cpu/key_blocks.h"
 #include "cpu/matrix_block.h"
@@ -13,13 +14,6 @@
 #include "cpu/scratch.h"
 
 namespace foveal::cpu {
-
-/// With so few rows to a KV head, reading memory takes much of the time.
-inline constexpr int kDecodeRows = 32;
-
-/// The most rows in a tile. It follows from the types and head sizes alone, so it is the same for every
-/// batch.
-int largest_tile(const core::AttentionProblem& problem);
 
 /// Tiles that differ only in their KV head run together, block by block. A token's heads lie side by side in
 /// most caches, so that reads memory in order; and they share the search for each key.
@@ -52,7 +46,7 @@ class TileRunner {
 
   bool can_join(const core::Tile& tile) const;
   Panel& panel_of(int member, int index) const { return panels_[member * cutter().count() + index]; }
-  bool uses_matrix_unit() const { return matrix_ && tile_.rows.size() > most_rows_in_fp32_; }
+  bool uses_matrix_unit() const { return blocking_.uses_unit(tile_.rows.size()); }
   PanelCutter cutter() const { return {tile_.rows.size(), problem_.key_dim, uses_matrix_unit()}; }
   const core::KvCache& cache_of(const KeyBlock& block) const {
     return block.is_extra ? problem_.extra : problem_.k;
@@ -64,12 +58,11 @@ class TileRunner {
   void start_panels();
   void set_queries(Panel& panel, int index, int kv_head, float*& memory) const;
   void pack_queries(Panel& panel, int kv_head, float*& memory);
-  int block_keys() const;
   void gather(core::Range& keys, KeyBlock& block) const;
   void prefetch_keys(const KeyBlock& block);
   void prefetch_rows(const core::TokenRows& rows, int width, const core::Tile& tile);
   void attend(const KeyBlock& block, int member);
-  void attend_on_matrix_unit(const KeyBlock& block, int member);
+  BlockRows pack_block(const KeyBlock& block, int member);
   void weigh(Panel& panel, int kv_head, core::Range keys, float* scores) const;
   void modify_scores(const Panel& panel, int kv_head, core::Range keys, float* scores) const;
   void mask_scores(const Panel& panel, core::Range keys, float* scores) const;
@@ -82,10 +75,9 @@ class TileRunner {
   const core::Partials& partials_;
   Interruption* interruption_;
   const Routines& routines_ = routines();
+  Blocking blocking_;
   int capacity_;  ///< In rows, with their padding.
-  int converted_keys_;
   std::optional<MatrixBlock> matrix_;
-  int most_rows_in_fp32_;  ///< If there is a matrix unit.
   float* queries_;
   float* sums_;
   RowSum* set_aside_;
