@@ -62,38 +62,36 @@ class Scorer {
     const int stride = shares_keys ? kScorers : 1;
     const auto start = position_;
     int block = shares_keys ? static_cast<int>((index_ + kScorers - start.count % kScorers) % kScorers) : 0;
+    int fenced_blocks = 0;
     for (skip(block); block < blocks; block += stride, skip(stride)) {
-      shared_.keys_ready.wait(position_, "keys_ready");
-      if (has_tokens) {
+      if (block >= fenced_blocks) {
+        // Blocks arrive in order, so the last of a few speaks for them all.
+        fenced_blocks = min(block + (shares_keys ? 1 : kBlocksPerFence), blocks);
+        shared_.keys_ready.wait(position_ + (fenced_blocks - 1 - block), "keys_ready");
         ptx::fence_async_proxy();  // cp.async wrote the keys, and wgmma reads them through another proxy.
+      }
+      if (has_tokens) {
 #pragma unroll
         for (int first = 0; first < kKeyBlock; first += kProductKeys) score_keys(first);
       }
       shared_.keys_free[position_].arrive_as_warp(stride);
     }
-    write_pending();
-    pending_.place = kNowhere;
     position_ = start + blocks;
   }
 
  private:
   static constexpr int kPanels = SharedMemory<kType>::kPanels;
+  /// A fence for every block would slow prefill down. Half the ring leaves the loader room to run ahead.
+  static constexpr int kBlocksPerFence = SharedMemory<kType>::kStages / 2;
   /// e4m3 has no infinity and a narrow range, so only an extreme weight can spoil its scores.
   static constexpr bool kChecksScores = kType != DType::kFloat8E4m3;
-  static constexpr unsigned kNowhere = 1U << 31;
-
-  /// A lane's part of one product's scores, for its upper and its lower row of keys.
-  struct Pending {
-    float totals[2] = {};
-    float scales[2] = {};
-    unsigned place = kNowhere;  ///< Of the lane's own key, like `place_`.
-  };
 
   static FOVEAL_DEVICE int quad_lane() { return lane_index() % kQuad; }
 
   FOVEAL_DEVICE void skip(int blocks) {
     position_.advance(blocks);
-    place_ += blocks * kKeyBlock;
+    out_ += blocks * kKeyBlock;
+    seen_before_ += blocks * kKeyBlock;
   }
 
   FOVEAL_DEVICE void load_queries(int first_row, int rows, int first_key) {
@@ -121,13 +119,12 @@ class Scorer {
     const int row = first_row + share_.token(quad_lane());
     const bool writes = share_.token(quad_lane()) < rows && share_.part(quad_lane()) < 2;
     const core::Range seen = writes ? shared_.schedule.keys(row) : core::Range{};
-    out_ = job_.row(row, seen) + seen.begin;
-    place_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
+    out_ = job_.row(row, seen) + first_key + own_key_;
+    seen_before_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
     seen_keys_ = seen.size();
   }
 
-  /// For the 64 keys from `first` on in the current block. The last product's scores are written while
-  /// this one runs.
+  /// For the 64 keys from `first` on in the current block.
   FOVEAL_DEVICE void score_keys(int first) {
     const Rows keys = Rows{shared_address(shared_.keys[position_.stage()])}.from_row(first);
     float sums[kColumns / 2];
@@ -137,31 +134,30 @@ class Scorer {
       ptx::wgmma<kType>(sums, keys.column_step(step), queries().column_step(step), step > 0);
     }
     ptx::wgmma_commit();
-    write_pending();
-    const float* const scales = &shared_.scales[position_.stage()][first + own_key_];
-    pending_ = {{}, {scales[0], share_.lane_bits == 0 ? scales[8] : 0}, place_ + first};
+    const float* const own_scales = &shared_.scales[position_.stage()][first + own_key_];
+    const float scale = *own_scales;
     ptx::wgmma_wait();
     ptx::pin(sums);
-    tile::HeadSum<kType>::add(pending_.totals, sums, weights_);
-  }
 
-  FOVEAL_DEVICE void write_pending() {
-    const auto& [totals, scales, place] = pending_;
-    float total = totals[0];
+    float totals[2] = {};
+    tile::HeadSum<kType>::add(totals, sums, weights_);
     if (share_.lane_bits == 0) {
-      write(place + 8, scales[1] * totals[1]);
-    } else {
-      const bool lower = lane_index() % 2 != 0;
-      total = (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
-      if (share_.lane_bits == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
+      write(first, totals[0], scale);
+      write(first + 8, totals[1], own_scales[8]);
+      return;
     }
-    write(place, scales[0] * total);
+    const bool lower = lane_index() % 2 != 0;
+    float total =
+        (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
+    if (share_.lane_bits == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
+    write(first, total, scale);
   }
 
-  FOVEAL_DEVICE void write(unsigned place, float score) {
-    if (kChecksScores) score = finite_or_nan(score);
-    if (place < seen_keys_) out_[place] = score;
-    if (place < seen_keys_ && kChecksScores) witness_ += score * 0;
+  FOVEAL_DEVICE void write(int offset, float total, float scale) {
+    const bool is_seen = seen_before_ + offset < seen_keys_;
+    const float score = kChecksScores ? finite_or_nan(scale * total) : scale * total;
+    if (is_seen) out_[offset] = score;
+    if (is_seen && kChecksScores) witness_ += score * 0;
   }
 
   FOVEAL_DEVICE Rows queries() const { return {shared_address(shared_.queries[index_])}; }
@@ -177,9 +173,8 @@ class Scorer {
   Position& position_;
   float witness_ = 0;  ///< Turns NaN with the first weight or checked score that is.
   float weights_[kLaneHeads] = {};
-  Pending pending_;
-  float* out_ = nullptr;  ///< The score of the first key that the lane's token sees.
-  unsigned place_ = 0;    ///< How far beyond that the lane's first key of the current block is.
+  float* out_ = nullptr;      ///< The score of this lane's first key in the current block.
+  unsigned seen_before_ = 0;  ///< That key's place among those that the lane's token sees.
   unsigned seen_keys_ = 0;
 };
 
