@@ -105,3 +105,11 @@ def test_refusals_name_the_argument():
         deep_gemm.fp8_paged_mqa_logits(q, cache[..., :128], weights, ones, ones, None, 64)
     with pytest.raises(ValueError, match="weights"):
         deep_gemm.fp8_paged_mqa_logits(q, cache, weights[None], ones, ones, None, 64)
+
+
+def test_compiled_rows_that_begin_at_the_first_key():
+    starts, ends = torch.tensor([[0, 70], [9, 100]], dtype=torch.int32)
+    arguments = (codes(2, HEADS, 128), None), (codes(100, 128), torch.rand(100)), torch.randn(2, HEADS)
+    compiled = torch.compile(deep_gemm.fp8_fp4_mqa_logits, backend="aot_eager", fullgraph=True)
+    expected = deep_gemm.fp8_fp4_mqa_logits(*arguments, starts, ends, 40)
+    assert torch.equal(compiled(*arguments, starts, ends, 40), expected)

@@ -259,3 +259,13 @@ def test_refusals_name_the_argument():
         decode(case | {"k": torch.zeros(9, 64, 1, 600, dtype=torch.uint8)}, metadata)
     with pytest.raises(ValueError, match=r"kv has shape \[8, 2, 576\]"):
         flash_mla.flash_mla_sparse_fwd(case["q"][0], torch.zeros(8, 2, 576), indices[0, :, None], 1.0)
+
+
+@pytest.mark.parametrize("with_lengths", [False, True])
+def test_compiled_decode(with_lengths):
+    case = latent_case("cpu", keys=(200, 9))
+    schedule = flash_mla.get_mla_metadata(case["seqlens_k"] if with_lengths else None, 32, 1)
+    torch.compiler.reset()
+    compiled = torch.compile(flash_mla.flash_mla_with_kvcache, backend="aot_eager", fullgraph=True)
+    out, lse = compiled(case["q"], case["k"], case["page_table"], case["seqlens_k"], 512, *schedule)
+    assert_close((out, lse.transpose(1, 2)), reference.attention(**case))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import foveal
+from foveal._tracing import is_traced
 from foveal.compat._conventions import refuse, require_axes
 
 __all__ = [
@@ -106,7 +108,11 @@ def fp8_mqa_logits(
     ):
         rows = scratch[: rows_q.shape[0]]
         scores = rows[:, margin : margin + count]
-        foveal.index_scores(rows_q, keys, rows_weights, k_scale=scales, starts=first, lengths=end, out=scores)
+        options: dict[str, Any] = {"k_scale": scales, "starts": first, "lengths": end}
+        if is_traced(q):  # Dynamo refuses a strided `out`.
+            scores.copy_(foveal.index_scores(rows_q, keys, rows_weights, **options))
+        else:
+            foveal.index_scores(rows_q, keys, rows_weights, **options, out=scores)
         row_numbers = torch.arange(rows.shape[0], device=q.device)
         pieces.append(rows.unfold(1, max_seqlen_k, 1)[row_numbers, first.clamp(-margin, count) + margin])
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
