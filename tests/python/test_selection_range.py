@@ -49,12 +49,24 @@ def test_a_query_that_is_not_finite_stays_in_its_row(device, heads, name, poison
 
 
 @pytest.mark.parametrize("dtype", [E4M3, BF16], ids=str)
-def test_scales_of_zero_infinity_and_either_sign(device, dtype):
-    q, k, weights = ones(1, 7, 8, 16, dtype)
-    k[5:] = -1
-    k_scale = np.array([0, INF, -INF, NAN, -2, INF, 2.0**127], FP32)
-    assert_scores(device, [0, INF, -INF, NAN, -256, NAN, 0], q, k, weights, k_scale=k_scale)
-    assert_scores(device, [0] * 7, q, k, weights, k_scale=0.0)
+def test_scales_of_zero_and_either_sign(device, dtype):
+    q, k, weights = ones(1, 4, 8, 16, dtype)
+    k[3] = -1
+    k_scale = np.array([0, -2, 2.0**127, 2.0**127], FP32)
+    assert_scores(device, [0, -256, INF, 0], q, k, weights, k_scale=k_scale)
+    assert_scores(device, [0] * 4, q, k, weights, k_scale=0.0)
+
+
+@pytest.mark.parametrize("dtype", [E4M3, BF16], ids=str)
+def test_scales_that_are_not_finite_are_refused_or_follow_the_formula(device, dtype):
+    q, k, weights = ones(1, 4, 8, 16, dtype)
+    k[3] = -1
+    k_scale = np.array([INF, -INF, NAN, INF], FP32)
+    if device == "cpu":
+        with pytest.raises(ValueError, match="k_scale"):
+            foveal.index_scores(q, k, weights, k_scale=k_scale)
+    else:
+        assert_scores(device, [INF, -INF, NAN, NAN], q, k, weights, k_scale=k_scale)
 
 
 @pytest.mark.parametrize("code", [0x7F, 0xFF])
@@ -140,6 +152,8 @@ def drawn_case(rng, device):
     case["weights"] = drawn_numbers(rng, case["q"].shape[:-1], [FP32, FP32, BF16, FP16][rng.integers(4)])
     if "k_scale" in case:
         case["k_scale"] = drawn_numbers(rng, case["k_scale"].shape, FP32)
+        if device == "cpu" and not is_packed:  # There a tensor of scales is checked, and must be finite.
+            case["k_scale"] = np.nan_to_num(case["k_scale"])
     elif rng.random() < 0.5:
         case["k_scale"] = float(FP32.type(rng.choice([-1, 1]) * 2 ** rng.uniform(-149, 127)))
     if not is_packed:
