@@ -266,7 +266,7 @@ Partials PlanLayout::partials(void* workspace) const {
 }
 
 void plan_on_host(const AttentionProblem& problem, const PlanLayout& layout, const PlanView& plan) {
-  Planner(problem, layout, plan, layout.planner_scratch(plan)).run(SerialExecutor{});
+  Planner<>(problem, layout, plan, layout.planner_scratch(plan)).run(SerialExecutor{});
 }
 
 }  // namespace foveal::core

@@ -45,6 +45,7 @@ struct PlannerScratch {
 template <class Predicate>
 FOVEAL_HD int last_where(int count, const Predicate& holds) {
   int low = 0;
+  FOVEAL_ROLLED
   while (count - low > 1) {
     const int middle = low + (count - low) / 2;
     (holds(middle) ? low : count) = middle;
@@ -78,12 +79,13 @@ class FixedPieces {
   }
 
   Range keys_;
-  const SplitRule& rule_;
+  SplitRule rule_;
   EvenCuts cuts_;
 };
 
 /// An executor offers `for_each`, `prefix_sums`, `maximum` and `claim`; each of the first three ends in a
-/// barrier.
+/// barrier. `kByCost` promises the usual rule, which halves the code.
+template <bool kByCost = false>
 class Planner {
  public:
   FOVEAL_HD Planner(const AttentionProblem& problem, const PlanLayout& layout, PlanView plan, void* scratch)
@@ -118,7 +120,8 @@ class Planner {
     return problem_.visibility.keys_of_any(request, problem_.queries_of(rows));
   }
 
-  FOVEAL_HD bool cuts_by_cost() const { return layout_.rule.splitting == Splitting::kByCost; }
+  FOVEAL_HD SplitRule rule() const { return kByCost ? SplitRule{} : layout_.rule; }
+  FOVEAL_HD bool cuts_by_cost() const { return rule().splitting == Splitting::kByCost; }
   FOVEAL_HD bool has_fixed_pieces() const { return !cuts_by_cost() && layout_.merge_capacity > 0; }
   FOVEAL_HD int64_t bands_of(const Request& request) const {
     return int64_t{ceil_div(rows_of(request), band_rows())} * (problem_.kv_heads / layout_.head_lanes);
@@ -127,10 +130,10 @@ class Planner {
   /// A team's share of the whole cost, if invariant requests may stay in one item for the sake of speed.
   template <class Executor>
   FOVEAL_HD float share_for_folding(const Executor& executor) const {
-    if (layout_.rule.splitting != Splitting::kByLength || tiling_.fold_slack_percent == 0) return 0;
+    if (rule().splitting != Splitting::kByLength || tiling_.fold_slack_percent == 0) return 0;
     executor.prefix_sums(layout_.requests, scratch_.first_unit, [&](int index) {
       const Request request = problem_.request(index);
-      return bands_of(request) * (FixedPieces(problem_, layout_.rule, request).blocks() + tiling_.item_cost);
+      return bands_of(request) * (FixedPieces(problem_, rule(), request).blocks() + tiling_.item_cost);
     });
     return static_cast<float>(scratch_.first_unit[layout_.requests]) / static_cast<float>(layout_.teams);
   }
@@ -147,7 +150,7 @@ class Planner {
     const float share = share_for_folding(executor);
     executor.prefix_sums(layout_.requests, scratch_.first_partial, [&](int index) {
       const Request request = problem_.request(index);
-      const FixedPieces pieces(problem_, layout_.rule, request);
+      const FixedPieces pieces(problem_, rule(), request);
       const bool is_shared =
           1 < pieces.count() && pieces.count() <= kMaxSplits && !is_better_folded(pieces, share);
       return is_shared ? int64_t{pieces.count()} * request.queries * problem_.heads : 0;
@@ -156,7 +159,7 @@ class Planner {
 
   /// As they become items.
   FOVEAL_HD FixedPieces pieces_of(int index, const Request& request) const {
-    FixedPieces pieces(problem_, layout_.rule, request);
+    FixedPieces pieces(problem_, rule(), request);
     const int64_t* const rows = scratch_.first_partial + index;
     if (!has_fixed_pieces() || rows[0] == rows[1] || rows[1] > layout_.partial_capacity) pieces.join();
     return pieces;

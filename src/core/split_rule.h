@@ -54,6 +54,7 @@ struct SplitRule {
       size = lesser(ceil_div(ceil_div(keys.size(), key_block), value), longest_sum / key_block) * key_block;
     } else if (splitting == Splitting::kByLength) {
       if (queries > kMaxInvariantQueries) return {};
+      FOVEAL_ROLLED
       while (size <= longest_sum / 2 && (keys.size() - 1) / kMaxInvariantPieces >= size) size *= 2;
     }
     return EvenCuts::covering(

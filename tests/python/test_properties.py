@@ -146,7 +146,7 @@ def dense_calls(draw, device, latent):
         kv_heads, group = draw(one_of(1, 1, 2)), draw(one_of(16, 8, 64, 5))
         arguments |= {"latent": True, "dim": draw(one_of(*[576, 512] * 4, 88))}
         kv_format = draw(maybe(one_of(*LATENT_FORMATS)))
-        if kv_format == "v4_fp8":
+        if kv_format is not None and FORMATS[kv_format].bytes_first:
             kv_heads, arguments["layout"] = 1, "paged"
     else:
         kv_heads, group = draw(one_of(2, 1, 3)), draw(one_of(4, 1, 2, 3))

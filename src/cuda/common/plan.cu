@@ -18,25 +18,32 @@ struct BlockExecutor {
 
   template <class Step>
   FOVEAL_DEVICE void for_each(int count, const Step& step) const {
+#pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i < count; i += kThreads) step(i);
     __syncthreads();
+  }
+
+  template <int kLanes, class Combine>
+  static FOVEAL_DEVICE int64_t scan_lanes(int64_t value, const Combine& combine) {
+    __syncwarp();
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      const int64_t earlier = __shfl_up_sync(kAllLanes, value, distance);
+      if (lane_index() >= distance) value = combine(value, earlier);
+    }
+    return value;
   }
 
   /// Returns the combination of the values up to this thread's, and sets `total` to that of all.
   template <class Combine>
   FOVEAL_DEVICE int64_t scan(int64_t value, const Combine& combine, int64_t& total) const {
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int64_t earlier = __shfl_up_sync(kAllLanes, value, distance);
-      if (lane_index() >= distance) value = combine(value, earlier);
-    }
-    const int own_warp = warp_index();
-    if (lane_index() == kWarpSize - 1) warp_results[own_warp] = value;
+    const int warp = warp_index();
+    value = scan_lanes<kWarpSize>(value, combine);
+    if (lane_index() == kWarpSize - 1) warp_results[warp] = value;
     __syncthreads();
-    total = 0;
-    for (int warp = 0; warp < kWarps; ++warp) {
-      if (warp == own_warp) value = combine(value, total);
-      total = combine(total, warp_results[warp]);
-    }
+    const int64_t through = scan_lanes<kWarps>(warp_results[lane_index() % kWarps], combine);
+    total = __shfl_sync(kAllLanes, through, kWarps - 1);
+    const int64_t before = __shfl_sync(kAllLanes, through, max(warp - 1, 0));
+    if (warp > 0) value = combine(value, before);
     __syncthreads();
     return value;
   }
@@ -45,6 +52,7 @@ struct BlockExecutor {
   FOVEAL_DEVICE void prefix_sums(int count, int64_t* sums, const Value& value) const {
     if (threadIdx.x == 0) sums[0] = 0;
     int64_t before = 0;
+#pragma unroll 1
     for (int first = 0; first < count; first += kThreads) {
       const int i = first + static_cast<int>(threadIdx.x);
       int64_t total;
@@ -59,6 +67,7 @@ struct BlockExecutor {
   template <class Value>
   FOVEAL_DEVICE int64_t maximum(int count, const Value& value) const {
     int64_t largest = 0;
+#pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x); i < count; i += kThreads)
       largest = core::greater(largest, value(i));
     int64_t total;
@@ -71,6 +80,7 @@ struct BlockExecutor {
 };
 
 /// `scratch` is null if it fits in shared memory.
+template <bool kByCost>
 __global__ __launch_bounds__(kThreads,
                              1) void plan_kernel(const __grid_constant__ core::AttentionProblem problem,
                                                  const __grid_constant__ core::PlanLayout layout,
@@ -78,7 +88,7 @@ __global__ __launch_bounds__(kThreads,
   int64_t* const shared = &dynamic_shared<int64_t>();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  core::Planner(problem, layout, plan, scratch != nullptr ? scratch : shared + kWarps)
+  core::Planner<kByCost>(problem, layout, plan, scratch != nullptr ? scratch : shared + kWarps)
       .run(BlockExecutor{shared});
 }
 
@@ -88,8 +98,11 @@ void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout,
           const core::Target& target) {
   const size_t scratch_bytes = layout.planner_scratch_bytes();
   const bool fits = scratch_bytes <= kSharedScratchBytes;
-  launch<plan_kernel>({1, kThreads, kWarps * sizeof(int64_t) + (fits ? scratch_bytes : 0)}, target, problem,
-                      layout, plan, fits ? nullptr : layout.planner_scratch(plan));
+  const auto start = [&]<bool kByCost>() {
+    launch<plan_kernel<kByCost>>({1, kThreads, kWarps * sizeof(int64_t) + (fits ? scratch_bytes : 0)}, target,
+                                 problem, layout, plan, fits ? nullptr : layout.planner_scratch(plan));
+  };
+  layout.rule.splitting == core::Splitting::kByCost ? start.operator()<true>() : start.operator()<false>();
 }
 
 }  // namespace foveal::cuda

@@ -105,12 +105,12 @@ class Consumer {
 
   /// Scores a block's first `kKeys`. If nothing is `pending`, the sums become garbage.
   template <int kKeys, bool kOpensJob>
-  FOVEAL_DEVICE void step(const Job& job, bool pending, bool is_last_use_of_queries) {
+  FOVEAL_DEVICE void step(const Job& job, bool pending, bool ends_job) {
     const ValuePosition previous = value_position() + -1;
     shared_.key_barriers.ready.wait(block_, "keys ready");
     const BlockNote& note = shared_.note(block_.count);
     const bool is_masked = note.is_masked != 0;
-    if (kOpensJob || __any_sync(kAllLanes, note.follows_copies != 0)) ptx::fence_async_proxy();
+    if (kOpensJob || ends_job || arguments_.fences_every_step) ptx::fence_async_proxy();
     float scores[kKeys / 2];
     wait_for_turn();
     issue_scores(scores);
@@ -119,7 +119,7 @@ class Consumer {
 
     ptx::wgmma_wait<1>();
     ptx::pin(scores);
-    if (Shape::kReadsSharedQueries && is_last_use_of_queries) release_queries();
+    if (Shape::kReadsSharedQueries && ends_job) release_queries();
     const int first_key = kPlain ? 0 : note.first_key;
     if constexpr (!kPlain) tile::modify_scores(scores, problem_, job.tile, first_row(job.tile), first_key);
     if (is_masked) mask(scores, job, note);
@@ -132,8 +132,10 @@ class Consumer {
       outgrown = softmax_.prepare(scores, scale_, rescale);
     }
     constexpr int kCount = kKeys / 2;
-    constexpr int kEarly = kValuesEndMidway && !kOpensJob ? kCount / 2 : kCount;
-    softmax_.template exponentiate<0, kEarly>(scores, scale_);
+    // Every kind of step sums the same keys together, so a row's bits don't depend on its tile.
+    constexpr int kMiddle = kValuesEndMidway ? Shape::kBlock / 4 : kCount;
+    softmax_.template exponentiate<0, kMiddle>(scores, scale_);
+    if constexpr (kOpensJob) softmax_.template exponentiate<kMiddle, kCount>(scores, scale_);
     if constexpr (!kPlain) tile::drop_weights(scores, problem_, job.tile, first_row(job.tile), first_key);
     ptx::pin(scores);
 
@@ -143,7 +145,7 @@ class Consumer {
     ptx::pin(sums_);
     if (pending) shared_.value_barriers.free[previous].arrive_as_warp();
     if (outgrown) tile::scale_rows(sums_, rescale);
-    softmax_.template exponentiate<kEarly, kCount>(scores, scale_);
+    if constexpr (!kOpensJob) softmax_.template exponentiate<kMiddle, kCount>(scores, scale_);
     pack_weights(scores);
     accumulate_ = !kOpensJob;
     block_.advance();
@@ -222,10 +224,22 @@ class Consumer {
       tile::scale_rows(sums_, factors);
       const bool needs_repair = tile::store_rows<kType>(problem_, arguments_.partials, tile, row, 0, sums_,
                                                         query_matrix().line(warp_row(), 0));
-      tile::fold_and_repair<kType, Shape::kValueWidth>(problem_, arguments_.partials, tile, row, 0,
-                                                       needs_repair);
+      if (__any_sync(kAllLanes, needs_repair | tile.leg.is_folded())) [[unlikely]]
+        fold_and_repair(tile, needs_repair);
     }
     shared_.job_barriers.free[position].arrive_as_warp();
+  }
+
+  /// Its calls need registers: the sums are spent, and the softmax waits where the rows have left through.
+  FOVEAL_DEVICE void fold_and_repair(const core::Tile& tile, bool needs_repair) {
+    const SharedAddress parked = query_matrix().line(warp_row(), 0) + lane_index() * sizeof(softmax_);
+    __syncwarp();
+    ptx::store_shared(parked, softmax_);
+    tile::fold_and_repair<kType, Shape::kValueWidth>(problem_, arguments_.partials, tile, first_row(tile), 0,
+                                                     needs_repair);
+    softmax_ = ptx::load_shared<decltype(softmax_)>(parked);
+    tile::fill(sums_, 0);
+    accumulate_ = false;
   }
 
   /// A job whose rows end before this warpgroup's: it only keeps the others moving.

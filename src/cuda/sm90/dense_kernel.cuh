@@ -40,8 +40,6 @@ inline void map_caches(Arguments& arguments, int block) {
   const bool paged = problem.batch.page_table.present();
   const int page_size = problem.k.page_size.value();
   const int box_rows = !paged ? block : page_size % 16 == 0 ? 16 : 8;
-  arguments.box_rows = 0;
-  arguments.key_alignment = 1;
   if (problem.k.is_e4m3() || problem.v.is_e4m3() || (paged && page_size % box_rows != 0)) return;
   const auto keys = map_cache(problem.k, problem.kv_heads, box_rows);
   const auto values = map_cache(problem.v, problem.kv_heads, box_rows);
@@ -49,14 +47,17 @@ inline void map_caches(Arguments& arguments, int block) {
   arguments.key_map = *keys;
   arguments.value_map = *values;
   arguments.box_rows = box_rows;
-  if (paged) arguments.key_alignment = box_rows;
+  if (paged) arguments.key_alignment = core::Divisor(box_rows);
 }
 
 template <DType kType, class Shape, bool kPlain>
 void launch_dense(const core::AttentionProblem& problem, const core::PlanView& plan,
                   const core::Partials& partials, const core::Target& target) {
-  Arguments arguments{{}, {}, problem, plan, partials, 0, 1};
+  Arguments arguments{{}, {}, problem, plan, partials, 0, {}, false};
   map_caches(arguments, Shape::kBlock);
+  // A query then has the same blocks in any tile, so a prompt may be cut into chunks anywhere.
+  if (problem.batch_invariant) arguments.key_alignment = core::Divisor(Shape::kBlock);
+  arguments.fences_every_step = arguments.box_rows == 0 && !(problem.k.is_e4m3() && problem.v.is_e4m3());
   launch<dense_kernel<kType, Shape, kPlain>>(
       {static_cast<unsigned>(plan.workers), Shape::kThreads, sizeof(Shared<Shape>)}, target, arguments);
 }

@@ -44,8 +44,9 @@ struct Arguments {
   core::AttentionProblem problem;
   core::PlanView plan;
   core::Partials partials;
-  int box_rows;       ///< Of both maps; 0 if there are none.
-  int key_alignment;  ///< Blocks start at multiples of this power of two, so that no box leaves its page.
+  int box_rows;                 ///< Of both maps; 0 if there are none.
+  core::Divisor key_alignment;  ///< Blocks start at its multiples, so that no box leaves its page.
+  bool fences_every_step;       ///< Whether threads copy every block, and leave the fence to the consumers.
 };
 
 /// A work item that has rows. One without keys has one block, which is masked.
@@ -63,10 +64,7 @@ struct Job {
 /// What the loader of a block's keys has found out about it.
 struct alignas(16) BlockNote {
   int first_key;
-  int16_t is_masked;
-  /// Whether threads copied these keys or the values before them. The consumers then fence: a loader could
-  /// only after waiting for its copies.
-  int16_t follows_copies;
+  int is_masked;
   core::Range window;   ///< Of the tile's first query, in columns. The next query's lies one further.
   uint32_t present[4];  ///< For each lane of a quad, a bit for each of its columns that is a key of the tile.
 };

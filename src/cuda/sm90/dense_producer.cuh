@@ -38,6 +38,7 @@ class Producer {
  private:
   static constexpr int kBlock = Shape::kBlock;
   static constexpr int kRowLanes = tile::kLineChunks;
+  static constexpr auto kE4m3 = tile::Encoding::kE4m3;
   static constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
   using JobPosition = typename Shared<Shape>::JobPosition;
 
@@ -67,7 +68,7 @@ class Producer {
     job.unmasked = visibility.keys_of_all(tile.request, problem_.queries_of(tile.rows)).intersect(tile.keys);
     job.readable = visibility.keys_of_any(tile.request, {0, tile.request.queries});
     job.first_query = problem_.group.quotient(tile.rows.begin);
-    job.first_key = tile.keys.begin & -arguments_.key_alignment;
+    job.first_key = tile.keys.begin - arguments_.key_alignment.remainder(tile.keys.begin);
     job.blocks = core::greater(core::ceil_div(tile.keys.end - job.first_key, kBlock), 1);
     job.short_consumers = 0;
 #pragma unroll 1
@@ -149,7 +150,6 @@ class Producer {
                                  const Buffer<kBlock, kWidth> (&buffers)[kStages],
                                  RingBarriers<kStages>& barriers) const {
     tile::RingPosition<kStages> position;
-    bool had_boxes = true;
     shared_.for_each_job([&](const Job& job, JobPosition) {
       const int blocks = warp_uniform(job.blocks);
 #pragma unroll 1
@@ -158,21 +158,21 @@ class Producer {
         const core::Place box = find_box(cache, job, first_key);
         const bool has_boxes = __all_sync(kAllLanes, box.exists());
         BlockNote* const note = kKeys ? &shared_.note(position.count) : nullptr;
-        if constexpr (kKeys) write_note(*note, job, first_key, !(has_boxes & had_boxes));
-        had_boxes = has_boxes;
+        if constexpr (kKeys) write_note(*note, job, first_key);
         barriers.free.wait_for_last_lap(position, kKeys ? "keys free" : "values free");
 
         const tile::Swizzled<kBlock> matrix = buffers[position.stage()].matrix();
         if (has_boxes) {
           copy_boxes<kWidth>(matrix, map, box, job.tile, barriers.ready[position]);
         } else {
-          copy_rows<kWidth>(matrix, cache, job.tile, first_key, note, barriers.ready[position]);
+          copy_rows<kWidth>(matrix, cache, job.tile, first_key, note);
+          hand_over<kWidth>(matrix, cache, block == blocks - 1, barriers.ready[position]);
         }
       }
     });
   }
 
-  FOVEAL_DEVICE void write_note(BlockNote& note, const Job& job, int first_key, bool follows_copies) const {
+  FOVEAL_DEVICE void write_note(BlockNote& note, const Job& job, int first_key) const {
     const core::Tile& tile = job.tile;
     const core::Range window =
         problem_.visibility.window_of(tile.request, job.first_query, first_key, kBlock + Shape::kRows);
@@ -181,7 +181,6 @@ class Producer {
     if (lane_index() >= 4) return;
     note.first_key = first_key;
     note.is_masked = is_masked;
-    note.follows_copies = follows_copies;
     note.window = window;
     note.present[lane_index()] = present;
   }
@@ -226,9 +225,7 @@ class Producer {
   /// Any layout, with zeros outside the tile's keys.
   template <int kWidth>
   FOVEAL_DEVICE void copy_rows(tile::Swizzled<kBlock> matrix, const core::KvCache& cache,
-                               const core::Tile& tile, int first_key, BlockNote* note,
-                               tile::Barrier& ready) const {
-    constexpr auto kE4m3 = tile::Encoding::kE4m3;
+                               const core::Tile& tile, int first_key, BlockNote* note) const {
     const auto is_wanted = [&](int row) {
       return row < kBlock && tile.keys.begin - first_key <= row && row < tile.keys.end - first_key;
     };
@@ -255,16 +252,23 @@ class Producer {
                             [&](auto loader, const uint8_t* source) { loader.copy(source, cache.width); });
       }
     }
-    if (!cache.is_e4m3()) return arrive_after_copies(ready);
+  }
 
+  /// The tensor cores see threads' copies only after a fence. A loader has to wait for its copies before it
+  /// can fence, so it leaves that to the consumers where they would expect such a block.
+  template <int kWidth>
+  FOVEAL_DEVICE void hand_over(tile::Swizzled<kBlock> matrix, const core::KvCache& cache, bool ends_job,
+                               tile::Barrier& ready) const {
+    if (!cache.is_e4m3() && (ends_job || arguments_.fences_every_step)) return arrive_after_copies(ready);
     ptx::commit_copies();
     ptx::wait_for_copies();
     __syncwarp();
 #pragma unroll 1
-    for (int row = 0; row < kBlock; row += kRowsAtOnce) {
+    for (int row = 0; row < kBlock && cache.is_e4m3(); row += kRowsAtOnce) {
       tile::RowLoader<kType, kBlock, kWidth, kRowLanes>(matrix, row + lane_index() / kRowLanes)
           .template expand<kE4m3>();
     }
+    ptx::fence_async_proxy();
     ready.arrive_as_warp();
   }
 

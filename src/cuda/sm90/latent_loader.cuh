@@ -95,9 +95,11 @@ class Loader {
       if (filling<0>().bits == filling<1>().bits && filling<0>().is_quantised()) {
         tile::visit_quantised<kKeyDim, kRepertoire>(filling<0>().encoding(), [&]<tile::Encoding kEncoding>() {
           for_each_landed([&](int pass) {
-            // The longer kernel has no registers to keep addresses from pass to pass.
+            // The longer kernel has no registers to keep addresses from pass to pass, or many chunks.
             const unsigned index = kRepertoire == Repertoire::kAll ? thread() : own;
-            rows(newest + -1, pass, index).template expand<kEncoding, kChunksAtOnce<kEncoding>>([&] {
+            constexpr int kChunks =
+                kRepertoire == Repertoire::kAll && !Shared<kKeyDim>::kHasTail ? 2 : kChunksAtOnce<kEncoding>;
+            rows(newest + -1, pass, index).template expand<kEncoding, kChunks>([&] {
               copy<kEncoding>(newest, pass, index);
             });
           });
