@@ -107,8 +107,10 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if "out" not in arguments:
         results = _SHAPES[name](**arguments)
         arguments["out"] = results if isinstance(results, Tensor) else results[0]
-    rest = overloads.into(**arguments)
-    out = arguments["out"]
+    # By position: Dynamo would demand that a keyword named `out` be contiguous.
+    out = arguments.pop("out")
+    required = [arguments.pop(key) for key in _PARAMETERS[name].required]
+    rest = overloads.into(*required, out, **arguments)
     return out if rest is None else (out, rest) if isinstance(rest, Tensor) else (out, *rest)
 
 

@@ -212,10 +212,18 @@ def test_every_operator_writes_to_out(case, calls):
     name, arguments = CASES[case]
     arguments, operation = tensors(arguments, "cpu"), getattr(foveal, name)
     expected = operation(**arguments)
-    out = torch.zeros_like(expected if torch.is_tensor(expected) else expected[0])
+    like = expected if torch.is_tensor(expected) else expected[0]
+    out = like.new_zeros(*like.shape[:-1], like.shape[-1] + 32)[..., 16:-16]
     compiled = torch.compile(lambda out: operation(**arguments, out=out), fullgraph=True, backend="eager")
-    assert_same(compiled(out), expected)
+    torch.testing.assert_close(compiled(out), expected, rtol=0, atol=0)
     assert calls[-1]["out"] is out
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_call_writes_to_a_strided_view(backend):
+    scores, buffer = torch.tensor([[1.0, 3, 2], [6, 5, 4]]), torch.full((2, 4), 9, dtype=torch.int32)
+    torch.compile(lambda: foveal.top_k(scores, 2, out=buffer[:, 1:3]), fullgraph=True, backend=backend)()
+    assert buffer.tolist() == [[9, 1, 2, 9], [9, 0, 1, 9]]
 
 
 @pytest.mark.parametrize("name", ["plan", "workspace"])
