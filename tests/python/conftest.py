@@ -13,11 +13,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A spinning thread would hold up another worker's.
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.model_plugin"]
 
 GPU_SECONDS = 30
 CPU_SECONDS = 300
 GPU_LOST = pytest.StashKey[str]()
+
+
+def pytest_addoption(pluginmanager):
+    pluginmanager.import_plugin("support.model_plugin")
 
 
 def pytest_collection_modifyitems(config, items):

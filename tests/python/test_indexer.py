@@ -12,6 +12,7 @@ from support import (
     FP16,
     FP32,
     assert_close,
+    as_crowded,
     assert_exactly,
     fetch,
     for_all,
@@ -140,7 +141,7 @@ def test_lengths_and_starts(device, layout):
 def test_workers_take_many_uneven_requests_in_a_row(device):
     keys = [900, 0, 64, 1, 300, 513, 40]
     case = index_case(kind="index_fp8", queries=[1, 1, 2, 0, 19, 3, 1], keys=keys, whole_numbers=True)
-    check_exactly(device, case, count=64, times=2 if device == "cpu" else 53)
+    check_exactly(device, case, count=64, times=as_crowded(device, 53))
 
 
 def test_one_long_request(device):
@@ -161,6 +162,7 @@ def test_a_query_with_few_keys_gets_them_all_whatever_its_scores(device):
     assert_exactly(run(device, foveal.select_tokens, q, k, weights, 8), expected)
 
 
+@pytest.mark.not_on_model
 def test_100000_queries(device):
     k = np.array([[1] * 16, [3] * 16, [2] * 16], BF16)
     q, weights = np.ones((100_000, 1, 16), BF16), np.ones((100_000, 1), FP32)

@@ -143,6 +143,7 @@ def test_requests_beyond_the_workspace_keep_their_bits(device, route):
     assert_same_bits(among, [np.concatenate([part] * times) for part in alone])
 
 
+@pytest.mark.not_on_model
 @pytest.mark.parametrize("queries", [1, 3])
 def test_many_ragged_requests_with_a_split_size(device, queries):
     """The batch's total of keys is no request's."""

@@ -21,7 +21,7 @@ from support.data import (
     relaid,
     types_of,
 )
-from support.devices import fetch, info_of, is_hopper, poisoned_workspace, put, run, to_torch
+from support.devices import as_crowded, fetch, info_of, is_hopper, poisoned_workspace, put, run, to_torch
 from support.formats import FORMATS, cache_rows, pack, paginate, rows_of_ones
 from support.problems import ROUTES, dense_case, index_case, operation_of, repeated, route_case, sparse_case
 
@@ -38,6 +38,7 @@ __all__ = [
     "LATENT_FORMATS",
     "ROUTES",
     "STALE_PAGE",
+    "as_crowded",
     "assert_close",
     "assert_exactly",
     "assert_same_bits",

@@ -12,6 +12,8 @@ import foveal
 from foveal import reference
 from support import model
 
+H100_PROCESSORS = 132
+
 
 def _memory_of(array):
     """The bytes from its first element to its last, with the gaps."""
@@ -68,6 +70,13 @@ def poisoned_workspace(device, size):
 def info_of(device):
     """The entry of `foveal.devices()`."""
     return foveal.devices()[0 if device == "cpu" else 1 + model.cards().get(device, 0)]
+
+
+def as_crowded(device, times):
+    """How many copies of a call give `device` the lists that `times` give a real GPU. The CPU gets two."""
+    if device == "cuda":
+        return times
+    return 2 if device == "cpu" else max(times * info_of(device).processors // H100_PROCESSORS, 2)
 
 
 def is_hopper(device="cuda"):
