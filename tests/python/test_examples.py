@@ -38,6 +38,7 @@ def model():
         pytest.skip(f"{MODEL} can't be downloaded: {type(error).__name__}")
 
 
+@pytest.mark.not_on_model
 def test_decode_step(run_example, device):
     printed = run_example(
         "decode_step.py", "--device", device, "--prompts", 60, 2045, "--heads", 16, "--steps", 8

@@ -9,9 +9,23 @@ import numpy as np
 import foveal
 from foveal import _core
 from foveal._device import DeviceArray
-from foveal._types import View
 
 DLPACK_CUDA = 2
+DLPACK_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6, "float8_e4m3fn": 10}
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DLTensorHead(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_index", ctypes.c_int32),
+        ("rank", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
 
 
 @functools.cache
@@ -52,8 +66,9 @@ class ModelArray:
     def from_dlpack(cls, array):
         """Takes the `DeviceArray`s in which Foveal returns results."""
         size = math.prod(array.shape) * array.dtype.itemsize
-        memory = np.frombuffer((ctypes.c_uint8 * size).from_address(array.view.address), np.uint8)
-        return cls(memory.view(array.dtype).reshape(array.shape), array)
+        memory = (ctypes.c_uint8 * size).from_address(array.view.address)
+        memory.owner = array  # So that every view and capsule keeps it alive.
+        return cls(np.frombuffer(memory, np.uint8).view(array.dtype).reshape(array.shape), array)
 
     @classmethod
     def from_bytes(cls, card, memory, offset, like):
@@ -69,10 +84,12 @@ class ModelArray:
         return DLPACK_CUDA, self._owner.index
 
     def __dlpack__(self, **options):
-        array = self._elements
-        strides = tuple(stride // array.itemsize for stride in array.strides)
-        view = View(array.ctypes.data, array.dtype.name, self._owner.index, array.shape, strides, True)
-        return _core.make_capsule(view, self)
+        """NumPy's capsule of the bits, with the true device and type written in."""
+        capsule = self._elements.view(f"u{self.dtype.itemsize}").__dlpack__()
+        head = _DLTensorHead.from_address(_capsule_pointer(capsule, b"dltensor"))
+        head.device_type, head.device_index = self.__dlpack_device__()
+        head.type_code = DLPACK_TYPE_CODES.get(self.dtype.name) or DLPACK_TYPE_CODES[self.dtype.kind]
+        return capsule
 
     def __array__(self, dtype=None, copy=None):
         return np.array(self._elements, dtype)
