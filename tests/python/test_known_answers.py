@@ -182,6 +182,7 @@ def test_three_causal_queries_and_one_key(device, shape):
     [(Shape(1, 576, True), 70_000), (Shape(1, 64, False), 70_000), (Shape(1, 4, True), 100_000)],
     ids=str,
 )
+@pytest.mark.not_on_model
 def test_more_tokens_than_a_grid_axis_holds(device, shape, count, form):
     out = poisoned((count, 1, min(shape.dim, 512)), BF16)
     cache = shape.cache([[1, 1]])
@@ -227,6 +228,7 @@ def test_merging_two_parts(device):
 
 @pytest.mark.parametrize("heads", [4, 40])
 @pytest.mark.parametrize("kind", [BF16, FP16, E4M3, *LATENT_FORMATS], ids=str)
+@pytest.mark.not_on_model
 def test_131072_keys_in_one_split(device, kind, heads):
     keys, kv_format = 131072, kind if isinstance(kind, str) else None
     rows = rows_of_ones(64, kind) if kv_format else np.ones((64, 512), kind)

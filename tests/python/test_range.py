@@ -115,6 +115,7 @@ def test_a_huge_score_in_every_column(device, dtype):
 
 @every_kernel
 @pytest.mark.parametrize(("dtype", "lead"), [(FP16, 12), (FP16, 17.5), (FP16, 20), (BF16, 17.5)], ids=str)
+@pytest.mark.sampled_on_model(4)
 def test_a_long_tail_of_small_weights(device, kernel, dtype, lead):
     first = np.arange(affordable(device, 2**18)) == 0
     out, right = attend(device, kernel, dtype, lead * first, 1 - first, splits=1)
@@ -124,6 +125,7 @@ def test_a_long_tail_of_small_weights(device, kernel, dtype, lead):
 
 @every_kernel
 @both_types
+@pytest.mark.sampled_on_model(4)
 def test_a_long_tail_beside_a_dominant_value(device, kernel, dtype):
     first = np.arange(affordable(device, 2**20)) == 0
     out, right = attend(device, kernel, dtype, first - 1.0, 2 * first - 1, scale=17.5, splits=1)
@@ -133,6 +135,7 @@ def test_a_long_tail_beside_a_dominant_value(device, kernel, dtype):
 @every_kernel
 @both_types
 @pytest.mark.parametrize("options", [{"splits": 1}, {"splits": 2}, {"batch_invariant": True}], ids=str)
+@pytest.mark.sampled_on_model(4)
 def test_the_mean_of_a_million_values(device, rng, kernel, dtype, options):
     values = np.resize(rng.uniform(1, 1.5, 1024), affordable(device, 2**20))
     out, right = attend(device, kernel, dtype, 0, values, **options)

@@ -14,29 +14,32 @@ OLDER_CARDS = ("sm_80", "sm_89")
 def pytest_addoption(parser):
     parser.addoption("--model-seed", type=int, default=0, help="gives the host model other schedules")
     parser.addoption("--every-kernel", action="store_true", help="fail if a kernel never ran on the model")
-    parser.addoption("--every-card", action="store_true", help="run each test on both sm_80 and sm_89")
+    parser.addoption("--every-case", action="store_true", help="run each case on each modelled card")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "model: runs on the host model of the card")
     config.addinivalue_line("markers", "not_on_model: too large for the host model, or needs a real card")
+    config.addinivalue_line("markers", "sampled_on_model(n): slow, so the host model runs one case in n")
     config.stash[LAUNCHES] = collections.Counter()
     if config.getoption("every_kernel") and not model.cards():
         raise pytest.UsageError("--every-kernel needs the model's build of Foveal on PYTHONPATH")
 
 
-def pytest_collection_modifyitems(config, items):
+def _is_chosen(item):
     """The older cards differ only in their shared memory, so they share out the `device` tests."""
+    card = item.callspec.params.get("device") if item.get_closest_marker("model") else None
+    if card is None:
+        return True
+    lot, turn = divmod(zlib.crc32(item.name.replace(card, "").encode()), len(OLDER_CARDS))
+    sample = item.get_closest_marker("sampled_on_model")
+    return (card not in OLDER_CARDS or card == OLDER_CARDS[turn]) and not (sample and lot % sample.args[0])
 
-    def is_the_others_turn(item):
-        card = item.callspec.params.get("device") if item.get_closest_marker("model") else None
-        if card not in OLDER_CARDS:
-            return False
-        return card != OLDER_CARDS[zlib.crc32(item.name.replace(card, "").encode()) % 2]
 
-    if not config.getoption("every_card"):
-        config.hook.pytest_deselected(items=[item for item in items if is_the_others_turn(item)])
-        items[:] = [item for item in items if not is_the_others_turn(item)]
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("every_case"):
+        config.hook.pytest_deselected(items=[item for item in items if not _is_chosen(item)])
+        items[:] = filter(_is_chosen, items)
 
 
 def pytest_runtest_setup(item):
