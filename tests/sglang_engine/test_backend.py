@@ -174,6 +174,7 @@ def test_prompts_then_replayed_decodes(kind, dtype, device, monkeypatch):
 
     if device == "cuda":
         decode()
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)  # SGLang has chosen its kernels by now.
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             captured = decode()
 
