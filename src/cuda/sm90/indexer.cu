@@ -28,8 +28,9 @@ struct QuadShare {
   FOVEAL_DEVICE int part(int quad_lane) const { return quad_lane - (token(quad_lane) << lane_bits); }
 };
 
-/// A warpgroup that multiplies keys by the queries of a few tokens.
-template <DType kType>
+/// A warpgroup that multiplies keys by the queries of a few tokens. With `kTwoLanes` a token is known to have
+/// two lanes, which takes the branches out of the loop.
+template <DType kType, bool kTwoLanes>
 class Scorer {
  public:
   using Position = typename SharedMemory<kType>::Position;
@@ -62,36 +63,48 @@ class Scorer {
     const int stride = shares_keys ? kScorers : 1;
     const auto start = position_;
     int block = shares_keys ? static_cast<int>((index_ + kScorers - start.count % kScorers) % kScorers) : 0;
-    int fenced_blocks = 0;
+    // cp.async writes the keys and wgmma reads them through another proxy, so a fence must lie between. It
+    // costs least while a product runs, and then covers the next block if that has arrived.
+    static_assert(kKeyBlock == 2 * kProductKeys);
+    bool is_fenced = false;
     for (skip(block); block < blocks; block += stride, skip(stride)) {
-      if (block >= fenced_blocks) {
-        // Blocks arrive in order, so the last of a few speaks for them all.
-        fenced_blocks = min(block + (shares_keys ? 1 : kBlocksPerFence), blocks);
-        shared_.keys_ready.wait(position_ + (fenced_blocks - 1 - block), "keys_ready");
-        ptx::fence_async_proxy();  // cp.async wrote the keys, and wgmma reads them through another proxy.
+      if (!is_fenced) {
+        shared_.keys_ready.wait(position_, "keys_ready");
+        ptx::fence_async_proxy();
       }
       if (has_tokens) {
-#pragma unroll
-        for (int first = 0; first < kKeyBlock; first += kProductKeys) score_keys(first);
+        score_keys(0, [] {});
+        score_keys(kProductKeys, [&] {
+          is_fenced = __all_sync(kAllLanes, shared_.keys_ready.is_complete(position_ + stride));
+          ptx::fence_async_proxy();
+        });
       }
       shared_.keys_free[position_].arrive_as_warp(stride);
     }
+    write_pending();
+    pending_.place = kNowhere;
     position_ = start + blocks;
   }
 
  private:
   static constexpr int kPanels = SharedMemory<kType>::kPanels;
-  /// A fence for every block would slow prefill down. Half the ring leaves the loader room to run ahead.
-  static constexpr int kBlocksPerFence = SharedMemory<kType>::kStages / 2;
   /// e4m3 has no infinity and a narrow range, so only an extreme weight can spoil its scores.
   static constexpr bool kChecksScores = kType != DType::kFloat8E4m3;
+  static constexpr unsigned kNowhere = 1U << 31;
+
+  /// A lane's part of one product's scores, for its upper and its lower row of keys.
+  struct Pending {
+    float totals[2] = {};
+    float scales[2] = {};
+    unsigned place = kNowhere;  ///< Of the lane's own key, like `place_`.
+  };
 
   static FOVEAL_DEVICE int quad_lane() { return lane_index() % kQuad; }
+  FOVEAL_DEVICE int lane_bits() const { return kTwoLanes ? 1 : share_.lane_bits; }
 
   FOVEAL_DEVICE void skip(int blocks) {
     position_.advance(blocks);
-    out_ += blocks * kKeyBlock;
-    seen_before_ += blocks * kKeyBlock;
+    place_ += blocks * kKeyBlock;
   }
 
   FOVEAL_DEVICE void load_queries(int first_row, int rows, int first_key) {
@@ -119,13 +132,15 @@ class Scorer {
     const int row = first_row + share_.token(quad_lane());
     const bool writes = share_.token(quad_lane()) < rows && share_.part(quad_lane()) < 2;
     const core::Range seen = writes ? shared_.schedule.keys(row) : core::Range{};
-    out_ = job_.row(row, seen) + first_key + own_key_;
-    seen_before_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
+    out_ = job_.row(row, seen) + seen.begin;
+    place_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
     seen_keys_ = seen.size();
   }
 
-  /// For the 64 keys from `first` on in the current block.
-  FOVEAL_DEVICE void score_keys(int first) {
+  /// For the 64 keys from `first` on in the current block. The last product's scores are written while
+  /// this one runs.
+  template <class Action>
+  FOVEAL_DEVICE void score_keys(int first, const Action& meanwhile) {
     const Rows keys = Rows{shared_address(shared_.keys[position_.stage()])}.from_row(first);
     float sums[kColumns / 2];
     ptx::wgmma_fence();
@@ -134,30 +149,32 @@ class Scorer {
       ptx::wgmma<kType>(sums, keys.column_step(step), queries().column_step(step), step > 0);
     }
     ptx::wgmma_commit();
-    const float* const own_scales = &shared_.scales[position_.stage()][first + own_key_];
-    const float scale = *own_scales;
+    write_pending();
+    const float* const scales = &shared_.scales[position_.stage()][first + own_key_];
+    pending_ = {{}, {scales[0], lane_bits() == 0 ? scales[8] : 0}, place_ + first};
+    meanwhile();
     ptx::wgmma_wait();
     ptx::pin(sums);
-
-    float totals[2] = {};
-    tile::HeadSum<kType>::add(totals, sums, weights_);
-    if (share_.lane_bits == 0) {
-      write(first, totals[0], scale);
-      write(first + 8, totals[1], own_scales[8]);
-      return;
-    }
-    const bool lower = lane_index() % 2 != 0;
-    float total =
-        (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
-    if (share_.lane_bits == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
-    write(first, total, scale);
+    tile::HeadSum<kType>::add(pending_.totals, sums, weights_);
   }
 
-  FOVEAL_DEVICE void write(int offset, float total, float scale) {
-    const bool is_seen = seen_before_ + offset < seen_keys_;
-    const float score = kChecksScores ? finite_or_nan(scale * total) : scale * total;
-    if (is_seen) out_[offset] = score;
-    if (is_seen && kChecksScores) witness_ += score * 0;
+  FOVEAL_DEVICE void write_pending() {
+    const auto& [totals, scales, place] = pending_;
+    float total = totals[0];
+    if (lane_bits() == 0) {
+      write(place + 8, scales[1] * totals[1]);
+    } else {
+      const bool lower = lane_index() % 2 != 0;
+      total = (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
+      if (lane_bits() == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
+    }
+    write(place, scales[0] * total);
+  }
+
+  FOVEAL_DEVICE void write(unsigned place, float score) {
+    if (kChecksScores) score = finite_or_nan(score);
+    if (place < seen_keys_) out_[place] = score;
+    if (place < seen_keys_ && kChecksScores) witness_ += score * 0;
   }
 
   FOVEAL_DEVICE Rows queries() const { return {shared_address(shared_.queries[index_])}; }
@@ -173,12 +190,13 @@ class Scorer {
   Position& position_;
   float witness_ = 0;  ///< Turns NaN with the first weight or checked score that is.
   float weights_[kLaneHeads] = {};
-  float* out_ = nullptr;      ///< The score of this lane's first key in the current block.
-  unsigned seen_before_ = 0;  ///< That key's place among those that the lane's token sees.
+  Pending pending_;
+  float* out_ = nullptr;  ///< The score of the first key that the lane's token sees.
+  unsigned place_ = 0;    ///< How far beyond that the lane's first key of the current block is.
   unsigned seen_keys_ = 0;
 };
 
-template <DType kType>
+template <DType kType, bool kTwoLanes = false>
 class Block {
  public:
   static constexpr int kThreads = indexer::kThreads;
@@ -206,7 +224,7 @@ class Block {
     const int warpgroup = warpgroup_index();
     if (warpgroup == kScorers)
       return Loader<kType>(problem_, shared_, position_).run(job, share, shape_.loading);
-    Scorer<kType> scorer(problem_, job, shape_.quad, shared_, warpgroup, position_);
+    Scorer<kType, kTwoLanes> scorer(problem_, job, shape_.quad, shared_, warpgroup, position_);
     shared_.schedule.for_each_segment(job, share, [&](const Segment& segment) { scorer.run(segment); });
     return scorer.needs_care();
   }
@@ -244,7 +262,14 @@ void run(const core::IndexProblem& problem, const Work& work, const core::Target
   }
 }
 
-constexpr cuda::Scorer kLaunches{run<ScoreJob>, run<Rounds>};
+void score(const core::IndexProblem& problem, const ScoreJob& job, const core::Target& target) {
+  // FP8 products are short, so the loop's own instructions show. Models have 64 heads, hence two lanes.
+  if (problem.q.type == DType::kFloat8E4m3 && QuadShare(problem.heads).lane_bits == 1)
+    return launch_scorer<Block<DType::kFloat8E4m3, true>>(problem, job, target);
+  run(problem, job, target);
+}
+
+constexpr cuda::Scorer kLaunches{score, run<Rounds>};
 
 }  // namespace
 }  // namespace indexer
