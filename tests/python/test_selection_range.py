@@ -3,7 +3,20 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import BF16, E4M3, FP16, FP32, assert_exactly, index_case, ints, pack, paginate, run, types_of
+from support import (
+    BF16,
+    E4M3,
+    FP16,
+    FP32,
+    assert_exactly,
+    index_case,
+    ints,
+    is_hopper,
+    pack,
+    paginate,
+    run,
+    types_of,
+)
 from support.checks import describe
 
 import foveal
@@ -181,9 +194,10 @@ def test_drawn_scores_and_selections(device, seed):
         label = f"draw {number}: {describe(case)}"
         scores, expected = run(device, foveal.index_scores, **case), reference.index_scores(**plain)
 
-        # FP8 tensor cores keep about 14 bits of a sum.
-        is_coarse = device != "cpu" and plain["q"].dtype == plain["k"].dtype == E4M3
-        bound = np.where(np.isfinite(expected), rounding_bound(plain, 1e-3 if is_coarse else 1e-5), 0)
+        # Hopper's FP8 instructions cut every term of a product off 13 bits below the largest.
+        is_coarse = device != "cpu" and is_hopper(device) and plain["q"].dtype == plain["k"].dtype == E4M3
+        precision = plain["q"].shape[-1] * 2.0**-13 if is_coarse else 1e-5
+        bound = np.where(np.isfinite(expected), rounding_bound(plain, precision), 0)
         is_near = ((expected - bound).astype(FP32) <= scores) & (scores <= (expected + bound).astype(FP32))
         wrong = ~np.where(np.isnan(expected), np.isnan(scores), is_near)
         assert not wrong.any(), f"{scores[wrong][:4]}, expected {expected[wrong][:4]} <- {label}"
