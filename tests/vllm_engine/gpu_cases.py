@@ -89,6 +89,7 @@ CASES = {f"own-{name}": Case(name) for name in MODELS} | {
     "llama-speculative": Case("llama", NGRAMS, "own-llama"),
     "llama-fp8": Case("llama", {"kv_cache_dtype": "fp8"}, "own-llama", tolerance=FP8_ROUNDING),
     "llama-invariant": Case("llama", {}, "own-llama", invariant=True),
+    "mistral-invariant": Case("mistral", {}, "own-mistral", invariant=True),
     "v3-speculative": Case("v3", NGRAMS, "own-v3"),
     "v3-fp8": Case("v3", {"kv_cache_dtype": "fp8"}, "own-v3", tolerance=FP8_ROUNDING),
     "v32-fp8": Case("v32", PACKED, "own-v32-fp8"),

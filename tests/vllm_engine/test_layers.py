@@ -154,5 +154,3 @@ def test_a_requests_bits_do_not_depend_on_its_batch(config, monkeypatch):
     alone = bench.run(bench.build([1], [128]))[0]
     among_others = bench.build([1, 1, 40], [128, 5, 90])
     assert len(among_others.step.parts) == 1 and torch.equal(bench.run(among_others)[0], alone)
-    with pytest.raises(ValueError, match="a sliding window with VLLM_BATCH_INVARIANT"):
-        Bench(config, per_layer_sliding_window=20)

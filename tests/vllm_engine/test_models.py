@@ -110,3 +110,24 @@ def test_sparse_models_beyond_their_top_k(engine, calls, tmp_path, monkeypatch, 
         foveal, "select_tokens", lambda q, k, weights, *a, **o: select(q, k, -weights, *a, **o)
     )
     assert error(served, model, prompts(451)) > 1
+
+
+def test_cross_attention(engine, tmp_path):
+    """Whisper's decoder attends to a cache of what its encoder made of a sound."""
+    name = "openai/whisper-tiny"
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, use_kernels=False)
+    sound = torch.sin(torch.arange(16000.0) ** 1.3 / 50).numpy()
+    start = processor.tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"])
+    served = engine(name, skip_tokenizer_init=False, max_model_len=64, max_num_batched_tokens=1500)
+    prompt = {
+        "encoder_prompt": {"prompt": "", "multi_modal_data": {"audio": (sound, 16000)}},
+        "decoder_prompt": {"prompt_token_ids": start},
+    }
+    sampling = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
+    output = served.generate(prompt, sampling, use_tqdm=False)[0].outputs[0]
+    features = processor(sound, sampling_rate=16000, return_tensors="pt").input_features
+    logits = model(features, decoder_input_ids=torch.tensor([start + list(output.token_ids)])).logits[0, 2:-1]
+    expected = logits.log_softmax(-1)[range(4), output.token_ids].tolist()
+    found = [row[token].logprob for row, token in zip(output.logprobs, output.token_ids, strict=True)]
+    assert found == pytest.approx(expected, abs=0.01)

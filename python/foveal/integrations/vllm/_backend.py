@@ -5,9 +5,16 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 import torch
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
-from vllm.v1.attention.backend import AttentionBackend, MultipleOf
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionMetadataBuilder,
+    MultipleOf,
+)
 
+from foveal.integrations.vllm._step import Steps
 from foveal.integrations.vllm._support import NAME
 
 PLAIN_CACHES = ["auto", "float16", "bfloat16"]
@@ -50,3 +57,15 @@ class RefreshesDrafts:
 
     def update_draft_decode_metadata(self, metadata: Any) -> None:
         metadata.step.forget()
+
+
+class Builder(RefreshesDrafts, AttentionMetadataBuilder[Any]):
+    """Its steps can be captured in a graph, whatever their requests."""
+
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def __init__(
+        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any
+    ) -> None:
+        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
+        self._steps = Steps(vllm_config)

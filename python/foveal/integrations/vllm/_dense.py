@@ -8,15 +8,12 @@ from typing import Any
 
 import torch
 from vllm import _custom_ops as vllm_ops
-from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
-    AttentionCGSupport,
     AttentionImpl,
     AttentionMetadata,
-    AttentionMetadataBuilder,
     AttentionType,
     CommonAttentionMetadata,
 )
@@ -24,8 +21,8 @@ from vllm.v1.attention.backends.utils import get_dcp_local_seq_lens
 from vllm.v1.attention.ops import dcp
 
 import foveal
-from foveal.integrations.vllm._backend import E4M3_CACHES, Backend, RefreshesDrafts
-from foveal.integrations.vllm._step import Part, Step, Steps, invariance
+from foveal.integrations.vllm._backend import E4M3_CACHES, Backend, Builder
+from foveal.integrations.vllm._step import Part, Step, invariance
 from foveal.integrations.vllm._support import refuse
 
 
@@ -41,14 +38,11 @@ class DenseMetadata(AttentionMetadata):
     slot_mapping: torch.Tensor
 
 
-class DenseBuilder(RefreshesDrafts, AttentionMetadataBuilder[DenseMetadata]):
-    _cudagraph_support = AttentionCGSupport.ALWAYS
-
+class DenseBuilder(Builder):
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any
     ) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._steps = Steps(vllm_config)
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         self._examples = {layer.impl.kind: layer for layer in layers}.values()
         self._whole = any(layer.impl.is_encoder or layer.impl.dcp_world_size > 1 for layer in layers)
@@ -100,8 +94,6 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
             refuse(f"a layer with {', '.join(given)}")
         if self.dcp_world_size > 1 and (sliding_window or alibi_slopes is not None):
             refuse("a sliding window or ALiBi with --decode-context-parallel-size above 1")
-        if sliding_window and envs.VLLM_BATCH_INVARIANT:
-            refuse("a sliding window with VLLM_BATCH_INVARIANT: a token's bits would depend on its chunk")
         self.num_heads, self.num_kv_heads = num_heads, num_kv_heads or num_heads
         self.head_size, self.scale = head_size, float(scale)
         self.kv_cache_dtype, self.attn_type = kv_cache_dtype, attn_type

@@ -7,20 +7,18 @@ from typing import Any
 
 import torch
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.utils.torch_utils import direct_register_custom_op
 from vllm.v1.attention.backend import (
-    AttentionCGSupport,
     AttentionMetadata,
-    AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
 
 import foveal
-from foveal.integrations.vllm._backend import LongPageBackend, RefreshesDrafts
+from foveal.integrations.vllm._backend import Builder, LongPageBackend
 from foveal.integrations.vllm._sharded_selection import select_across_ranks
-from foveal.integrations.vllm._step import Step, Steps
+from foveal.integrations.vllm._step import Step
 from foveal.integrations.vllm._support import refuse
 
 _FORMAT = "index_fp8"
@@ -33,15 +31,7 @@ class IndexerMetadata(AttentionMetadata):
     slot_mapping: torch.Tensor
 
 
-class IndexerBuilder(RefreshesDrafts, AttentionMetadataBuilder[IndexerMetadata]):
-    _cudagraph_support = AttentionCGSupport.ALWAYS
-
-    def __init__(
-        self, kv_cache_spec: Any, layer_names: list[str], vllm_config: VllmConfig, device: Any
-    ) -> None:
-        super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._steps = Steps(vllm_config)
-
+class IndexerBuilder(Builder):
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> IndexerMetadata:
