@@ -20,6 +20,7 @@ struct alignas(16) WorkItem {
   Range rows;
   Range keys;
   int partial_row;  ///< Where row `rows.begin` leaves its partial result, or `kWhole`.
+  int unused = 0;   ///< Padding would be copied a byte at a time.
 };
 
 /// A tile that was split. Row i of piece s is partial row `partial_row + s * rows.size() + i`.
@@ -29,6 +30,7 @@ struct alignas(16) MergeItem {
   Range rows;
   int pieces;
   int partial_row;
+  int64_t unused = 0;
 };
 
 struct alignas(16) WorkList {
@@ -39,6 +41,7 @@ struct alignas(16) WorkList {
 struct alignas(16) PlanHeader {
   uint64_t stamp;
   int merge_count;
+  int unused = 0;
 };
 
 /// What must not have changed since planning, for a request's items to hold.

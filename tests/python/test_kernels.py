@@ -7,6 +7,7 @@ from support import (
     FP16,
     LATENT_FORMATS,
     ROUTES,
+    as_crowded,
     assert_close,
     assert_exactly,
     assert_same_bits,
@@ -100,14 +101,14 @@ def test_workers_take_many_uneven_items_in_a_row(device, route, splits):
     if "indices" in case:
         case["indices"][0, :128] = case["indices"][7, 64:256] = case["indices"][9] = -1
     many_rows = case["q"][0].size > 30_000
-    check(device, case, times=2 if device == "cpu" else 31 if many_rows else 97)
+    check(device, case, times=as_crowded(device, 31 if many_rows else 97))
 
 
 @pytest.mark.parametrize("layout", ["paged", "ragged"])
 @pytest.mark.parametrize(("dim", "v_dim"), [(64, 64), (128, 128), (192, 128), (256, 256)])
 def test_workers_take_many_prefill_tiles_in_a_row(device, dim, v_dim, layout):
     queries, keys = [150, 1, 0, 40, 70, 2, 9], [400, 300, 5, 20, 70, 0, 129]
-    times = 2 if device == "cpu" else 41
+    times = as_crowded(device, 41)
     case = dense_case(queries=queries, keys=keys, heads=4, dim=dim, v_dim=v_dim, layout=layout, causal=True)
     expected = expected_of(case)
     if layout == "ragged":
@@ -135,6 +136,7 @@ def test_strided_queries_and_outputs(device, route, layout):
 
 
 @every_route
+@pytest.mark.sampled_on_model(3)
 def test_the_same_call_gives_the_same_bits(device, route):
     case = put(repeated(route_case(route, keys=[1500, 3, 200]), 7), device)
     first, *others = [operation_of(case)(**case) for _ in range(4)]
@@ -148,6 +150,7 @@ def only_requests(case, chosen):
 
 
 @every_route
+@pytest.mark.sampled_on_model(3)
 def test_a_request_alone_and_among_63_others(device, route):
     case = route_case(route, keys=[2500, 70, 0, 600, 9], batch_invariant=True)
     alone = check(device, only_requests(case, [0]))

@@ -23,16 +23,9 @@ constexpr int kLeastResidentBlocks = kBlocksPerProcessor;
 #else
 [[maybe_unused]] constexpr int kLeastResidentBlocks = 1;
 #endif
+constexpr int kFoldingWarps = 8;  // Few, so that each has registers for many pieces.
 constexpr int kGroupPieces = 8;
 constexpr int kSpanColumns = 4 * kWarpSize;
-
-struct SharedMemory {
-  float4 states[kWarps];
-  float4 values[kWarps][kWarpSize];
-  bool is_shared[kWarps];
-  bool needs_repair;
-  core::Request requests[kWarps];  ///< Under repair. In registers they would spill.
-};
 
 /// Four columns of a weighted sum.
 struct Sum {
@@ -76,11 +69,10 @@ struct Span {
     pieces = (index < piece_rows) & plan.fits(problem, item.request, request) ? item.pieces : 0;
   }
 
-  /// The same row, from the next 128 columns on.
-  FOVEAL_DEVICE void move_right() {
-    column += kSpanColumns;
-    values += kSpanColumns;
-    target += 2 * kSpanColumns;
+  FOVEAL_DEVICE void move_right(int columns = kSpanColumns) {
+    column += columns;
+    values += columns;
+    target += 2 * columns;
   }
 
   FOVEAL_DEVICE int groups() const { return core::ceil_div(pieces, kGroupPieces); }
@@ -91,6 +83,14 @@ struct Span {
   FOVEAL_DEVICE const float4& values_of(const core::Partials& partials, int piece) const {
     return *reinterpret_cast<const float4*>(values + piece * (piece_rows * partials.stride));
   }
+};
+
+struct SharedMemory {
+  float4 states[kWarps];
+  float4 values[kWarps][kWarpSize];
+  Span shared_spans[kWarps];  ///< As each warp's first lane has them; without pieces if it needs no help.
+  bool needs_repair;
+  core::Request requests[kWarps];  ///< Under repair. In registers they would spill.
 };
 
 /// A lane takes one line of one piece.
@@ -174,7 +174,7 @@ FOVEAL_RARE_DEVICE void repair_runs(const core::AttentionProblem& problem, const
                                     const SpanGrid& grid, int run) {
   const auto runs = static_cast<unsigned>(grid.count(plan.merge_count())) / run;
   for (unsigned index = blockIdx.x + warp_index() * gridDim.x; __all_sync(kAllLanes, index < runs);
-       index += kWarps * gridDim.x) {
+       index += blockDim.x / kWarpSize * gridDim.x) {
     const int row = grid.per_row.quotient(static_cast<int>(index) * run);
     const int column = grid.per_row.remainder(static_cast<int>(index) * run) * kSpanColumns;
     const core::MergeItem& item = plan.merges[grid.rows_per_item.quotient(row)];
@@ -256,54 +256,52 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge
   const int run = takes_rows ? grid.per_row.value() : 1;
   const unsigned spans = takes_rows ? grid.per_row.quotient(static_cast<int>(all_spans)) : all_spans;
   // Neighbouring spans are equally long, so they go to different blocks.
-  const auto span_of = [&](unsigned first, int warp) {
-    const unsigned index = first + warp * gridDim.x;
-    return index < spans ? grid.at(problem, plan, partials, static_cast<int>(index) * run) : Span{};
-  };
-  const bool is_one_each = spans <= gridDim.x;
-  const int own_warp = is_one_each ? 0 : warp_index();
-  Span span = span_of(blockIdx.x, own_warp);
+  unsigned index = blockIdx.x + warp_index() * gridDim.x;
+  auto& shared_spans = dynamic_shared<SharedMemory>().shared_spans;
   begin_watch();
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  if (is_one_each && span.pieces > 0) merge_as_block(problem, partials, span);
-
-  auto& is_shared = dynamic_shared<SharedMemory>().is_shared;
-  for (unsigned first = blockIdx.x; first < spans && !is_one_each; first += kWarps * gridDim.x) {
+#pragma unroll 1
+  for (unsigned first = blockIdx.x; first == blockIdx.x || first < spans; first += kWarps * gridDim.x) {
+    Span span = index < spans ? grid.at(problem, plan, partials, static_cast<int>(index) * run) : Span{};
+    index += kWarps * gridDim.x;
     const int groups = span.groups();
     const int busy_warps = __syncthreads_count(groups > 1) / kWarpSize;
-    const bool shares = groups > 2 * max(busy_warps, 1);
-    if (lane_index() == 0) is_shared[own_warp] = shares;
-    if (groups > 0 && !shares) merge_run(problem, partials, span, run);
-    if (busy_warps > 0) {
-      __syncthreads();
-#pragma unroll 1
-      for (int warp = 0; warp < kWarps; ++warp) {
-        if (!is_shared[warp]) continue;
-        span = span_of(first, warp);
-#pragma unroll 1
-        for (int i = 0; i < run; ++i, span.move_right()) merge_as_block(problem, partials, span);
-      }
+    const bool shares = groups > (spans <= gridDim.x ? 1 : 2 * max(busy_warps, 1));
+    Span& own = shared_spans[warp_index()];
+    if (lane_index() == 0) {
+      own = span;
+      own.pieces = shares ? span.pieces : 0;
     }
-    span = span_of(first + kWarps * gridDim.x, own_warp);
+    __syncthreads();
+    const unsigned helped =
+        __ballot_sync(kAllLanes, lane_index() < kWarps && shared_spans[lane_index() % kWarps].pieces > 0);
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+    if (groups > 0 && !shares) merge_run(problem, partials, span, run);
+#pragma unroll 1
+    for (unsigned warps = helped; warps != 0; warps &= warps - 1) {
+      span = shared_spans[__ffs(static_cast<int>(warps)) - 1];
+      span.move_right(4 * lane_index());
+#pragma unroll 1
+      for (int i = 0; i < run; ++i, span.move_right()) merge_as_block(problem, partials, span);
+    }
   }
   end_watch(problem, plan, grid, run);
 }
 
 FOVEAL_DEVICE void fold_in_order(const core::AttentionProblem& problem, const core::Partials& partials,
                                  const Span& span) {
-  constexpr int kAtOnce = 2 * kGroupPieces;
   Sum total;
-  for (int first = 0; first < span.pieces; first += kAtOnce) {
-    const core::SoftmaxState own = state_of(span, first + lane_index() % kAtOnce);
-    float4 values[kAtOnce] = {};
+  for (int first = 0; first < span.pieces; first += kWarpSize) {
+    const core::SoftmaxState own = state_of(span, first + lane_index());
+    float4 values[kWarpSize] = {};
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < kWarpSize; ++i) {
       if (span.has_values(partials, first + i)) values[i] = span.values_of(partials, first + i);
     }
     // Folding in an empty piece changes nothing.
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
+    for (int i = 0; i < kWarpSize; ++i) {
+      if (i % kGroupPieces == 0 && __all_sync(kAllLanes, first + i >= span.pieces)) break;
       const auto of_piece = [&](float value) { return __shfl_sync(kAllLanes, value, i); };
       total.fold({{of_piece(own.max), of_piece(own.sum), of_piece(own.peak)}, values[i]});
     }
@@ -311,7 +309,7 @@ FOVEAL_DEVICE void fold_in_order(const core::AttentionProblem& problem, const co
   finish(problem, span, total);
 }
 
-__global__ __launch_bounds__(kWarps* kWarpSize, 1) void fold_partials_kernel(
+__global__ __launch_bounds__(kFoldingWarps* kWarpSize, 1) void fold_partials_kernel(
     const __grid_constant__ core::AttentionProblem problem, const __grid_constant__ core::PlanView plan,
     const core::Partials partials, const __grid_constant__ SpanGrid grid) {
   const auto spans = static_cast<unsigned>(grid.count(plan.merge_count()));
@@ -323,7 +321,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, 1) void fold_partials_kernel(
   begin_watch();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  for (; index < spans; span = span_of(index += kWarps * gridDim.x)) {
+  for (; index < spans; span = span_of(index += kFoldingWarps * gridDim.x)) {
     if (span.pieces > 0) fold_in_order(problem, partials, span);
   }
   end_watch(problem, plan, grid, 1);
@@ -342,8 +340,8 @@ void merge_partials(const core::AttentionProblem& problem, const core::PlanView&
         core::clamp_to_int(grid.count(plan.merge_capacity), 1, each_processor * target.processors));
   };
   if (plan.rule.has_even_cuts()) {
-    launch<fold_partials_kernel>({blocks(1), kWarps * kWarpSize, sizeof(SharedMemory)}, target, problem, plan,
-                                 partials, grid);
+    launch<fold_partials_kernel>({blocks(1), kFoldingWarps * kWarpSize, sizeof(SharedMemory)}, target,
+                                 problem, plan, partials, grid);
   } else {
     launch<merge_partials_kernel>({blocks(kBlocksPerProcessor), kWarps * kWarpSize, sizeof(SharedMemory)},
                                   target, problem, plan, partials, grid);

@@ -53,7 +53,7 @@ inline void map_caches(Arguments& arguments, int block) {
 template <DType kType, class Shape, bool kPlain>
 void launch_dense(const core::AttentionProblem& problem, const core::PlanView& plan,
                   const core::Partials& partials, const core::Target& target) {
-  Arguments arguments{{}, {}, problem, plan, partials, 0, {}, false};
+  Arguments arguments{{}, {}, problem, plan, partials, {problem, plan}, 0, {}, false};
   map_caches(arguments, Shape::kBlock);
   // A query then has the same blocks in any tile, so a prompt may be cut into chunks anywhere.
   if (problem.batch_invariant) arguments.key_alignment = core::Divisor(Shape::kBlock);

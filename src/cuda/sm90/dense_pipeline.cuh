@@ -5,6 +5,7 @@
 
 #include "core/plan.h"
 #include "cuda/sm90/dense_order.cuh"
+#include "cuda/sm90/early_reads.cuh"
 #include "cuda/tile/barrier.cuh"
 #include "cuda/tile/row_store.cuh"
 #include "cuda/tile/swizzle.cuh"
@@ -44,6 +45,7 @@ struct Arguments {
   core::AttentionProblem problem;
   core::PlanView plan;
   core::Partials partials;
+  EarlyReads early_reads;
   int box_rows;                 ///< Of both maps; 0 if there are none.
   core::Divisor key_alignment;  ///< Blocks start at its multiples, so that no box leaves its page.
   bool fences_every_step;       ///< Whether threads copy every block, and leave the fence to the consumers.

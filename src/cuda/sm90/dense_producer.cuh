@@ -4,7 +4,6 @@
 
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/dense_pipeline.cuh"
-#include "cuda/sm90/plan_prefetch.cuh"
 #include "cuda/tile/row_loader.cuh"
 #include "cuda/tile/row_mask.cuh"
 
@@ -27,7 +26,7 @@ class Producer {
     } else if (warp == 1) {
       load_queries();
     } else {
-      prefetch_items(arguments_.plan);
+      arguments_.early_reads.prefetch();
       shared_.tiles.start(problem_, arguments_.plan);
       if (lane_index() == 0) post_jobs<true>();
     }

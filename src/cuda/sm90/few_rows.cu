@@ -94,10 +94,10 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .split_cost = 2,
           .slack_percent = 4,
           .least_piece = problem.is_latent ? 1 : 4,
-          .invariant_piece = problem.is_sparse   ? 128
+          .invariant_piece = problem.is_sparse   ? 8 * tile_rows
                              : problem.is_latent ? 512
                                                  : 256,
-          .fold_slack_percent = 25,
+          .fold_slack_percent = tile_rows == kNarrowRows || !problem.is_latent ? 25 : 0,
           .longest_sum = tile::longest_sum(problem.q.type, kKeys),
           .least_slot_floats = tile_rows * kAllSizes[sizes_of(problem)].value_dim,
           .schedule = heads_fill_card ? Schedule::kPerHead : Schedule::kPersistent};
@@ -116,7 +116,7 @@ void run_shape(const core::AttentionProblem& problem, const Gathers& gathers, co
 template <DType kType, int kRows, Sizes kSizes>
 void run_sizes(const core::AttentionProblem& problem, const core::PlanView& plan,
                const core::Partials& partials, const core::Target& target) {
-  const Gathers gathers(problem);
+  const Gathers gathers(problem, plan);
   using enum tile::Repertoire;
   auto runner = run_shape<Shape<kType, kRows, kSizes, kAll>>;
   if constexpr (kSizes.is_latent) {

@@ -19,7 +19,7 @@ class Cursor {
     Position position;
     int blocks = 0;
     int tile = 0;
-    bool is_first = false;  ///< Of its tile.
+    bool brings_queries = false;
     tile::Encoding encoding = tile::Encoding::k16Bit;
     RowSource keys;
     RowSource values;
@@ -47,11 +47,12 @@ class Cursor {
     Batch batch{position_,
                 blocks_of(own),
                 tile_,
-                key_ == warp_uniform(tile.keys.begin),
+                __all_sync(kAllLanes, (key_ == tile.keys.begin) & !has_queries(tile)) != 0,
                 own.encoding(),
                 {own.cache(), place, tile.kv_head},
                 {problem_.v, place, tile.kv_head}};
-    if (batch.is_first) batch.queries = query_source(problem_, tile, kWarpQueries * warp() + lane_index());
+    if (batch.brings_queries)
+      batch.queries = query_source(problem_, tile, kWarpQueries * warp() + lane_index());
 
     const int block = own_block() % S::kBatch;
     const core::Range keys = own.block(block, kKeys);
@@ -111,6 +112,14 @@ class Cursor {
   using WarpBits = std::conditional_t<kWarpRows == 8, uint8_t, uint16_t>;
 
   static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
+
+  /// Whether its buffer still holds the same ones, as it does for most legs of a run.
+  FOVEAL_DEVICE bool has_queries(const core::Tile& tile) const {
+    const core::Tile& earlier = shared().tiles[max(tile_ - S::kStages, 0)];
+    return (tile_ >= S::kStages) & tile.leg.follows &
+           (earlier.request.first_token == tile.request.first_token) & (earlier.kv_head == tile.kv_head) &
+           (earlier.rows.begin == tile.rows.begin);
+  }
 
   /// Past the batch for a lane that finds none.
   static FOVEAL_DEVICE int own_key() {

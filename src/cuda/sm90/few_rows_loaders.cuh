@@ -47,7 +47,7 @@ class LatentLoader {
 
   FOVEAL_DEVICE tile::Swizzled<kKeys> open_buffer(const Batch& batch, int block) const {
     Cursor::wait_for_buffer(batch.position + block);
-    if (__any_sync(kAllLanes, batch.is_first & (block == 0))) cursor_.copy_queries(batch);
+    if (__any_sync(kAllLanes, batch.brings_queries & (block == 0))) cursor_.copy_queries(batch);
     return dynamic_shared<Shared<S>>().keys(batch.position + block);
   }
 
@@ -127,7 +127,7 @@ class PairLoader {
       Cursor::wait_for_buffer(block.position);
       copy<S::kKeyDim>(block.keys, shared().keys(block.position), problem_.key_dim);
       copy<S::kValueDim>(block.values, shared().values(block.position), problem_.value_dim);
-      if (block.is_first) cursor_.copy_queries(block);
+      if (block.brings_queries) cursor_.copy_queries(block);
       if (!quantised_) Cursor::publish(block.position);
       cursor_.move_on();
       if (!quantised_) continue;

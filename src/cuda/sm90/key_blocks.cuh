@@ -3,6 +3,7 @@
 
 #include "core/kernel.h"
 #include "core/plan.h"
+#include "cuda/sm90/early_reads.cuh"
 #include "cuda/tile/row_loader.cuh"
 
 namespace foveal::cuda::sm90 {
@@ -32,11 +33,13 @@ inline bool has_extra_cache(const core::AttentionProblem& problem) { return prob
 /// For the keys before `Request::extra_begin`, and for the others.
 struct Gathers {
   Gather of_list[2];
+  EarlyReads early_reads;
 
-  explicit Gathers(const core::AttentionProblem& problem)
+  Gathers(const core::AttentionProblem& problem, const core::PlanView& plan)
       : of_list{{problem, problem.k, problem.lists},
                 has_extra_cache(problem) ? Gather(problem, problem.extra, problem.extra_lists)
-                                         : Gather(problem, problem.k, problem.lists)} {}
+                                         : Gather(problem, problem.k, problem.lists)},
+        early_reads(problem, plan) {}
 
   bool has_one_encoding() const { return of_list[0].encoding == of_list[1].encoding; }
 

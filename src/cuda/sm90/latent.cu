@@ -189,7 +189,7 @@ auto runner_of(int key_dim, Repertoire repertoire) {
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
          void* /*scratch*/, const core::Target& target) {
-  const Gathers gathers(problem);
+  const Gathers gathers(problem, plan);
   const auto runner = problem.q.type == DType::kBFloat16
                           ? runner_of<DType::kBFloat16>(problem.key_dim, gathers.repertoire())
                           : runner_of<DType::kFloat16>(problem.key_dim, gathers.repertoire());

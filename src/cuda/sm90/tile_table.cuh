@@ -5,7 +5,6 @@
 #include "core/runs.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/sm90/key_blocks.cuh"
-#include "cuda/sm90/plan_prefetch.cuh"
 
 namespace foveal::cuda::sm90 {
 
@@ -49,7 +48,7 @@ class TileTable {
   FOVEAL_DEVICE void for_each_round(const core::AttentionProblem& problem, const Gathers& gathers,
                                     const core::PlanView& plan, const core::Partials& partials,
                                     const Run& run) {
-    if constexpr (!kIsLoader) prefetch_items(plan);
+    if constexpr (!kIsLoader) gathers.early_reads.prefetch();
     // Rounds are counted, since the compiler would compile a first one that it knew of apart.
     for (int round = 0;; round = warp_uniform(rounds_)) {
       if (round > 0) ptx::sync_threads(kWholeBlock, kBlockThreads);

@@ -19,8 +19,10 @@ FOVEAL_DEVICE void modify_scores(float (&scores)[kCount], const core::AttentionP
   for (int half = 0; half < 2; ++half) {
     const core::QueryRow row = problem.query_row(tile.request, tile.kv_head, first_row + fragment_row(half));
     const core::RowScores modifier = problem.scores.of_row(tile.request.index, tile.kv_head, row.head);
-    const auto distance =
-        static_cast<float>(problem.alibi_origin(tile.request, row.query) - first_key - fragment_column(0));
+    float distance = 0;
+    if (problem.scores.alibi_slopes.is_tensor())
+      distance =
+          static_cast<float>(problem.alibi_origin(tile.request, row.query) - first_key - fragment_column(0));
     const auto apply = [&](core::RowScores score) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {

@@ -27,28 +27,37 @@ class RowSoftmax {
     return outgrown;
   }
 
-  /// The part of `update` before `exponentiate`, in half the comparisons on Hopper unless a row's scores are
-  /// all negative. `rescale` is set only if it is needed.
+  /// The part of `update` before `exponentiate`, in half the comparisons on Hopper: floats from zero up are
+  /// ordered like integers, of which one instruction compares three. `rescale` is set only if it is needed.
   template <int kCount>
   FOVEAL_DEVICE bool prepare(const float (&scores)[kCount], float scale, float (&rescale)[2]) {
+    const float earlier[2] = {peak_[0], peak_[1]};
     bool needs_care = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      // Floats from zero up are ordered like integers, of which one instruction compares three.
-      int bound = __float_as_int(peak_[half]);
-      const bool is_negative = bound < 0;
+      int bits = __float_as_int(earlier[half]);
 #pragma unroll
       for (int i = 2 * half; i < kCount; i += 4)
-        bound = __vimax3_s32(bound, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
-      peak_[half] = is_negative ? peak_[half] : __int_as_float(bound);
-      needs_care |= is_negative | is_outgrown(half, scale);
+        bits = __vimax3_s32(bits, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+      peak_[half] = __int_as_float(bits);
+      needs_care |= peak_[half] < 0;
+      needs_care |= is_outgrown(half, scale);
     }
-    if (!__any_sync(kAllLanes, needs_care)) [[likely]]
-      return false;
+    bool outgrown = __any_sync(kAllLanes, needs_care);
+    if (outgrown) [[unlikely]] {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) peak_[half] = fmaxf(peak_[half], largest(scores, half));
-    raise(scale, rescale);
-    return __any_sync(kAllLanes, (rescale[0] != 1) | (rescale[1] != 1));
+      for (int half = 0; half < 2; ++half) {
+        // Negative floats are in the opposite order.
+        int bits = __float_as_int(earlier[half]);
+#pragma unroll
+        for (int i = 2 * half; i < kCount; i += 4)
+          bits = __vimin3_s32(bits, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+        if (__float_as_int(peak_[half]) < 0) peak_[half] = __int_as_float(bits);
+      }
+      outgrown = __any_sync(kAllLanes, is_outgrown(0, scale) | is_outgrown(1, scale));
+      if (outgrown) raise(scale, rescale);
+    }
+    return outgrown;
   }
 
   /// Forgets the rows so far, and prepares the first scores of new ones.
