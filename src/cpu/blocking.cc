@@ -20,9 +20,7 @@ Blocking::Blocking(const core::AttentionProblem& problem)
       has_several_heads_(problem.kv_heads > 1) {
   const bool has_large_heads = problem.key_dim + problem.value_dim > 512;
   const bool unit_takes_values = unit_ != nullptr && unit_->add_values != nullptr;
-  // The quicker the products are, the more there is to gain from sharing the reading of keys.
-  const int rows_of_small_heads = unit_takes_values ? 512 : 256;
-  tile_rows_ = has_large_heads ? 128 : rows_of_small_heads;
+  tile_rows_ = has_large_heads ? 128 : 256;
   most_rows_without_unit_ = has_large_heads && unit_takes_values ? kNarrowPitch : kMaxNarrowRows;
 }
 
