@@ -15,10 +15,12 @@ struct RowScores {
   float cap;    ///< softcap * log2(e), or 0.
   float slope;  ///< Times log2(e).
 
+  FOVEAL_HD float capped(float dot) const { return cap * tanhf(dot * scale); }
   /// `distance` is the query's position minus the key's.
+  FOVEAL_HD float biased(float score, float distance) const { return score - slope * fabsf(distance); }
+
   FOVEAL_HD float operator()(float dot, float distance) const {
-    const float score = cap != 0 ? cap * tanhf(dot * scale) : dot * scale;
-    return score - slope * fabsf(distance);
+    return biased(cap != 0 ? capped(dot) : dot * scale, distance);
   }
 };
 
@@ -35,10 +37,18 @@ struct ScoreModifier {
     return scale * k_scale(request, kv_head) * kLog2E;
   }
 
+  /// What a KV head's rows share: all but the slope.
+  FOVEAL_HD RowScores of_kv_head(int request, int kv_head) const {
+    const float factor = scale * k_scale(request, kv_head);
+    return {softcap != 0 ? factor / softcap : factor * kLog2E, softcap * kLog2E, 0};
+  }
+
+  FOVEAL_HD float slope(int request, int head) const { return alibi_slopes(request, head) * kLog2E; }
+
   FOVEAL_HD RowScores of_row(int request, int kv_head, int head) const {
-    const float factor =
-        softcap != 0 ? scale * k_scale(request, kv_head) / softcap : plain_scale(request, kv_head);
-    return {factor, softcap * kLog2E, alibi_slopes(request, head) * kLog2E};
+    RowScores scores = of_kv_head(request, kv_head);
+    scores.slope = slope(request, head);
+    return scores;
   }
 };
 

@@ -10,8 +10,8 @@ from sglang.srt.layers.attention.dsa import dsa_indexer
 from sglang.srt.layers.rotary_embedding import factory
 from sglang.srt.mem_cache import kv_cache_configurator
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool
-from sglang.srt.platforms import current_platform
 from sglang.srt.models import deepseek_v2, gemma2, llama  # noqa: F401  Once, before the engines fork.
+from sglang.srt.platforms import current_platform
 from tiny_models import VOCABULARY, quantized
 
 import foveal

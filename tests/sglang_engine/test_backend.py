@@ -1,4 +1,4 @@
-"""The back ends on SGLang's own caches and layers, driven as its runners drive them: on a GPU, in CUDA graphs."""
+"""The back ends on SGLang's own caches and layers, driven as by its runners: on a GPU, in CUDA graphs."""
 
 import contextlib
 from types import SimpleNamespace
@@ -32,14 +32,18 @@ class Model:
         latent = {**common, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
         if kind is DenseBackend:
             self.pool = MHATokenToKVPool(**common, head_num=2, head_dim=128)
-            self.layers = [RadixAttention(HEADS, 128, 0.1, 2, i, 20.0, sliding_window_size=90) for i in range(2)]
+            self.layers = [
+                RadixAttention(HEADS, 128, 0.1, 2, i, 20.0, sliding_window_size=90) for i in range(2)
+            ]
             for layer in self.layers if dtype == E4M3 else ():
                 layer.k_scale, layer.v_scale = torch.tensor(0.5, device=device), 0.25
         else:
             self.pool = (
                 MLATokenToKVPool(**latent)
                 if kind is LatentBackend
-                else DSATokenToKVPool(**latent, index_head_dim=128, kv_cache_dim=656 if dtype == E4M3 else 576)
+                else DSATokenToKVPool(
+                    **latent, index_head_dim=128, kv_cache_dim=656 if dtype == E4M3 else 576
+                )
             )
             self.layers = [RadixAttention(HEADS, 576, 0.05, 1, i, v_head_dim=512) for i in range(2)]
         self.indexer = Indexer.__new__(Indexer)  # Without its projections.
@@ -52,8 +56,12 @@ class Model:
         if kind is SparseBackend:
             for layer in range(2):
                 cache = self.pool.get_index_k_with_scale_buffer(layer).view(-1, PAGE, 132)
-                foveal.write_cache(cache, self.index_keys, torch.arange(SLOTS + PAGE, device=device), kv_format="index_fp8")
-            self.index_keys = foveal.read_cache(cache, torch.arange(SLOTS + PAGE, device=device), kv_format="index_fp8", dtype=torch.float32)
+                foveal.write_cache(
+                    cache, self.index_keys, torch.arange(SLOTS + PAGE, device=device), kv_format="index_fp8"
+                )
+            self.index_keys = foveal.read_cache(
+                cache, torch.arange(SLOTS + PAGE, device=device), kv_format="index_fp8", dtype=torch.float32
+            )
         config = SimpleNamespace(architectures=["DeepseekV32ForCausalLM"], index_topk=TOP_K)
         self.backend = kind(
             SimpleNamespace(
@@ -102,8 +110,14 @@ class Model:
         for layer in self.layers:
             extras = {}
             if self.kind is SparseBackend:
-                select = self.indexer._get_topk_paged if batch.forward_mode.is_decode() else self.indexer._get_topk_ragged
-                extras["topk_indices"] = select(batch, layer.layer_id, batch.index_q, batch.index_weights, None)
+                select = (
+                    self.indexer._get_topk_paged
+                    if batch.forward_mode.is_decode()
+                    else self.indexer._get_topk_ragged
+                )
+                extras["topk_indices"] = select(
+                    batch, layer.layer_id, batch.index_q, batch.index_weights, None
+                )
             out = self.backend.forward(batch.q, batch.k.clone(), batch.v.clone(), layer, batch, **extras)
         return out.view(-1, HEADS, layer.v_head_dim), extras.get("topk_indices")
 
@@ -116,7 +130,9 @@ class Model:
             keys = foveal.read_cache(keys[:, 0], everything, kv_format="v32_fp8")[:, None]
         keys = keys.float() * (1 if layer.k_scale is None else layer.k_scale)
         torch.testing.assert_close(keys[batch.out_cache_loc], batch.k.float(), rtol=0.07, atol=0.01)
-        values = cache.value().float() * (layer.v_scale or 1) if self.kind is DenseBackend else keys[..., :512]
+        values = (
+            cache.value().float() * (layer.v_scale or 1) if self.kind is DenseBackend else keys[..., :512]
+        )
         table, offsets = self.slots[batch.req_pool_indices], [0, *batch.extend_seq_lens.cumsum(0).tolist()]
         layout = {"page_table": table, "seqlens_k": batch.seq_lens, "cu_seqlens_q": torch.tensor(offsets)}
         if chosen is None:
@@ -208,7 +224,9 @@ def test_the_indexer_of_a_padded_prompt(device):
     for token, (request, keys) in enumerate([(2, n) for n in range(61, 70)] + [(1, n) for n in (1, 2, 3)]):
         expected[token, :keys] = model.slots[request, :keys]
     assert torch.equal(chosen, expected)
-    assert torch.equal(model.backend.get_indexer_metadata(0, batch).topk_transform(None, TOP_K), expected[:12])
+    assert torch.equal(
+        model.backend.get_indexer_metadata(0, batch).topk_transform(None, TOP_K), expected[:12]
+    )
 
 
 def test_an_argument_of_a_layer_is_honoured_or_refused():
@@ -236,7 +254,9 @@ def test_an_argument_of_a_layer_is_honoured_or_refused():
 )
 def test_layers_that_are_refused(option, message):
     with pytest.raises(ValueError, match=message):
-        _support._check_layer(RadixAttention(4, 64, 0.1, 4, 0, **option), SimpleNamespace(attention_chunk_size=8))
+        _support._check_layer(
+            RadixAttention(4, 64, 0.1, 4, 0, **option), SimpleNamespace(attention_chunk_size=8)
+        )
 
 
 def test_another_sglang_is_refused(monkeypatch):

@@ -47,7 +47,7 @@ def test_models(kind, options, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("kind", "cache_type"), [("deepseek_v32", "bfloat16"), ("glm_moe_dsa", "fp8_e4m3")])
 def test_sparse_models(kind, cache_type, tmp_path):
-    """SGLang runs these in bf16, which changes a few choices. Choosing all keys must be far worse than that."""
+    """SGLang runs these in bf16, which changes a few choices. Choosing all keys must be far worse."""
     model, token_lists, results = serve(kind, tmp_path, dtype="bfloat16", kv_cache_dtype=cache_type)
     rounding = max(errors(model, token_lists, results))
     dense = save(kind, tmp_path / "dense", index_topk=512)
@@ -64,4 +64,7 @@ def test_nothing_is_loaded_unless_it_is_chosen(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "foveal.integrations.sglang._support", None)  # Importing it now fails.
     monkeypatch.delattr("foveal.integrations.sglang._support", raising=False)
     model, token_lists = save("llama", tmp_path), prompts(9)
-    assert max(errors(model, token_lists, generate(tmp_path, [token_lists], attention_backend="torch_native"))) < 1e-4
+    assert (
+        max(errors(model, token_lists, generate(tmp_path, [token_lists], attention_backend="torch_native")))
+        < 1e-4
+    )

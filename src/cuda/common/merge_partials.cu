@@ -23,7 +23,6 @@ constexpr int kLeastResidentBlocks = kBlocksPerProcessor;
 #else
 [[maybe_unused]] constexpr int kLeastResidentBlocks = 1;
 #endif
-constexpr int kFoldingWarps = 8;  // Few, so that each has registers for many pieces.
 constexpr int kGroupPieces = 8;
 constexpr int kSpanColumns = 4 * kWarpSize;
 
@@ -174,7 +173,7 @@ FOVEAL_RARE_DEVICE void repair_runs(const core::AttentionProblem& problem, const
                                     const SpanGrid& grid, int run) {
   const auto runs = static_cast<unsigned>(grid.count(plan.merge_count())) / run;
   for (unsigned index = blockIdx.x + warp_index() * gridDim.x; __all_sync(kAllLanes, index < runs);
-       index += blockDim.x / kWarpSize * gridDim.x) {
+       index += kWarps * gridDim.x) {
     const int row = grid.per_row.quotient(static_cast<int>(index) * run);
     const int column = grid.per_row.remainder(static_cast<int>(index) * run) * kSpanColumns;
     const core::MergeItem& item = plan.merges[grid.rows_per_item.quotient(row)];
@@ -233,6 +232,42 @@ FOVEAL_DEVICE void merge_as_block(const core::AttentionProblem& problem, const c
   if (warp == 0) finish(problem, span, total);
 }
 
+FOVEAL_DEVICE void fold_in_order(const core::AttentionProblem& problem, const core::Partials& partials,
+                                 const Span& span) {
+  constexpr int kAtOnce = 2 * kGroupPieces;
+  const int own_piece = lane_index() % kAtOnce;
+  Sum total;
+  for (int first = 0; first < span.pieces; first += kAtOnce) {
+    const core::SoftmaxState own = state_of(span, first + own_piece);
+    float4 values[kAtOnce] = {};
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (span.has_values(partials, first + i)) values[i] = span.values_of(partials, first + i);
+    }
+    // The maxima before a piece don't depend on the sums, so each lane finds one piece's shares.
+    core::SoftmaxState through{fmaxf(total.state.max, own.max), 0, fmaxf(total.state.peak, own.peak)};
+#pragma unroll
+    for (int distance = 1; distance < kAtOnce; distance *= 2) {
+      through.max = fmaxf(through.max, __shfl_up_sync(kAllLanes, through.max, distance));
+      through.peak = fmaxf(through.peak, __shfl_up_sync(kAllLanes, through.peak, distance));
+    }
+    const float before = __shfl_up_sync(kAllLanes, through.max, 1);
+    const core::Shares own_shares = core::SoftmaxState{own_piece == 0 ? total.state.max : before}.merge(own);
+    const auto of_piece = [](float value, int piece) { return __shfl_sync(kAllLanes, value, piece); };
+    total.state.max = of_piece(through.max, kAtOnce - 1);
+    total.state.peak = of_piece(through.peak, kAtOnce - 1);
+    // Folding in an empty piece changes nothing.
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const core::Shares shares{of_piece(own_shares.own, i), of_piece(own_shares.other, i)};
+      total.state.sum = shares(total.state.sum, of_piece(own.sum, i));
+      total.values = tile::join(shares, total.values, values[i]);
+    }
+  }
+  finish(problem, span, total);
+}
+
+template <bool kInOrder>
 FOVEAL_DEVICE void merge_run(const core::AttentionProblem& problem, const core::Partials& partials, Span span,
                              int spans) {
   Span ahead = span;
@@ -241,10 +276,13 @@ FOVEAL_DEVICE void merge_run(const core::AttentionProblem& problem, const core::
     prefetch_group(partials, ahead, 0);
   }
 #pragma unroll 1
-  for (int i = 0; i < spans; ++i, span.move_right()) merge_as_warp(problem, partials, span);
+  for (int i = 0; i < spans; ++i, span.move_right())
+    kInOrder ? fold_in_order(problem, partials, span) : merge_as_warp(problem, partials, span);
 }
 
-__global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge_partials_kernel(
+template <bool kInOrder>
+__global__
+__launch_bounds__(kWarps* kWarpSize, kInOrder ? 1 : kLeastResidentBlocks) void merge_partials_kernel(
     const __grid_constant__ core::AttentionProblem problem, const __grid_constant__ core::PlanView plan,
     const core::Partials partials, const __grid_constant__ SpanGrid grid) {
   // The attention kernel has waited for the plan and the inputs, so they may be read while that kernel still
@@ -265,7 +303,7 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge
     index += kWarps * gridDim.x;
     const int groups = span.groups();
     const int busy_warps = __syncthreads_count(groups > 1) / kWarpSize;
-    const bool shares = groups > (spans <= gridDim.x ? 1 : 2 * max(busy_warps, 1));
+    const bool shares = !kInOrder && groups > (spans <= gridDim.x ? 1 : 2 * max(busy_warps, 1));
     Span& own = shared_spans[warp_index()];
     if (lane_index() == 0) {
       own = span;
@@ -276,9 +314,9 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge
         __ballot_sync(kAllLanes, lane_index() < kWarps && shared_spans[lane_index() % kWarps].pieces > 0);
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
-    if (groups > 0 && !shares) merge_run(problem, partials, span, run);
+    if (groups > 0 && !shares) merge_run<kInOrder>(problem, partials, span, run);
 #pragma unroll 1
-    for (unsigned warps = helped; warps != 0; warps &= warps - 1) {
+    for (unsigned warps = kInOrder ? 0 : helped; warps != 0; warps &= warps - 1) {
       span = shared_spans[__ffs(static_cast<int>(warps)) - 1];
       span.move_right(4 * lane_index());
 #pragma unroll 1
@@ -286,45 +324,6 @@ __global__ __launch_bounds__(kWarps* kWarpSize, kLeastResidentBlocks) void merge
     }
   }
   end_watch(problem, plan, grid, run);
-}
-
-FOVEAL_DEVICE void fold_in_order(const core::AttentionProblem& problem, const core::Partials& partials,
-                                 const Span& span) {
-  Sum total;
-  for (int first = 0; first < span.pieces; first += kWarpSize) {
-    const core::SoftmaxState own = state_of(span, first + lane_index());
-    float4 values[kWarpSize] = {};
-#pragma unroll
-    for (int i = 0; i < kWarpSize; ++i) {
-      if (span.has_values(partials, first + i)) values[i] = span.values_of(partials, first + i);
-    }
-    // Folding in an empty piece changes nothing.
-#pragma unroll
-    for (int i = 0; i < kWarpSize; ++i) {
-      if (i % kGroupPieces == 0 && __all_sync(kAllLanes, first + i >= span.pieces)) break;
-      const auto of_piece = [&](float value) { return __shfl_sync(kAllLanes, value, i); };
-      total.fold({{of_piece(own.max), of_piece(own.sum), of_piece(own.peak)}, values[i]});
-    }
-  }
-  finish(problem, span, total);
-}
-
-__global__ __launch_bounds__(kFoldingWarps* kWarpSize, 1) void fold_partials_kernel(
-    const __grid_constant__ core::AttentionProblem problem, const __grid_constant__ core::PlanView plan,
-    const core::Partials partials, const __grid_constant__ SpanGrid grid) {
-  const auto spans = static_cast<unsigned>(grid.count(plan.merge_count()));
-  const auto span_of = [&](unsigned index) {
-    return index < spans ? grid.at(problem, plan, partials, static_cast<int>(index)) : Span{};
-  };
-  unsigned index = blockIdx.x + warp_index() * gridDim.x;
-  Span span = span_of(index);
-  begin_watch();
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  for (; index < spans; span = span_of(index += kFoldingWarps * gridDim.x)) {
-    if (span.pieces > 0) fold_in_order(problem, partials, span);
-  }
-  end_watch(problem, plan, grid, 1);
 }
 
 }  // namespace
@@ -340,11 +339,12 @@ void merge_partials(const core::AttentionProblem& problem, const core::PlanView&
         core::clamp_to_int(grid.count(plan.merge_capacity), 1, each_processor * target.processors));
   };
   if (plan.rule.has_even_cuts()) {
-    launch<fold_partials_kernel>({blocks(1), kFoldingWarps * kWarpSize, sizeof(SharedMemory)}, target,
-                                 problem, plan, partials, grid);
+    launch<merge_partials_kernel<true>>({blocks(1), kWarps * kWarpSize, sizeof(SharedMemory)}, target,
+                                        problem, plan, partials, grid);
   } else {
-    launch<merge_partials_kernel>({blocks(kBlocksPerProcessor), kWarps * kWarpSize, sizeof(SharedMemory)},
-                                  target, problem, plan, partials, grid);
+    launch<merge_partials_kernel<false>>(
+        {blocks(kBlocksPerProcessor), kWarps * kWarpSize, sizeof(SharedMemory)}, target, problem, plan,
+        partials, grid);
   }
 }
 

@@ -94,9 +94,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .split_cost = 2,
           .slack_percent = 4,
           .least_piece = problem.is_latent ? 1 : 4,
-          .invariant_piece = problem.is_sparse   ? 8 * tile_rows
-                             : problem.is_latent ? 512
-                                                 : 256,
+          .invariant_piece = problem.is_latent && !problem.is_sparse ? 512 : 256,
           .fold_slack_percent = tile_rows == kNarrowRows || !problem.is_latent ? 25 : 0,
           .longest_sum = tile::longest_sum(problem.q.type, kKeys),
           .least_slot_floats = tile_rows * kAllSizes[sizes_of(problem)].value_dim,

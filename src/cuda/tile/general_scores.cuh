@@ -15,26 +15,25 @@ namespace foveal::cuda::tile {
 template <int kCount>
 FOVEAL_DEVICE void modify_scores(float (&scores)[kCount], const core::AttentionProblem& problem,
                                  const core::Tile& tile, int first_row, int first_key) {
+  core::RowScores modifier = problem.scores.of_kv_head(tile.request.index, tile.kv_head);
+  if (problem.scores.softcap != 0) {
+#pragma unroll
+    for (float& score : scores) score = modifier.capped(score);
+  } else {
+#pragma unroll
+    for (float& score : scores) score *= modifier.scale;
+  }
+  if (!problem.scores.alibi_slopes.is_tensor()) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const core::QueryRow row = problem.query_row(tile.request, tile.kv_head, first_row + fragment_row(half));
-    const core::RowScores modifier = problem.scores.of_row(tile.request.index, tile.kv_head, row.head);
-    float distance = 0;
-    if (problem.scores.alibi_slopes.is_tensor())
-      distance =
-          static_cast<float>(problem.alibi_origin(tile.request, row.query) - first_key - fragment_column(0));
-    const auto apply = [&](core::RowScores score) {
+    modifier.slope = problem.scores.slope(tile.request.index, row.head);
+    const auto distance =
+        static_cast<float>(problem.alibi_origin(tile.request, row.query) - first_key - fragment_column(0));
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (half_of(i) == half)
-          scores[i] = score(scores[i], distance - static_cast<float>(8 * (i / 4) + i % 2));
-      }
-    };
-    // One branch a row instead of one an element.
-    if (modifier.cap != 0) {
-      apply(modifier);
-    } else {
-      apply({modifier.scale, 0, modifier.slope});
+    for (int i = 0; i < kCount; ++i) {
+      if (half_of(i) == half)
+        scores[i] = modifier.biased(scores[i], distance - static_cast<float>(8 * (i / 4) + i % 2));
     }
   }
 }
