@@ -43,8 +43,12 @@ struct Fp64Softmax {
                               sum + exponential(static_cast<double>(ending.sink) - ending.bias - max)));
   }
 
+  /// `lse` stays finite, since `merge` takes a part with an infinite one for empty.
   FOVEAL_HD RowResult statistics(const RowEnding& ending) const {
-    return {1, static_cast<float>(max + logarithm_base_two(static_cast<float>(sum)) * kLn2 + ending.bias),
+    const double lse = max + logarithm_base_two(static_cast<float>(sum)) * kLn2 + ending.bias;
+    const float largest = largest_of(DType::kFloat32);
+    const auto narrowed = static_cast<float>(lse);
+    return {1, fabs(lse) < kInfinity ? fmaxf(fminf(narrowed, largest), -largest) : narrowed,
             static_cast<float>(sum == sum ? max : sum)};
   }
 };

@@ -50,19 +50,6 @@ size_t scratch_bytes(const core::AttentionProblem& problem, const core::Target& 
   return thread_bytes(problem) * static_cast<size_t>(target.processors);
 }
 
-/// A row's pieces, added in their order. Whoever adds them, the bits are the same.
-struct PieceSums {
-  RowSum recent;
-  RowSum total;
-
-  void add(const RowSum& piece, int index, int pieces, int width) {
-    recent.add(piece, width);
-    if ((index + 1) % kTermsInASum != 0 && index + 1 < pieces) return;
-    total.add(recent, width);
-    recent.state = {};
-  }
-};
-
 /// One thread's turn at some lists.
 class ListRunner {
  public:

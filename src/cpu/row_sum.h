@@ -53,4 +53,18 @@ struct RowSum {
   }
 };
 
+/// A row's pieces, added in their order. Whoever adds them, the bits are the same.
+struct PieceSums {
+  RowSum recent;
+  RowSum total;
+
+  /// After the last of the `pieces`, `total` has them all.
+  void add(const RowSum& piece, int index, int pieces, int width) {
+    recent.add(piece, width);
+    if ((index + 1) % kTermsInASum != 0 && index + 1 < pieces) return;
+    total.add(recent, width);
+    recent.state = {};
+  }
+};
+
 }  // namespace foveal::cpu

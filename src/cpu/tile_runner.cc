@@ -35,8 +35,8 @@ TileRunner::TileRunner(Scratch& scratch, const core::AttentionProblem& problem,
       capacity_(blocking_.tile_rows()),
       queries_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.key_dim))),
       sums_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.value_dim))),
-      set_aside_(scratch.take<RowSum>(capacity_)),
-      set_aside_values_(scratch.take<float>(int64_t{capacity_} * padded_stride(problem.value_dim))),
+      set_aside_(scratch.take<PieceSums>(capacity_)),
+      set_aside_values_(scratch.take<float>(int64_t{2} * capacity_ * padded_stride(problem.value_dim))),
       scores_(scratch.take<float>(kBlockScores)),
       panels_(scratch.take<Panel>(kMaxPanels)),
       prefetcher_(scratch.take<Prefetcher>(1)),
@@ -91,7 +91,7 @@ void TileRunner::flush(const core::Tile* following) {
       if (!problem_.is_latent) values_.open(problem_.v, *current, cutter().is_wide());
     }
     for (int member = 0; member < members_; ++member) attend(*current, member);
-    if (++blocks_done % kTermsInASum == 0) set_sums_aside();
+    if (++blocks_done % kTermsInASum == 0) set_sums_aside(blocks_done / kTermsInASum - 1);
   }
   for (int member = 0; member < members_; ++member) {
     for (int i = 0; i < cutter().count(); ++i) finish(panel_of(member, i), member, blocks_done > 0);
@@ -125,7 +125,8 @@ void TileRunner::start_panels() {
       panel.clear_sums();
       panel.set_aside = set_aside_ + first_sum;
       for (int row = 0; row < rows; ++row, ++first_sum) {
-        panel.set_aside[row] = {{}, set_aside_values_ + first_sum * stride};
+        panel.set_aside[row] = {{{}, set_aside_values_ + first_sum * stride},
+                                {{}, set_aside_values_ + (capacity_ + first_sum) * stride}};
       }
     }
   }
@@ -302,11 +303,11 @@ RowSum TileRunner::running_sum(const Panel& panel, int row) const {
   return {state, panel.sums.data + int64_t{row} * panel.sums.stride};
 }
 
-void TileRunner::set_sums_aside() {
+void TileRunner::set_sums_aside(int index) {
   for (int i = 0; i < members_ * cutter().count(); ++i) {
     Panel& panel = panels_[i];
     for (int row = 0; row < panel.rows.size(); ++row) {
-      panel.set_aside[row].add(running_sum(panel, row), problem_.value_dim);
+      panel.set_aside[row].add(running_sum(panel, row), index, core::kMaxInt, problem_.value_dim);
     }
     panel.clear_sums();
   }
@@ -315,7 +316,8 @@ void TileRunner::set_sums_aside() {
 void TileRunner::finish(const Panel& panel, int member, bool has_keys) const {
   for (int row = 0; row < panel.rows.size(); ++row) {
     RowSum sum = running_sum(panel, row);
-    sum.add(panel.set_aside[row], problem_.value_dim);
+    sum.add(panel.set_aside[row].recent, problem_.value_dim);
+    sum.add(panel.set_aside[row].total, problem_.value_dim);
     // Even the best score has overflowed to -inf.
     if (sum.state.sum == 0 && has_keys && !keys_of(panel.rows.begin + row).intersect(tile_.keys).empty()) {
       sum.state.sum = core::not_a_number();

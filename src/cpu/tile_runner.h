@@ -36,7 +36,7 @@ class TileRunner {
     PanelLanes scales;  ///< Of a matrix unit's scores. Queries in fp32 include theirs.
     PanelSums sums;
     PanelSoftmax softmax;
-    RowSum* set_aside;  ///< For each row, what earlier blocks came to.
+    PieceSums* set_aside;  ///< For each row, what earlier blocks came to.
     core::Range rows;
     core::Range keys_of_any;
     core::Range keys_of_all;
@@ -68,7 +68,7 @@ class TileRunner {
   void mask_scores(const Panel& panel, core::Range keys, float* scores) const;
   void drop_weights(const Panel& panel, int kv_head, core::Range keys, float* weights) const;
   RowSum running_sum(const Panel& panel, int row) const;
-  void set_sums_aside();
+  void set_sums_aside(int index);
   void finish(const Panel& panel, int member, bool has_keys) const;
 
   const core::AttentionProblem& problem_;
@@ -80,7 +80,7 @@ class TileRunner {
   std::optional<MatrixBlock> matrix_;
   float* queries_;
   float* sums_;
-  RowSum* set_aside_;
+  PieceSums* set_aside_;
   float* set_aside_values_;
   float* scores_;
   Panel* panels_;

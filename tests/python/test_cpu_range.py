@@ -10,6 +10,7 @@ from support import (
     FP32,
     LATENT_FORMATS,
     assert_exactly,
+    assert_lse,
     assert_same_bits,
     filled,
     normal,
@@ -35,8 +36,7 @@ def assert_right(q, k, v, **options):
     error = np.maximum(np.abs(out.astype(float) - expected) - spacing, 0)
     limit = {BF16: 3e-3, FP16: 5e-4, FP32: 1e-5}[out.dtype]
     assert np.linalg.norm(error) <= limit * np.linalg.norm(expected)
-    with np.errstate(over="ignore"):
-        np.testing.assert_allclose(lse, expected_lse.astype(FP32), rtol=3e-5, atol=3e-5)
+    assert_lse(lse, expected_lse)
 
 
 def random_call(rng, heads, dtype, keys=300):

@@ -12,6 +12,7 @@ from support import (
     FP32,
     LATENT_FORMATS,
     assert_exactly,
+    assert_lse,
     dense_case,
     expected_of,
     fetch,
@@ -73,9 +74,7 @@ def attend(device, kernel, dtype, factors, values, query=1.0, scale=1.0, **optio
 
     scores = pairs[:, 0] * float(q[0, 0, 0, -1]) * scale
     weights = np.exp(scores - scores.max())
-    with np.errstate(over="ignore"):
-        right_lse = FP32.type(scores.max() + np.log(weights.sum()))
-    np.testing.assert_allclose(lse, right_lse, rtol=3e-5, atol=3e-5)
+    assert_lse(lse, scores.max() + np.log(weights.sum()))
     return out.astype(float), weights @ pairs[:, 1] / weights.sum()
 
 
@@ -111,6 +110,15 @@ def test_a_huge_score_in_every_column(device, dtype):
     q, k = filled(30000, (1, 256, 1, 128), dtype), filled(0, (1, 256, 1, 128), dtype)
     k[0, 3] = 30000
     assert_exactly(run(device, foveal.attention, q, k, filled([range(256)], k.shape, dtype))[0], 3)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_part_with_a_score_beyond_fp32_is_not_merged_as_empty(device, sign):
+    q, k = filled(1e20, (1, 1, 1, 128)), filled(0 if sign > 0 else -1e20, (1, 8, 1, 128))
+    k[0, 3], v = sign * 0.5e20, filled([range(8)], k.shape)
+    parts = [run(device, foveal.attention, q, k[:, :4], v[:, :4])]
+    parts.append(run(device, foveal.attention, q, k[:, 4:], v[:, 4:], causal=True, q_offset=4 * sign))
+    assert_exactly(run(device, foveal.merge, *map(list, zip(*parts, strict=True)))[0], 3)
 
 
 @every_kernel
@@ -152,6 +160,17 @@ def test_a_dominant_score_of_any_sign(device, rng, queries, dim, offset):
     v = normal(rng, k.shape)
     result = run(device, foveal.attention, q, k, v, scale=1.0, splits=1)
     assert reference.accuracy(result, reference.attention(q, k, v, scale=1.0)).ok
+
+
+@every_kernel
+@pytest.mark.parametrize("offset", [0, 20, -100])
+def test_a_dominant_score_in_every_kernel(device, kernel, offset):
+    """Against the first key's maximum, the dominant weight is about 0.4% from a bf16 number."""
+    factors = np.full(512, offset - 28.0)
+    factors[0], factors[400] = offset - 4, offset
+    values = np.where(np.arange(512) == 400, 1.9921875, 0)
+    out, right = attend(device, kernel, BF16, factors, values, scale=np.log(32 * 1.0038) / 4, splits=1)
+    assert_nearest(out, right, BF16, slack=L2_LIMITS["bfloat16"] / 5)
 
 
 @every_kernel
@@ -202,6 +221,26 @@ def test_e4m3s_nan_is_read_as_nan(device, rng, dtype, queries, spoiled):
     cache[spoiled].view(np.uint8)[0, 77, 0, 9] = 0xFF
     out, _ = run(device, foveal.attention, normal(rng, (1, queries, 2, 64), dtype), **cache)
     assert_exactly(np.isnan(out.astype(FP32)), (np.arange(64) == 9) | (spoiled == "k"))
+
+
+@both_types
+@pytest.mark.parametrize("heads", [8, 64])
+@pytest.mark.parametrize("kv_format", [None, *(name for name in LATENT_FORMATS if not FORMATS[name].is_fp4)])
+def test_e4m3s_nan_in_a_latent_row(device, dtype, heads, kv_format):
+    case = dense_case(
+        keys=[5],
+        heads=heads,
+        kv_heads=1,
+        dim=576,
+        latent=True,
+        dtype=dtype,
+        kv_format=kv_format,
+        e4m3=not kv_format,
+    )
+    assert not np.isnan(run(device, foveal.attention, **case)[0].astype(FP32)).any()
+    first_page = case["k"].view(np.uint8)[case["page_table"][0, 0]]
+    first_page.flat[9] = 0x7F
+    assert np.isnan(run(device, foveal.attention, **case)[0].astype(FP32)).all()
 
 
 @pytest.mark.parametrize(("queries", "heads", "dim"), [(8, 2, 64), (40, 2, 128), (2, 32, 576), (8, 1, 44)])
@@ -279,7 +318,31 @@ def test_calls_of_any_size(device, seed):
         spacing = float(ml_dtypes.finfo(out.dtype).smallest_subnormal)
         error = np.maximum(np.abs(out.astype(float) - right) - spacing, 0)
         assert np.linalg.norm(error) <= L2_LIMITS[out.dtype.name] * np.linalg.norm(right)
-        with np.errstate(over="ignore"):
-            np.testing.assert_allclose(lse, right_lse.astype(FP32), rtol=3e-5, atol=3e-5)
+        assert_lse(lse, right_lse)
 
     for_all(device, calls_of_any_size(types_of(device)), holds, seed=seed, examples=25)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_drawn_long_tails(device, seed):
+    """One key, anywhere, outweighs each of the others by far, and all of them together by any amount."""
+    tails = st.fixed_dictionaries(
+        {
+            "kernel": st.sampled_from(list(SHAPES)),
+            "dtype": st.sampled_from([BF16, FP16]),
+            "keys": st.sampled_from([min(keys, affordable(device, keys)) for keys in (2**10, 2**13, 2**17)]),
+            "place": st.floats(0, 0.999),
+            "lead": st.floats(4, 18),
+            "offset": st.sampled_from([0, 8, -16]),
+            "value": st.sampled_from([0, 1, 100]),
+            "splits": st.sampled_from([None, 1, 3]),
+        }
+    )
+
+    def holds(tail):
+        leads = np.arange(tail["keys"]) == int(tail["place"] * tail["keys"])
+        factors, values = tail["offset"] + tail["lead"] * leads, np.where(leads, tail["value"], 1.5)
+        out, right = attend(device, tail["kernel"], tail["dtype"], factors, values, splits=tail["splits"])
+        assert_nearest(out, right, tail["dtype"], slack=L2_LIMITS[tail["dtype"].name])
+
+    for_all(device, tails, holds, seed=seed, examples=12)

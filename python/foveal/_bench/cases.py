@@ -126,7 +126,7 @@ BATCH_INVARIANT = Cost(
     tuple(case.name for case in CASES if "-decode/" in case.name),
     "batch_invariant_percent",
     "%",
-    30,
+    20,
     5,
 )
 COSTS = (HOST_TIME, BATCH_INVARIANT)

@@ -95,10 +95,9 @@ class WarpRows {
     bool needs_repair = false;
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      // Column warps store the same statistics.
       float factors[2];
       tile::finish_rows<kType>(problem_, partials, tile_, first_row(f), softmax_[f].state(), facts_.scale,
-                               has_keys_, factors);
+                               has_keys_, factors, first_column());
       tile::scale_rows(sums_[f], factors);
       needs_repair |= tile::store_rows<kType, true>(problem_, partials, tile_, first_row(f), first_column(),
                                                     sums_[f], staging + warp() * tile::kStoreStagingBytes);

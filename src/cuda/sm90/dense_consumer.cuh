@@ -114,7 +114,7 @@ class Consumer {
     float scores[kKeys / 2];
     wait_for_turn();
     issue_scores(scores);
-    issue_values();
+    issue_values(previous);
     pass_turn();
 
     ptx::wgmma_wait<1>();
@@ -147,7 +147,6 @@ class Consumer {
     if (outgrown) tile::scale_rows(sums_, rescale);
     if constexpr (!kOpensJob) softmax_.template exponentiate<kMiddle, kCount>(scores, scale_);
     pack_weights(scores);
-    values_ = values_at(value_position());
     accumulate_ = !kOpensJob;
     block_.advance();
   }
@@ -168,15 +167,12 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  FOVEAL_DEVICE tile::Descriptor values_at(ValuePosition position) const {
-    return shared_.values[position.stage()].matrix().rows();
-  }
-
-  FOVEAL_DEVICE void issue_values() {
+  FOVEAL_DEVICE void issue_values(ValuePosition position) {
+    const tile::Swizzled<Shape::kBlock> values = shared_.values[position.stage()].matrix();
 #pragma unroll
     for (int i = 0; i < kValueSteps; ++i) {
-      ptx::wgmma_from_registers<kType, ptx::Major::kMN>(
-          sums_, weights_[i], tile::Swizzled<Shape::kBlock>::row_step(values_, i), i > 0 || accumulate_);
+      ptx::wgmma_from_registers<kType, ptx::Major::kMN>(sums_, weights_[i], values.row_step(i),
+                                                        i > 0 || accumulate_);
     }
     ptx::wgmma_commit();
   }
@@ -210,7 +206,7 @@ class Consumer {
     ptx::fence_async_proxy();
     ptx::pin(sums_);
     ptx::wgmma_fence();
-    issue_values();
+    issue_values(previous);
     ptx::wgmma_wait<0>();
     ptx::pin(sums_);
     shared_.value_barriers.free[previous].arrive_as_warp();
@@ -269,8 +265,6 @@ class Consumer {
 
   JobPosition job_;
   KeyPosition block_;  ///< The next one to score.
-  /// Of the weights. Worked out between a step's two products, it would leave the tensor cores idle.
-  tile::Descriptor values_ = values_at({});
   bool accumulate_ = false;
   float scale_ = 1;
   tile::RowSoftmax<kType> softmax_;

@@ -19,15 +19,13 @@ class Scorer {
   FOVEAL_DEVICE void run() {
     __builtin_assume(!S::kIsUsual || !problem_.scores.alibi_slopes.is_tensor());
     tile::ResultWatch<S::kType> watch;
-    // While the first keys are on their way, a rehearsal without rows fetches the code that ends a tile.
-    for (int index = -1; index < warp_uniform(shared().tiles.size()); ++index) {
-      const bool is_rehearsal = index < 0;
-      const core::Tile& tile = shared().tiles[max(index, 0)];
+    for (int index = 0; index < warp_uniform(shared().tiles.size()); ++index) {
+      const core::Tile& tile = shared().tiles[index];
       const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
       Softmax softmax(shared().exchange);
       Sums sums = {};
       bool has_keys = false;
-      for (bool is_last = is_rehearsal; !is_last; position_.advance()) {
+      for (bool is_last = false; !is_last; position_.advance()) {
         shared().keys_ready.wait(position_, "keys_ready");
         // The loaders leave this to us: their fence would wait for their loads.
         ptx::fence_async_proxy();
@@ -45,7 +43,7 @@ class Scorer {
         is_last = __any_sync(kAllLanes, header.facts.is_last);
         shared().keys_free[position_].arrive_as_warp();
       }
-      finish(tile, is_rehearsal, softmax, has_keys, sums, watch);
+      finish(tile, softmax, has_keys, sums, watch);
     }
     if (ptx::sync_threads_any(kScorers, kWarpgroupSize, watch.needs_repair())) [[unlikely]]
       repair();
@@ -166,14 +164,12 @@ class Scorer {
     for (auto& panel : sums) ptx::pin(panel);
   }
 
-  FOVEAL_DEVICE void finish(const core::Tile& tile, bool is_rehearsal, const Softmax& softmax, bool has_keys,
-                            Sums& sums, tile::ResultWatch<S::kType>& watch) {
+  FOVEAL_DEVICE void finish(const core::Tile& tile, const Softmax& softmax, bool has_keys, Sums& sums,
+                            tile::ResultWatch<S::kType>& watch) {
     const tile::ColumnTotals totals = softmax.finish();
-    const bool is_folded = tile.leg.is_folded() & !is_rehearsal;
-    const int row = is_rehearsal ? tile.rows.end : tile.rows.begin + thread_index();
-    if (thread_index() < S::kRows) finish_own_row(tile, row, is_folded, totals, has_keys);
+    if (thread_index() < S::kRows) finish_own_row(tile, totals, has_keys);
     ptx::sync_threads(kScorers, kWarpgroupSize);
-    if (__any_sync(kAllLanes, is_folded)) [[unlikely]] {
+    if (__any_sync(kAllLanes, tile.leg.is_folded())) [[unlikely]] {
       fold(tile.leg, sums);
       if (__any_sync(kAllLanes, tile.leg.is_followed)) return;
     }
@@ -187,12 +183,12 @@ class Scorer {
     }
   }
 
-  FOVEAL_DEVICE void finish_own_row(const core::Tile& tile, int row, bool is_folded,
-                                    const tile::ColumnTotals& totals, bool has_keys) {
+  FOVEAL_DEVICE void finish_own_row(const core::Tile& tile, const tile::ColumnTotals& totals, bool has_keys) {
     core::SoftmaxState state = totals.state();
+    const int row = tile.rows.begin + thread_index();
     tile::note_overflow(problem_, tile, row, has_keys, state);
     float correction = totals.rounding_correction();
-    if (is_folded) [[unlikely]] {
+    if (tile.leg.is_folded()) [[unlikely]] {
       if (!tile.leg.follows) folded_state_ = {};
       shared().shares[thread_index()] = folded_state_.merge(state);
       shared().targets[thread_index()].leg_factor = correction;

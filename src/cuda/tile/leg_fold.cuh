@@ -30,7 +30,8 @@ FOVEAL_RARE_DEVICE bool fold_leg(const core::AttentionProblem& problem, const co
     if (tile.leg.is_followed) {
       partials.folded_state(own_rows + lane_index()) = state;
     } else {
-      factor = finish_row(problem, partials, tile, tile.result_row, first_row + lane_index(), state, true);
+      factor = finish_row(problem, partials, tile, tile.result_row, first_row + lane_index(), state,
+                          first_column == 0);
       target = output_row(problem, tile, first_row + lane_index());
     }
   }

@@ -36,17 +36,19 @@ FOVEAL_DEVICE float finish_row(const core::AttentionProblem& problem, const core
   return exists ? result.factor : 0;
 }
 
-/// `finish_row` for the warp's 16 rows from `first_row` on. `state` is a `RowSoftmax`'s.
+/// `finish_row` for the warp's 16 rows from `first_row` on. `state` is a `RowSoftmax`'s. Of warps that
+/// share rows, only the one with the first columns stores final statistics, as it may go on to repair them.
 template <DType kType>
 FOVEAL_DEVICE void finish_rows(const core::AttentionProblem& problem, const core::Partials& partials,
                                const core::Tile& tile, int first_row, core::SoftmaxState state, float scale,
-                               bool has_listed_keys, float (&factors)[2]) {
+                               bool has_listed_keys, float (&factors)[2], int first_column = 0) {
   const int half = lane_index() % 2;
   const float correction = RowSoftmax<kType>::peak_correction(state, scale);
   state.peak *= scale;
   note_overflow(problem, tile, first_row + row_of_lane(), has_listed_keys, state);
-  const float own = correction * finish_row(problem, partials, tile, tile.partial_row,
-                                            first_row + row_of_lane(), state, lane_index() % 4 < 2);
+  const float own =
+      correction * finish_row(problem, partials, tile, tile.partial_row, first_row + row_of_lane(), state,
+                              (lane_index() % 4 < 2) & ((first_column == 0) | !tile.is_whole()));
   const float other = __shfl_xor_sync(kAllLanes, own, 1);
   factors[0] = half == 0 ? own : other;
   factors[1] = half == 0 ? other : own;

@@ -40,8 +40,7 @@ class RowSoftmax {
       for (int i = 2 * half; i < kCount; i += 4)
         bits = __vimax3_s32(bits, __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
       peak_[half] = __int_as_float(bits);
-      needs_care |= peak_[half] < 0;
-      needs_care |= is_outgrown(half, scale);
+      needs_care |= bits >= limit_[half];
     }
     bool outgrown = __any_sync(kAllLanes, needs_care);
     if (outgrown) [[unlikely]] {
@@ -56,6 +55,7 @@ class RowSoftmax {
       }
       outgrown = __any_sync(kAllLanes, is_outgrown(0, scale) | is_outgrown(1, scale));
       if (outgrown) raise(scale, rescale);
+      set_limits(scale);
     }
     return outgrown;
   }
@@ -69,12 +69,13 @@ class RowSoftmax {
       max_[half] = Weights::maximum_for(peak_[half] * scale);
       sum_[half] = 0;
     }
+    set_limits(scale);
   }
 
   /// Turns scores `kBegin` to `kEnd` - 1 into weights.
   template <int kBegin, int kEnd, int kCount>
   FOVEAL_DEVICE void exponentiate(float (&scores)[kCount], float scale) {
-    const float shift[2] = {core::softmax_shift(max_[0]), core::softmax_shift(max_[1])};
+    const float shift[2] = {fmaxf(max_[0], kLowest), fmaxf(max_[1], kLowest)};
     float block_sum[2];  // One by one, small weights would be lost beside a large sum.
 #pragma unroll
     for (int i = kBegin; i < kEnd; ++i) {
@@ -111,6 +112,7 @@ class RowSoftmax {
 
  private:
   using Weights = WeightRange<kType>;
+  static constexpr float kLowest = std::numeric_limits<float>::lowest();
 
   template <int kCount>
   static FOVEAL_DEVICE float largest(const float (&scores)[kCount], int half) {
@@ -126,6 +128,16 @@ class RowSoftmax {
 
   FOVEAL_DEVICE bool is_outgrown(int half, float scale) const {
     return Weights::outgrows(peak_[half] * scale, max_[half]);
+  }
+
+  FOVEAL_DEVICE void set_limits(float scale) {
+    constexpr float kShortOfOne = 1 - 0x1p-20F;  // More than any rounding here or in `is_outgrown`.
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float limit = __fdividef(max_[half] + Weights::kCeiling, scale) * kShortOfOne;
+      limit_[half] = __float_as_int(peak_[half]) >= 0 && limit > 0 ? __float_as_int(limit)
+                                                                   : std::numeric_limits<int>::min();
+    }
   }
 
   /// Moves the maximum of each row whose peak has outgrown it, and gives the factors for earlier sums. No
@@ -145,6 +157,7 @@ class RowSoftmax {
   // These two may cover this lane's columns alone.
   float sum_[2] = {0, 0};
   float peak_[2] = {-core::kInfinity, -core::kInfinity};
+  int limit_[2] = {};  ///< For `prepare`, after `restart`: a peak of lower bits needs no care.
 };
 
 }  // namespace foveal::cuda::tile

@@ -67,12 +67,9 @@ struct Swizzled {
   }
 
   /// As an MN-major operand (values): the product runs along the rows, 16 a step.
-  FOVEAL_DEVICE Descriptor rows() const { return {base, kPanelBytes, 8 * kLineBytes, true}; }
   FOVEAL_DEVICE uint64_t row_step(int step, int first_panel = 0) const {
-    return row_step(rows(), step, first_panel);
-  }
-  static FOVEAL_DEVICE uint64_t row_step(Descriptor rows, int step, int first_panel = 0) {
-    return rows.at(first_panel * kPanelBytes + step * 16 * kLineBytes);
+    return Descriptor(base, kPanelBytes, 8 * kLineBytes, true)
+        .at(first_panel * kPanelBytes + step * 16 * kLineBytes);
   }
 };
 

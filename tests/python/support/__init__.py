@@ -4,7 +4,15 @@ Inputs are built as NumPy arrays, in which every byte that must not be read is 0
 and cache format. `run` moves them to a device with their strides, and `check` also judges the result.
 """
 
-from support.checks import assert_close, assert_exactly, assert_same_bits, check, expected_of, for_all
+from support.checks import (
+    assert_close,
+    assert_exactly,
+    assert_lse,
+    assert_same_bits,
+    check,
+    expected_of,
+    for_all,
+)
 from support.data import (
     BF16,
     E4M3,
@@ -41,6 +49,7 @@ __all__ = [
     "as_crowded",
     "assert_close",
     "assert_exactly",
+    "assert_lse",
     "assert_same_bits",
     "cache_rows",
     "check",

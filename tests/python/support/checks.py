@@ -86,6 +86,13 @@ def assert_close(result, expected, label="result"):
         raise AssertionError(f"{label}: {'; '.join(faults)}")
 
 
+def assert_lse(actual, expected):
+    """Within the promised accuracy. A finite `lse` stops at the end of fp32."""
+    end = float(np.finfo(np.float32).max)
+    expected = np.where(np.isfinite(expected), np.clip(expected, -end, end), expected)
+    np.testing.assert_allclose(actual, np.broadcast_to(expected, actual.shape), rtol=3e-5, atol=3e-5)
+
+
 def assert_exactly(actual, expected, name="result"):
     """Equal numbers, whatever their types. `expected` is broadcast."""
     actual = fetch(actual)

@@ -100,14 +100,16 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
         self.sinks = sinks
-        self._slopes = alibi_slopes
         self._reach = sliding_window - 1 if sliding_window else None
         self._options = {"scale": self.scale, "softcap": logits_soft_cap or None, **invariance()}
-        self._by_head = {
-            name: torch.empty(num_heads, dtype=torch.float32, device=current_platform.device_type)
-            for name, values in (("sink", sinks), ("alibi_slopes", alibi_slopes))
-            if values is not None
-        }
+        fp32: dict[str, Any] = {"dtype": torch.float32, "device": current_platform.device_type}
+        self._by_head = (
+            {} if alibi_slopes is None else {"alibi_slopes": torch.as_tensor(alibi_slopes, **fp32)}
+        )
+        if sinks is not None:
+            if get_current_vllm_config().load_config.load_format == "tensorizer":
+                refuse("sinks with --load-format tensorizer")  # It skips the hook that fills them.
+            self._by_head["sink"] = torch.empty(num_heads, **fp32)
         # Layers of one kind share a plan.
         self.kind = (num_heads, head_size, self._reach, bool(logits_soft_cap), alibi_slopes is not None)
         if self.dcp_world_size > 1:
@@ -115,9 +117,8 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         """In place, as graphs outlive a reload of the weights."""
-        for name, values in (("sink", self.sinks), ("alibi_slopes", self._slopes)):
-            if values is not None:
-                self._by_head[name].copy_(torch.as_tensor(values).detach())
+        if self.sinks is not None:
+            self._by_head["sink"].copy_(self.sinks.detach())
 
     def _keys_and_values(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """vLLM's cache is `[pages, Hkv, page, D + Dv]`, with FP8 as bytes."""
