@@ -124,8 +124,11 @@ struct AttentionProblem {
     return {query, request.first_token + query, kv_head * group.value() + group.remainder(row)};
   }
 
-  /// For rows that are not empty.
+  /// Meaningless for empty rows.
   FOVEAL_HD Range queries_of(Range rows) const {
+#ifndef __CUDA_ARCH__
+    if (rows.end == 0) return {};  // The sum below would overflow; a GPU just wraps, and saves the test.
+#endif
     return {group.quotient(rows.begin), group.quotient(rows.end - 1) + 1};
   }
 
