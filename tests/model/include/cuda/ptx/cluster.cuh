@@ -1,25 +1,28 @@
-// The cluster instructions for which CUDA has no intrinsic. No kernel uses them yet, so src/cuda/ptx has no
-// twin.
 #pragma once
 
 #include "cuda/ptx/tma.cuh"
 
 namespace foveal::cuda::ptx {
 
-/// The same place in the block of that rank (`mapa`).
+inline int rank_in_cluster() { return static_cast<int>(model::rank_in_cluster()); }
+
+inline void cluster_arrive() { model::arrive_at_cluster_barrier(); }
+inline void cluster_wait() { model::wait_for_cluster_barrier(); }
+inline void cluster_arrive_relaxed() { model::arrive_at_cluster_barrier(); }
+
 inline SharedAddress in_block(SharedAddress address, unsigned rank) {
   return model::in_block_of_rank(address, rank);
 }
 
-/// At a barrier of any block of the cluster.
 inline void mbarrier_arrive_in_cluster(SharedAddress barrier) { model::arrive_at_mbarrier(barrier, 1, 0); }
 
-/// `st.async`: the barrier, in the target's block, counts the bytes.
+inline uint4 load_in_cluster(SharedAddress source) { return load_shared<uint4>(source); }
+inline void store_in_cluster(SharedAddress target, uint4 value) { store_shared(target, value); }
+
 inline void store_async(SharedAddress target, uint4 value, SharedAddress barrier) {
   model::store_async(target, value, barrier);
 }
 
-/// `copy_box` with multicast, to the same places in each block whose bit is set in `ranks`.
 inline void copy_box_to_blocks(uint16_t ranks, SharedAddress target, const CUtensorMap& map,
                                SharedAddress barrier, int x, int y, int z, int w) {
   const int corner[] = {x, y, z, w};

@@ -1,0 +1,71 @@
+// Clusters: their barrier, and the ways into another block's shared memory. Needs Hopper.
+// A block may be reached only once it has started, and until it exits: the cluster's barrier tells both.
+#pragma once
+
+#include "cuda/ptx/tma.cuh"
+
+namespace foveal::cuda::ptx {
+
+FOVEAL_DEVICE int rank_in_cluster() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+/// By every thread of the cluster that has not exited, each warp converged. What a thread wrote before it
+/// arrived, others see once they have waited.
+FOVEAL_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.aligned;" ::: "memory"); }
+FOVEAL_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
+/// An arrival that doesn't wait for the thread's writes, and publishes only the barriers that it initialised.
+FOVEAL_DEVICE void cluster_arrive_relaxed() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+/// The same place in the block of that rank. Only the functions below take such an address.
+FOVEAL_DEVICE SharedAddress in_block(SharedAddress address, unsigned rank) {
+  SharedAddress mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+/// Says that a buffer has been read, or written by copies: it doesn't publish stores to another block.
+FOVEAL_DEVICE void mbarrier_arrive_in_cluster(SharedAddress barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+FOVEAL_DEVICE uint4 load_in_cluster(SharedAddress source) {
+  uint4 value;
+  asm volatile("ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "r"(source)
+               : "memory");
+  return value;
+}
+
+FOVEAL_DEVICE void store_in_cluster(SharedAddress target, uint4 value) {
+  asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(value.x), "r"(value.y),
+               "r"(value.z), "r"(value.w)
+               : "memory");
+}
+
+/// The barrier, which is in the target's block, counts the bytes.
+FOVEAL_DEVICE void store_async(SharedAddress target, uint4 value, SharedAddress barrier) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+          target),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(barrier)
+      : "memory");
+}
+
+/// `copy_box` with multicast, to the same places in each block whose bit is set in `ranks`.
+FOVEAL_DEVICE void copy_box_to_blocks(uint16_t ranks, SharedAddress target, const CUtensorMap& map,
+                                      SharedAddress barrier, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "h"(ranks)
+      : "memory");
+}
+
+}  // namespace foveal::cuda::ptx
