@@ -15,6 +15,21 @@ constexpr int kDefaultValueDim = 512;
 constexpr float kSmallestCap = 1e-20F;
 constexpr float kLargestCap = 1e20F;
 
+/// The options that only the shared parts see, which hand kernels a tile, a scale or a cache. `kv_format`
+/// gives a feature for each format.
+constexpr auto kOptionsOfAllKernels = std::to_array<std::string_view>(
+    {"cu_seqlens_q", "cu_seqlens_k",  "seqlens_q",     "seqlens_k", "q_offset",        "causal",
+     "lengths",      "extra_indices", "extra_lengths", "kv_format", "extra_kv_format", "value_dim",
+     "scale",        "q_scale",       "k_scale",       "v_scale",   "kv_scale",        "seed",
+     "splits",       "split_size",    "plan"});
+
+#define FOVEAL_REQUIRE_FEATURE(type, name)                                                                   \
+  static_assert(                                                                                             \
+      std::ranges::count(core::kFeatureNames, #name) + std::ranges::count(kOptionsOfAllKernels, #name) == 1, \
+      "give " #name " a feature, or kernels would take it and ignore it");
+FOVEAL_ATTENTION_OPTIONS(FOVEAL_REQUIRE_FEATURE)
+FOVEAL_SPARSE_ATTENTION_OPTIONS(FOVEAL_REQUIRE_FEATURE)
+
 /// What the two calls share before their caches are known.
 core::AttentionProblem start_problem(Call& call, const Tensor& q, std::optional<double> scale,
                                      const std::optional<Tensor>& sink) {
@@ -88,14 +103,14 @@ void read_q_offset(Call& call, const NumberOrTensor<int64_t>& q_offset, core::Ba
   }
 }
 
-core::Visibility make_visibility(const AttentionOptions& options) {
+core::SlidingWindow make_window(const AttentionOptions& options) {
   const Window window = options.window;
   if (window.left < -1 || window.right < -1) {
     fail("window: got (", window.left, ", ", window.right,
          "); expected sides of 0 or more, or -1 for no bound");
   }
   const auto side = [](int64_t keys) {
-    return keys < 0 ? core::Visibility::kUnbounded : std::min(keys, core::Visibility::kUnbounded);
+    return keys < 0 ? core::SlidingWindow::kUnbounded : std::min(keys, core::SlidingWindow::kUnbounded);
   };
   return {side(window.left), options.causal ? 0 : side(window.right)};
 }
@@ -169,7 +184,7 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
   batch = make_batch(call, q, k, axes,
                      {options.cu_seqlens_q, options.cu_seqlens_k, options.seqlens_k, options.page_table});
   read_q_offset(call, options.q_offset, batch);
-  problem.visibility = make_visibility(options);
+  problem.mask.window = make_window(options);
 
   if (options.softcap != 0) {
     problem.scores.softcap =

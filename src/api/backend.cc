@@ -70,14 +70,25 @@ constexpr Backend kCudaBackend = {
 };
 #endif
 
+/// Why a kernel leaves a call to others. Empty if it doesn't.
+struct Refusal {
+  std::string_view reason;
+  std::string_view feature{};
+};
+
 template <class Kernel, class Problem>
-const char* refusal_of(const Kernel& kernel, const Problem& problem, const core::Target& target) {
+Refusal refusal_of(const Kernel& kernel, const Problem& problem, const core::Target& target) {
   const core::KernelInfo& info = kernel.info;
   if (info.device == DeviceKind::kCuda &&
       (target.architecture < info.first_architecture || target.architecture > info.last_architecture)) {
-    return "it is for another architecture";
+    return {"it is for another architecture"};
   }
-  return kernel.refusal(problem, target);
+  if constexpr (std::is_same_v<Kernel, core::AttentionKernel>) {
+    const core::Features unclaimed = core::features_of(problem).without(kernel.features);
+    if (!unclaimed.empty()) return {"it doesn't take ", unclaimed.first_name()};
+  }
+  const char* const reason = kernel.refusal(problem, target);
+  return {reason != nullptr ? reason : ""};
 }
 
 template <class Kernel, class Problem>
@@ -89,12 +100,13 @@ const Kernel& choose(std::span<const Kernel* const> table, const Problem& proble
            (!only_portable || kernel->info.last_architecture == core::kMaxInt);
   };
   for (const Kernel* kernel : table) {
-    if (is_candidate(kernel) && refusal_of(*kernel, problem, target) == nullptr) return *kernel;
+    if (is_candidate(kernel) && refusal_of(*kernel, problem, target).reason.empty()) return *kernel;
   }
   std::string reasons;
   for (const Kernel* kernel : table) {
-    if (is_candidate(kernel))
-      reasons += text("\n  ", kernel->info.name, ": ", refusal_of(*kernel, problem, target));
+    if (!is_candidate(kernel)) continue;
+    const Refusal refusal = refusal_of(*kernel, problem, target);
+    reasons += text("\n  ", kernel->info.name, ": ", refusal.reason, refusal.feature);
   }
   fail("no kernel takes this call on ", target.device,
        target.architecture > 0 ? text(" (sm_", target.architecture, ")") : "", reasons);

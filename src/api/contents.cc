@@ -165,7 +165,7 @@ void check_contents(core::AttentionProblem problem, HostCopies& copies) {
     check_scales("k_scale", problem.scores.k_scale, index, problem.kv_heads);
     check_scales("v_scale", problem.v_scale, index, problem.kv_heads);
     if (!batch.page_table.present()) continue;
-    check_pages(batch, problem.k, index, problem.visibility.keys_of_any(request, {0, request.queries}));
+    check_pages(batch, problem.k, index, problem.mask.window.keys_of(request));
   }
 }
 

@@ -7,7 +7,7 @@ namespace foveal {
 namespace api {
 namespace {
 
-int64_t side_of(int64_t keys) { return keys == core::Visibility::kUnbounded ? -1 : keys; }
+int64_t side_of(int64_t keys) { return keys == core::SlidingWindow::kUnbounded ? -1 : keys; }
 
 /// Calls `visit(worker, list, items)` on a copy of the plan in host memory.
 template <class Visit>
@@ -27,6 +27,7 @@ void for_each_worker(const PlanState& state, const Visit& visit) {
 PlanShape::PlanShape(const core::AttentionProblem& problem)
     : properties_{{{"sparse", problem.is_sparse},
                    {"ragged", problem.batch.is_ragged()},
+                   {"seqlens_q", problem.batch.seqlens_q.present()},
                    {"requests", problem.batch.requests},
                    {"query tokens", problem.batch.tokens},
                    {"most keys", problem.batch.max_keys},
@@ -35,8 +36,8 @@ PlanShape::PlanShape(const core::AttentionProblem& problem)
                    {"head size", problem.key_dim},
                    {"value_dim", problem.value_dim},
                    {"extra indices", problem.extra_lists.count},
-                   {"left window", side_of(problem.visibility.left)},
-                   {"right window (0 if causal)", side_of(problem.visibility.right)},
+                   {"left window", side_of(problem.mask.window.left)},
+                   {"right window (0 if causal)", side_of(problem.mask.window.right)},
                    {"batch_invariant", problem.batch_invariant}}} {}
 
 void PlanShape::require_same(const PlanShape& call) const {

@@ -7,12 +7,12 @@
 #include "api/views.h"
 #include "core/batch.h"
 #include "core/dropout.h"
-#include "core/visibility.h"
+#include "core/mask.h"
 
 namespace foveal::api {
 
 /// Positions stay this close to 0, so that an unbounded window still reaches every key.
-inline constexpr int64_t kFarthestPosition = core::Visibility::kUnbounded / 2;
+inline constexpr int64_t kFarthestPosition = core::SlidingWindow::kUnbounded / 2;
 
 /// Checks the rank and the limits of `q`, and returns its count of tokens.
 int count_query_tokens(const Tensor& q);

@@ -1,4 +1,4 @@
-// Every attention call, validated: packed query rows x a KV source x visibility x a score modifier.
+// Every attention call, validated: packed query rows x a KV source x a mask x a score modifier.
 // Sparse attention is the case of one request a token, whose keys are the entries of its index lists.
 #pragma once
 
@@ -6,9 +6,9 @@
 #include "core/batch.h"
 #include "core/dropout.h"
 #include "core/kv_cache.h"
+#include "core/mask.h"
 #include "core/score_modifier.h"
 #include "core/softmax.h"
-#include "core/visibility.h"
 
 namespace foveal::core {
 
@@ -24,6 +24,17 @@ struct IndexLists {
   FOVEAL_HD int length(int batch, int token) const {
     return lengths.clamped(lengths.fetch_or(count, true, batch, token), 0, count);
   }
+};
+
+/// In a list that neighbouring tokens share: a slot, and a bit for each of them that lists it.
+struct SharedEntry {
+  static constexpr int kSlotBits = 24;
+  static constexpr int kMostReaders = 32 - kSlotBits;
+
+  uint32_t bits;
+
+  FOVEAL_HD int slot() const { return static_cast<int>(bits & ((1U << kSlotBits) - 1)); }
+  FOVEAL_HD uint32_t readers() const { return bits >> kSlotBits; }
 };
 
 /// Row r of a request's KV head is query r / group and the (r % group)-th head of that KV head.
@@ -47,36 +58,63 @@ struct RowEnding {
   }
 };
 
-struct AttentionProblem {
-  Batch batch;  ///< If sparse: requests = tokens, queries = 1 and max_keys bounds `Request::keys`.
+struct Queries {
+  Batch batch;  ///< If sparse: requests = lists, queries = the tokens that share one, and max_keys bounds its
+                ///< keys.
   int heads = 0;
   int kv_heads = 1;
   Divisor group;  ///< heads / kv_heads
+  TokenRows q;    ///< On a GPU, rows are aligned to 16 bytes; those of `out` may not be.
+  /// If sparse and not null: how many tokens each list has. Another kernel takes the others.
+  const uint8_t* token_counts = nullptr;
+
+  FOVEAL_HD QueryRow query_row(const Request& request, int kv_head, int row) const {
+    const int query = group.quotient(row);
+    return {query, request.first_token + query, kv_head * group.value() + group.remainder(row)};
+  }
+
+  /// For rows that may be empty, but not negative.
+  FOVEAL_HD Range queries_of(Range rows) const {
+    return {group.quotient(rows.begin), group.quotient(greater(rows.end - 1, 0)) + 1};
+  }
+};
+
+struct KeySource {
   int key_dim = 0;
   int value_dim = 0;
   bool is_sparse = false;
-  bool is_latent = false;  ///< The value is the start of the key, and `v` is a copy of `k`.
-
-  TokenRows q;  ///< On a GPU, rows are aligned to 16 bytes; those of `out` may not be.
+  bool is_latent = false;         ///< The value is the start of the key, and `v` is a copy of `k`.
+  bool has_shared_lists = false;  ///< Their entries are `SharedEntry`s.
   KvCache k;
   KvCache v;
   KvCache extra;  ///< The cache of `extra_lists`.
   IndexLists lists;
   IndexLists extra_lists;
 
-  Visibility visibility;
+  FOVEAL_HD bool has_extra_cache() const { return extra_lists.count > 0; }
+  bool any_cache(bool (KvCache::*test)() const) const {
+    return (k.*test)() || (v.*test)() || (has_extra_cache() && (extra.*test)());
+  }
+};
+
+struct Outputs {
+  TokenRows out;
+  float* lse = nullptr;         ///< Contiguous `[tokens, heads]`.
+  float* max_logits = nullptr;  ///< The same; null unless sparse.
+};
+
+struct AttentionProblem : Queries, KeySource, Outputs {
+  Mask mask;
   ScoreModifier scores;
   Dropout dropout;
   HeadValues v_scale{1};
   HeadValues sink{-kInfinity};
-
-  TokenRows out;
-  float* lse = nullptr;         ///< Contiguous `[tokens, heads]`.
-  float* max_logits = nullptr;  ///< The same; null unless sparse.
-
   bool batch_invariant = false;
 
-  FOVEAL_HD bool has_plain_scores() const { return scores.is_plain() && !dropout.enabled(); }
+  /// Whether a score is its dot product times a positive number, and only the window hides it.
+  FOVEAL_HD bool has_plain_scores() const {
+    return scores.is_plain() && !dropout.enabled() && !mask.has_tensors();
+  }
 
   FOVEAL_HD Request request(int index) const {
     if (!is_sparse) return batch.request(index);
@@ -84,8 +122,9 @@ struct AttentionProblem {
     const int inner = q.batch_tokens.remainder(index);
     const int extra_keys = extra_lists.length(outer, inner);
     Request request;
-    request.index = request.first_token = index;
-    request.queries = 1;
+    request.index = index;
+    request.first_token = index * batch.queries;
+    request.queries = token_counts != nullptr ? token_counts[index] : 1;
     request.main_keys = lists.length(outer, inner);
     const int gap = -request.main_keys & (kListAlignment - 1);
     request.extra_begin = request.main_keys + (extra_keys > 0 ? gap : 0);
@@ -97,39 +136,20 @@ struct AttentionProblem {
     return is_sparse && key >= request.extra_begin;
   }
 
-  /// The entry of the page table or index list that leads to a key. For `0 <= key < request.keys`.
-  FOVEAL_HD IndexEntry fetch_entry(const Request& request, int key) const {
-    if (!is_sparse) return batch.fetch_entry(k, request, key);
-    const int outer = q.batch_tokens.quotient(request.index);
-    const int inner = q.batch_tokens.remainder(request.index);
-    if (key < request.main_keys) return lists.indices.fetch(outer, inner, key);
-    if (key < request.extra_begin) return {};
-    return extra_lists.indices.fetch(outer, inner, key - request.extra_begin);
-  }
-
-  /// A key's place in `extra` if `is_extra`, else in `k` and `v`. A key that has no place gets no weight.
-  FOVEAL_HD Place place(const Request& request, int key, IndexEntry entry) const {
-    if (!is_sparse) return batch.place(k, request, key, entry);
-    if (key < request.main_keys) return k.place_of_slot(lists.indices.value(entry));
-    if (key < request.extra_begin) return {};
-    return extra.place_of_slot(extra_lists.indices.value(entry));
-  }
-
-  FOVEAL_HD Place place(const Request& request, int key) const {
-    return place(request, key, fetch_entry(request, key));
-  }
-
-  FOVEAL_HD QueryRow query_row(const Request& request, int kv_head, int row) const {
-    const int query = group.quotient(row);
-    return {query, request.first_token + query, kv_head * group.value() + group.remainder(row)};
-  }
-
-  /// Meaningless for empty rows.
-  FOVEAL_HD Range queries_of(Range rows) const {
-#ifndef __CUDA_ARCH__
-    if (rows.end == 0) return {};  // The sum below would overflow; a GPU just wraps, and saves the test.
-#endif
-    return {group.quotient(rows.begin), group.quotient(rows.end - 1) + 1};
+  /// Where a key lies: in `extra` if `is_extra`, else in `k` and `v`. A key that has no place gets no weight.
+  /// For `0 <= key < request.keys`. `query` matters only to shared lists. GPU kernels use
+  /// `pipeline::KeySpan`.
+  FOVEAL_HD Place place(const Request& request, int key, int query = 0) const {
+    if (!is_sparse) return batch.place(k, request, key);
+    const bool is_second = key >= request.extra_begin;
+    if (!is_second && key >= request.main_keys) return {};
+    const int64_t entry =
+        (is_second ? extra_lists : lists)
+            .indices(q.batch_tokens.quotient(request.index), q.batch_tokens.remainder(request.index),
+                     is_second ? key - request.extra_begin : key);
+    const SharedEntry shared{static_cast<uint32_t>(entry)};
+    if (has_shared_lists && (shared.readers() >> query & 1) == 0) return {};
+    return (is_second ? extra : k).place_of_slot(has_shared_lists ? shared.slot() : entry);
   }
 
   /// The key from which ALiBi measures: the query's position, or the nearest that exists. The rest of the way

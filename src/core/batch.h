@@ -26,6 +26,7 @@ struct Batch {
   int max_keys = 0;  ///< The most keys that the shapes allow one request.
   IndexArray cu_seqlens_q;
   IndexArray cu_seqlens_k;
+  IndexArray seqlens_q;
   IndexArray seqlens_k;
   IndexArray page_table;
   IndexArray q_offsets;
@@ -34,10 +35,19 @@ struct Batch {
 
   FOVEAL_HD bool is_ragged() const { return cu_seqlens_q.present(); }
 
-  /// Ragged tokens before the first offset and after the last form two more requests, which see no keys.
-  FOVEAL_HD int requests_with_padding() const { return is_ragged() ? requests + 2 : requests; }
+  /// Whether only tensors tell how many queries a request has.
+  FOVEAL_HD bool has_uneven_queries() const { return is_ragged() || seqlens_q.present(); }
+  FOVEAL_HD int most_queries() const { return is_ragged() ? tokens : queries; }
+
+  /// Tokens that belong to no request form more requests, which see no keys: the ragged ones before the first
+  /// offset, those after the last, and then each request's unused ones.
+  FOVEAL_HD int requests_with_padding() const {
+    return first_unused() + (seqlens_q.present() ? requests : 0);
+  }
 
   FOVEAL_HD Request request(int index) const {
+    const bool is_unused = seqlens_q.present() && index >= first_unused();
+    index -= is_unused ? first_unused() : 0;
     const bool is_real = index < requests;
     const IndexEntry first_token = cu_seqlens_q.fetch_or(0, index <= requests, index);
     const IndexEntry end_token = cu_seqlens_q.fetch_or(tokens, index != requests, is_real ? index + 1 : 0);
@@ -55,6 +65,12 @@ struct Batch {
       request.first_key = cu_seqlens_k.clamped(first_key, 0, max_keys);
       request.keys = lesser(request.keys,
                             cu_seqlens_k.clamped(end_key, request.first_key, max_keys) - request.first_key);
+    }
+    if (seqlens_q.present() && is_real) [[unlikely]] {
+      const int used = seqlens_q.clamped(seqlens_q.fetch(index), 0, request.queries);
+      request.first_token += is_unused ? used : 0;
+      request.queries = is_unused ? request.queries - used : used;
+      request.keys = is_unused ? 0 : request.keys;
     }
     request.q_offset = has_q_offset ? q_offset : request.keys - request.queries;
     if (q_offsets.present() && is_real) request.q_offset = q_offsets(index);
@@ -78,6 +94,9 @@ struct Batch {
   FOVEAL_HD Place place(const KvCache& cache, const Request& request, int key) const {
     return place(cache, request, key, fetch_entry(cache, request, key));
   }
+
+ private:
+  FOVEAL_HD int first_unused() const { return is_ragged() ? requests + 2 : requests; }
 };
 
 }  // namespace foveal::core

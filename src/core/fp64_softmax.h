@@ -15,11 +15,14 @@ struct Fp64Softmax {
   FOVEAL_HD static double score(const AttentionProblem& problem, const Request& request, int kv_head,
                                 QueryRow row, int key, double dot) {
     const ScoreModifier& modifier = problem.scores;
-    double score = dot * modifier.scale * modifier.k_scale(request.index, kv_head);
+    const float bias = problem.mask.matrix_row(request, row.query, row.head).bias(key);
+    if (bias == -kInfinity) return bias;
+    double score = dot * modifier.scale * modifier.q_scale(request.index, kv_head) *
+                   modifier.k_scale(request.index, kv_head);
     if (modifier.softcap != 0)
       score = modifier.softcap * tanhf(static_cast<float>(score * reciprocal(modifier.softcap)));
     const double distance = AttentionProblem::alibi_origin(request, row.query) - key;
-    return score - modifier.alibi_slopes(request.index, row.head) * fabs(distance);
+    return score + bias - modifier.alibi_slopes(request.index, row.head) * fabs(distance);
   }
 
   /// Only scores and sums need the range of fp64. A weight lies between 0 and 1.

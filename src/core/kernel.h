@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/attention_problem.h"
+#include "core/features.h"
 #include "core/plan.h"
 #include "core/plan_layout.h"
 #include "core/selection_problem.h"
@@ -26,15 +27,19 @@ struct KernelInfo {
   int last_architecture;  ///< `kMaxInt` if later cards run it too.
 };
 
-/// A kernel's `refusal` is null if it takes the call, else the reason; dispatch has checked the architecture.
+/// A kernel's `refusal` is null if it takes the call, else the reason; dispatch has checked the architecture
+/// and the features.
 /// Scratch memory is aligned to 256 bytes and may hold anything.
 struct AttentionKernel {
   KernelInfo info;
+  Features features;
   const char* (*refusal)(const AttentionProblem&, const Target&);
   Tiling (*tiling)(const AttentionProblem&, const Target&);
   size_t (*scratch_bytes)(const AttentionProblem&, const Target&);  ///< Null if it needs none.
   /// Runs every item. The back end's `merge_partials` follows if the plan can split.
   void (*run)(const AttentionProblem&, const PlanView&, const Partials&, void* scratch, const Target&);
+  /// With `kSharedLists`: what a key of a shared list costs, in keys of one token's own list.
+  float (*shared_key_cost)(const AttentionProblem&, const Target&) = nullptr;
 };
 
 struct IndexKernel {

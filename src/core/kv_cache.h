@@ -43,6 +43,7 @@ struct KvCache {
 
   FOVEAL_HD bool is_packed() const { return format != KvFormat::kPlain; }
   FOVEAL_HD bool is_e4m3() const { return !is_packed() && type == DType::kFloat8E4m3; }
+  FOVEAL_HD bool is_wide() const { return !is_packed() && !is_e4m3(); }
 
   FOVEAL_HD Place place_of_slot(int64_t slot) const {
     if (static_cast<uint64_t>(slot) >= static_cast<uint64_t>(slots)) return {};

@@ -62,10 +62,16 @@ FOVEAL_HD uint16_t to_bf16(float value) {
 }
 
 FOVEAL_HD float from_fp16(uint16_t code) {
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(code));
+  return value;
+#else
   const uint32_t magnitude = code & 0x7FFFU;
   if (magnitude > 0x7C00) return not_a_number();
   const float value = magnitude == 0x7C00 ? kInfinity : NarrowFloat<5, 10>::decode(magnitude);
   return code >> 15 != 0 ? -value : value;
+#endif
 }
 
 FOVEAL_HD uint16_t to_fp16(float value) {

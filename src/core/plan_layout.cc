@@ -26,7 +26,7 @@ struct TileCounts {
 TileCounts count_tiles(const AttentionProblem& problem, int64_t tile_rows) {
   const Batch& batch = problem.batch;
   const int64_t group = problem.group.value();
-  if (!batch.is_ragged()) {
+  if (!batch.has_uneven_queries()) {
     const int64_t each = ceil_div(batch.queries * group, tile_rows);
     return {each * batch.requests * problem.kv_heads, std::max<int64_t>(each, 1)};
   }
@@ -44,7 +44,7 @@ int largest_divisor(int64_t number, int limit) {
 /// Whether the shapes alone show that no cut gains what a merge costs. The call then launches no merge.
 bool is_balanced_whole(const AttentionProblem& problem, const Tiling& tiling, int64_t tiles, int blocks) {
   if (blocks <= std::max(tiling.least_piece, tiling.split_cost)) return true;
-  if (!problem.is_sparse) return false;
+  if (!problem.is_sparse || problem.token_counts != nullptr) return false;
   if (tiles >= int64_t{100} * tiling.workers) return true;
   if (problem.lists.lengths.present() || problem.extra_lists.lengths.present()) return false;
   const int64_t idle_in_last_round = round_up<int64_t>(tiles, tiling.workers) - tiles;
@@ -92,7 +92,7 @@ int most_pieces(const Batch& batch, const SplitRule& rule) {
     case Splitting::kBySize:
       return ceil_div(keys, rule.value);
     case Splitting::kByLength:
-      if (!batch.is_ragged() && batch.queries > kMaxInvariantQueries) return 1;
+      if (!batch.has_uneven_queries() && batch.queries > kMaxInvariantQueries) return 1;
       // A window's ends need not lie at cuts.
       return std::min(ceil_div(keys, rule.value), std::max(kMaxInvariantPieces, 2 * forced) + 1);
   }
@@ -168,7 +168,7 @@ PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, c
   layout.requests = problem.batch.requests_with_padding();
   layout.partial_stride = round_up(problem.value_dim, Partials::kLineColumns);
   layout.rule = choose_rule(problem, options, tiles.total, layout);
-  layout.has_marks = problem.batch.is_ragged() || problem.batch_invariant;
+  layout.has_marks = problem.batch.has_uneven_queries() || problem.batch_invariant;
 
   const int pieces = std::clamp(most_pieces(problem.batch, layout.rule), 1, kMaxSplits);
   if (layout.rule.has_even_cuts() && pieces > 1) {
@@ -176,7 +176,7 @@ PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, c
         layout.rule.splitting == Splitting::kByEqualCount ? tiling.key_block : layout.rule.value;
   }
   if (problem.batch.max_keys > std::min(tiling.longest_sum, layout.rule.longest_uncut)) {
-    const int64_t most_queries = problem.batch.is_ragged() ? problem.batch.tokens : problem.batch.queries;
+    const int64_t most_queries = problem.batch.most_queries();
     layout.slot_rows = std::max(
         clamp_to_int(most_queries * problem.group.value(), 1, tiling.tile_rows),
         ceil_div(tiling.least_slot_floats, Partials::kLegSlots * std::max(layout.partial_stride, 1)));

@@ -57,7 +57,7 @@ FOVEAL_HD int last_where(int count, const Predicate& holds) {
 class FixedPieces {
  public:
   FOVEAL_HD FixedPieces(const AttentionProblem& problem, const SplitRule& rule, const Request& request)
-      : keys_(problem.visibility.keys_of_any(request, {0, request.queries})),
+      : keys_(problem.mask.window.keys_of(request)),
         rule_(rule),
         cuts_(rule.even_cuts(keys_, request.queries)) {
     if (rule.splitting == Splitting::kByCount) cuts_.count = clamp_to_int(blocks(), 1, rule.value);
@@ -117,7 +117,7 @@ class Planner {
   FOVEAL_HD int band_rows() const { return tiling_.tile_rows * layout_.row_lanes; }
   FOVEAL_HD int blocks(Range keys) const { return ceil_div(keys.size(), tiling_.key_block); }
   FOVEAL_HD Range keys_seen(const Request& request, Range rows) const {
-    return problem_.visibility.keys_of_any(request, problem_.queries_of(rows));
+    return problem_.mask.keys_of_any(request, problem_.queries_of(rows));
   }
 
   FOVEAL_HD SplitRule rule() const { return kByCost ? SplitRule{} : layout_.rule; }

@@ -69,6 +69,11 @@ FOVEAL_HD T load_unaligned(const void* address) {
   return value;
 }
 
+template <class T>
+FOVEAL_HD T load_aligned(const void* address) {
+  return load_unaligned<T>(__builtin_assume_aligned(address, sizeof(T)));
+}
+
 /// What has been written to memory is read again after this, and holds no register meanwhile.
 FOVEAL_HD void forget_stores() { asm volatile("" ::: "memory"); }
 

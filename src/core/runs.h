@@ -24,7 +24,7 @@ FOVEAL_HD void resolve(const AttentionProblem& problem, const PlanView& plan, co
   forget_stores();
   const Range planned{item.is_first_piece ? 0 : item.keys.begin,
                       item.is_last_piece ? kMaxInt : item.keys.end};
-  run.keys = problem.visibility.keys_of_any(run.request, problem.queries_of(run.rows)).intersect(planned);
+  run.keys = problem.mask.keys_of_any(run.request, problem.queries_of(run.rows)).intersect(planned);
 }
 
 /// A quick test that spares most runs the work below.
@@ -35,8 +35,7 @@ FOVEAL_HD bool may_have_legs(const SplitRule& rule, const Tile& run) {
 FOVEAL_HD EvenCuts legs_of(const AttentionProblem& problem, const SplitRule& rule, const Tile& run) {
   const Request& request = run.request;
   if (run.is_whole()) {
-    const EvenCuts pieces =
-        rule.even_cuts(problem.visibility.keys_of_any(request, {0, request.queries}), request.queries);
+    const EvenCuts pieces = rule.even_cuts(problem.mask.window.keys_of(request), request.queries);
     if (pieces.count > 1 && pieces.size <= rule.longest_sum) return pieces;
   }
   return EvenCuts::covering(run.keys, run.keys.begin, rule.longest_sum);
@@ -91,7 +90,7 @@ class UnplannedItems {
     const int64_t first_row = int64_t{tile / problem.kv_heads} * plan.tile_rows;
     run.kv_head = tile % problem.kv_heads;
     run.rows = {clamp_to_int(first_row, 0, rows), clamp_to_int(first_row + plan.tile_rows, 0, rows)};
-    run.keys = problem.visibility.keys_of_any(run.request, problem.queries_of(run.rows));
+    run.keys = problem.mask.keys_of_any(run.request, problem.queries_of(run.rows));
     run.partial_row = run.result_row = kWhole;
     run.leg = {};
     if (!run.rows.empty()) return;

@@ -28,18 +28,23 @@ struct ScoreModifier {
   float scale = 1;
   float softcap = 0;  ///< 0 is none.
   HeadValues alibi_slopes{0};
-  HeadValues k_scale{1};  ///< For each KV head; positive.
+  HeadValues q_scale{1};  ///< For each KV head, like the next; positive.
+  HeadValues k_scale{1};
 
   /// Whether a score is the dot product times a positive number, so that maxima can be taken before scaling.
   FOVEAL_HD bool is_plain() const { return scale > 0 && softcap == 0 && !alibi_slopes.is_tensor(); }
 
+  FOVEAL_HD float natural_scale(int request, int kv_head) const {
+    return scale * q_scale(request, kv_head) * k_scale(request, kv_head);
+  }
+
   FOVEAL_HD float plain_scale(int request, int kv_head) const {
-    return scale * k_scale(request, kv_head) * kLog2E;
+    return natural_scale(request, kv_head) * kLog2E;
   }
 
   /// What a KV head's rows share: all but the slope.
   FOVEAL_HD RowScores of_kv_head(int request, int kv_head) const {
-    const float factor = scale * k_scale(request, kv_head);
+    const float factor = natural_scale(request, kv_head);
     return {softcap != 0 ? factor / softcap : factor * kLog2E, softcap * kLog2E, 0};
   }
 

@@ -22,7 +22,7 @@ class Fp64Row {
     std::fill_n(sums_, problem.value_dim, 0.0);
   }
 
-  core::Range keys() const { return problem_.visibility.keys_of(request_, own_.query); }
+  core::Range keys() const { return problem_.mask.keys_of(request_, own_.query); }
   /// No further key can then change the result.
   bool is_nan() const { return std::isnan(softmax_.sum); }
 

@@ -111,8 +111,8 @@ void TileRunner::start_panels() {
     for (int i = 0; i < cutter.count(); ++i) {
       Panel& panel = panel_of(member, i);
       panel.rows = {tile_.rows.begin + cutter.rows(i).begin, tile_.rows.begin + cutter.rows(i).end};
-      panel.keys_of_any = problem_.visibility.keys_of_any(request, problem_.queries_of(panel.rows));
-      panel.keys_of_all = problem_.visibility.keys_of_all(request, problem_.queries_of(panel.rows));
+      panel.keys_of_any = problem_.mask.keys_of_any(request, problem_.queries_of(panel.rows));
+      panel.keys_of_all = problem_.mask.keys_of_all(request, problem_.queries_of(panel.rows));
 
       int rows = cutter.pitch(i);
       if (uses_matrix_unit()) {

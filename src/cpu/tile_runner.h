@@ -52,7 +52,7 @@ class TileRunner {
     return block.is_extra ? problem_.extra : problem_.k;
   }
   core::Range keys_of(int row) const {
-    return problem_.visibility.keys_of(tile_.request, problem_.group.quotient(row));
+    return problem_.mask.keys_of(tile_.request, problem_.group.quotient(row));
   }
 
   void start_panels();

@@ -1,4 +1,4 @@
-// The small shared concepts: division, Philox, visibility, the softmax state and the order of scores.
+// The small shared concepts: division, Philox, the mask, the softmax state and the order of scores.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -52,31 +52,31 @@ TEST(Dropout, KeepsItsShare) {
   EXPECT_FLOAT_EQ(dropout.gain, 4.0F / 3);
 }
 
-void expect_ranges_match_definition(const Visibility& visibility, const Request& request, Range queries) {
+void expect_ranges_match_definition(const Mask& mask, const Request& request, Range queries) {
   for (int key = -1; key <= request.keys; ++key) {
     int seen = 0;
     for (int query = queries.begin; query < queries.end; ++query) {
       const int64_t position = request.q_offset + query;
-      const bool visible = key >= 0 && key < request.keys && position - visibility.left <= key &&
-                           key <= position + visibility.right;
-      ASSERT_EQ(visibility.keys_of(request, query).contains(key), visible);
+      const bool visible = key >= 0 && key < request.keys && position - mask.window.left <= key &&
+                           key <= position + mask.window.right;
+      ASSERT_EQ(mask.keys_of(request, query).contains(key), visible);
       seen += visible ? 1 : 0;
     }
-    ASSERT_EQ(visibility.keys_of_any(request, queries).contains(key), seen > 0);
-    ASSERT_EQ(visibility.keys_of_all(request, queries).contains(key), seen == queries.size());
+    ASSERT_EQ(mask.keys_of_any(request, queries).contains(key), seen > 0);
+    ASSERT_EQ(mask.keys_of_all(request, queries).contains(key), seen == queries.size());
   }
 }
 
-TEST(Visibility, RangesMatchTheDefinition) {
-  constexpr int64_t kFar = Visibility::kUnbounded / 2;
-  const std::vector<int64_t> sides = {0, 1, 3, 20, kFar, Visibility::kUnbounded};
+TEST(Mask, RangesMatchTheDefinition) {
+  constexpr int64_t kFar = SlidingWindow::kUnbounded / 2;
+  const std::vector<int64_t> sides = {0, 1, 3, 20, kFar, SlidingWindow::kUnbounded};
   for (const int64_t left : sides) {
     for (const int64_t right : sides) {
       for (const int64_t offset : std::vector<int64_t>{-kFar, -9, -2, 0, 3, 8, 30, kFar}) {
         SCOPED_TRACE(testing::Message() << "window " << left << ", " << right << " at " << offset);
         const Request request{.queries = 6, .keys = 9, .q_offset = offset};
         for (const Range queries : {Range{0, 1}, Range{0, 6}, Range{2, 5}}) {
-          expect_ranges_match_definition({left, right}, request, queries);
+          expect_ranges_match_definition({.window = {left, right}}, request, queries);
         }
       }
     }

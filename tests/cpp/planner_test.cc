@@ -143,8 +143,8 @@ class RandomPlan {
     batch.seqlens_k = array_of(lengths);
     batch.has_q_offset = between(0, 3) == 0;
     batch.q_offset = between(-10, longest_ + 10);
-    if (between(0, 1) == 0) problem.visibility.right = pick({0, 0, 5});
-    if (between(0, 2) == 0) problem.visibility.left = pick({0, 7, 70});
+    if (between(0, 1) == 0) problem.mask.window.right = pick({0, 0, 5});
+    if (between(0, 2) == 0) problem.mask.window.left = pick({0, 7, 70});
     draw_lengths();
   }
 
@@ -168,7 +168,7 @@ Pieces pieces_of_rows(const RandomPlan& plan) {
       const QueryRow query = problem.query_row(tile.request, tile.kv_head, row);
       pieces.at(index_of(problem, query))
           .emplace(tile.result_row == kWhole ? kWhole : tile.result_row + row - tile.rows.begin,
-                   problem.visibility.keys_of(tile.request, query.query).intersect(tile.keys));
+                   problem.mask.keys_of(tile.request, query.query).intersect(tile.keys));
     }
   }
   return pieces;
@@ -238,8 +238,7 @@ void expect_exact_cover(const RandomPlan& plan) {
     for (int query = 0; query < request.queries; ++query) {
       for (int head = 0; head < problem.heads; ++head, ++rows) {
         const size_t row = index_of(problem, {query, request.first_token + query, head});
-        expect_row_covered(pieces[row], merged[row], problem.visibility.keys_of(request, query),
-                           used_partials);
+        expect_row_covered(pieces[row], merged[row], problem.mask.keys_of(request, query), used_partials);
         ASSERT_FALSE(testing::Test::HasFatalFailure()) << "request " << index << ", query " << query;
       }
     }

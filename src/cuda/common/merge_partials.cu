@@ -330,7 +330,7 @@ __launch_bounds__(kWarps* kWarpSize, kInOrder ? 1 : kLeastResidentBlocks) void m
 
 void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
                     const core::Partials& partials, const core::Target& target) {
-  const int64_t most_queries = problem.batch.is_ragged() ? problem.batch.tokens : problem.batch.queries;
+  const int64_t most_queries = problem.batch.most_queries();
   const SpanGrid grid{
       core::Divisor(core::ceil_div(problem.value_dim, kSpanColumns)),
       core::Divisor(core::clamp_to_int(most_queries * problem.group.value(), 1, plan.tile_rows))};

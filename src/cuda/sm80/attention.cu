@@ -86,7 +86,6 @@ AttentionLayout lay_out(const core::AttentionProblem& problem, const core::Targe
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
-  if (problem.q.type == DType::kFloat32) return "it takes bf16 and fp16, not fp32";
   if (lay_out(problem, target).shared_bytes > target.shared_bytes)
     return "it needs more shared memory at this head size";
   return nullptr;
@@ -121,6 +120,9 @@ void run(const core::AttentionProblem& problem, const core::PlanView& plan, cons
 
 const core::AttentionKernel kAttention{
     {"sm80/attention", "every attention call in bf16 or fp16", DeviceKind::kCuda, 80, core::kMaxInt},
+    core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
+        core::kPlannedFeatures | core::Feature::kSeparateValues | core::Feature::kLatent | core::kAllFormats |
+        core::kListFeatures | core::kScoreFeatures,
     refusal,
     tiling,
     nullptr,

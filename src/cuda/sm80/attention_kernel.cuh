@@ -28,7 +28,7 @@ static_assert(sizeof(Control) <= kControlBytes);
 
 FOVEAL_DEVICE void study(const core::AttentionProblem& problem, TileFacts& facts) {
   const core::Tile& tile = facts.tile;
-  facts.unmasked = problem.visibility.keys_of_all(tile.request, problem.queries_of(tile.rows));
+  facts.unmasked = problem.mask.keys_of_all(tile.request, problem.queries_of(tile.rows));
   const bool is_scaled = problem.has_plain_scores() && !tile.keys.empty();
   facts.scale = is_scaled ? problem.scores.plain_scale(tile.request.index, tile.kv_head) : 1;
 }

@@ -121,14 +121,12 @@ class KeyStream {
 
   /// A key past 2^31 turns negative, and so lies outside the tile.
   FOVEAL_DEVICE void fetch_entry(uint32_t key) {
-    if (tile_.keys.contains(static_cast<int>(key)))
-      entry_ = problem_.fetch_entry(tile_.request, static_cast<int>(key));
+    if (tile_.keys.contains(static_cast<int>(key))) entry_ = {};
   }
 
   FOVEAL_DEVICE void open_window() {
     const auto key = static_cast<int>(own_key());
-    const core::Place place =
-        tile_.keys.contains(key) ? problem_.place(tile_.request, key, entry_) : core::Place{};
+    const core::Place place = tile_.keys.contains(key) ? problem_.place(tile_.request, key) : core::Place{};
     RowAddresses addresses{};
     if (place.exists()) {
       const core::KvCache& cache = layout_.sources[source_of(key)].cache;

@@ -53,8 +53,6 @@ const Variants* smallest_fit(const core::AttentionProblem& problem) {
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
-  if (problem.is_sparse || problem.is_latent) return "the call is sparse or latent";
-  if (problem.k.is_packed() || problem.v.is_packed()) return "the cache is packed";
   const Variants* const fit = smallest_fit(problem);
   if (fit == nullptr) return "a head size is above 256";
   if (!tile::is_loadable(problem.k) || !tile::is_loadable(problem.v))
@@ -87,6 +85,8 @@ void run(const core::AttentionProblem& problem, const core::PlanView& plan, cons
 const core::AttentionKernel kDense{
     {"sm90/dense", "Prefill and mixed batches; head sizes to 256 in steps of 8; 16-bit and e4m3 caches",
      DeviceKind::kCuda, 90, 90},
+    core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
+        core::kPlannedFeatures | core::Feature::kSeparateValues | core::kScoreFeatures,
     refusal,
     tiling,
     nullptr,

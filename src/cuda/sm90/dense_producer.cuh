@@ -63,9 +63,9 @@ class Producer {
 
   FOVEAL_DEVICE void describe(Job& job) const {
     const core::Tile& tile = job.tile;
-    const core::Visibility& visibility = problem_.visibility;
-    job.unmasked = visibility.keys_of_all(tile.request, problem_.queries_of(tile.rows)).intersect(tile.keys);
-    job.readable = visibility.keys_of_any(tile.request, {0, tile.request.queries});
+    job.unmasked =
+        problem_.mask.keys_of_all(tile.request, problem_.queries_of(tile.rows)).intersect(tile.keys);
+    job.readable = problem_.mask.window.keys_of(tile.request);
     job.first_query = problem_.group.quotient(tile.rows.begin);
     job.first_key = tile.keys.begin - arguments_.key_alignment.remainder(tile.keys.begin);
     job.blocks = core::greater(core::ceil_div(tile.keys.end - job.first_key, kBlock), 1);
@@ -75,7 +75,7 @@ class Producer {
       const core::Range rows{tile.rows.begin,
                              tile.rows.begin + core::lesser(tile.rows.size(), consumer * kConsumerRows)};
       const int end =
-          core::lesser(visibility.keys_of_any(tile.request, problem_.queries_of(rows)).end, tile.keys.end);
+          core::lesser(problem_.mask.keys_of_any(tile.request, problem_.queries_of(rows)).end, tile.keys.end);
       if (end - job.first_key <= (job.blocks - 1) * kBlock + Shape::kShortBlock)
         job.short_consumers = consumer;
     }
@@ -174,7 +174,7 @@ class Producer {
   FOVEAL_DEVICE void write_note(BlockNote& note, const Job& job, int first_key) const {
     const core::Tile& tile = job.tile;
     const core::Range window =
-        problem_.visibility.window_of(tile.request, job.first_query, first_key, kBlock + Shape::kRows);
+        problem_.mask.window.around(tile.request, job.first_query, first_key, kBlock + Shape::kRows);
     const uint32_t present = tile::columns_in({tile.keys.begin - first_key, tile.keys.end - first_key});
     const bool is_masked = !holds_block(job.unmasked, first_key);
     if (lane_index() >= 4) return;

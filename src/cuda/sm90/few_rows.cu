@@ -153,6 +153,10 @@ const core::AttentionKernel kFewRows{{"sm90/few_rows",
                                       "Up to 32 query rows a KV head: sparse and dense latent rows of 576 or "
                                       "512 in any format, and head sizes up to 256",
                                       DeviceKind::kCuda, 90, 90},
+                                     core::Feature::k16BitQueries | core::Feature::kWideCache |
+                                         core::Feature::kE4m3Cache | core::kPlannedFeatures |
+                                         core::Feature::kSeparateValues | core::Feature::kLatent |
+                                         core::kLatentFormats | core::kListFeatures | core::kScoreFeatures,
                                      few_rows::refusal,
                                      few_rows::tiling,
                                      nullptr,

@@ -61,8 +61,8 @@ struct ListedTile : core::Tile {
 
   ListedTile() = default;
   FOVEAL_DEVICE ListedTile(const core::AttentionProblem& problem, const core::Tile& tile) : core::Tile(tile) {
-    unmasked = keys.empty() ? keys : problem.visibility.keys_of_all(request, problem.queries_of(rows));
-    if (problem.visibility.is_unbounded()) unmasked = keys;
+    unmasked = keys.empty() ? keys : problem.mask.keys_of_all(request, problem.queries_of(rows));
+    if (problem.mask.window.is_unbounded()) unmasked = keys;
     if (problem.is_sparse) {
       const int outer = problem.q.batch_tokens.quotient(request.index);
       const int inner = problem.q.batch_tokens.remainder(request.index);

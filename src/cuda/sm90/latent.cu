@@ -146,11 +146,9 @@ __global__ __launch_bounds__(kBlockThreads,
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
-  if (!problem.is_latent || (problem.key_dim != 576 && problem.key_dim != 512) ||
-      problem.value_dim > kValueDim) {
+  if ((problem.key_dim != 576 && problem.key_dim != 512) || problem.value_dim > kValueDim) {
     return "takes latent rows of 576 or 512, with values up to 512";
   }
-  if (!problem.has_plain_scores()) return "takes no soft cap, ALiBi, dropout or scale below 0";
   if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
   return loading_refusal(problem, target);
 }
@@ -203,6 +201,8 @@ const core::AttentionKernel kLatent{
     {"sm90/latent",
      "Sparse and dense latent attention: rows of 576 or 512 in any format, 64 query rows a tile",
      DeviceKind::kCuda, 90, 90},
+    core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
+        core::kPlannedFeatures | core::Feature::kLatent | core::kLatentFormats | core::kListFeatures,
     latent::refusal,
     latent::tiling,
     nullptr,

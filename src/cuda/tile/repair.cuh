@@ -68,7 +68,7 @@ class Fp64Row {
 
     core::Fp64Softmax softmax;
     double sums[kLaneColumns] = {};
-    const core::Range keys = problem_.visibility.keys_of(request_, own_.query);
+    const core::Range keys = problem_.mask.keys_of(request_, own_.query);
 #pragma unroll 1
     for (int left = keys.size(); __all_sync(kAllLanes, left > 0 && softmax.sum == softmax.sum);
          left -= kWarpSize) {

@@ -35,7 +35,7 @@ FOVEAL_DEVICE void mask_row(float (&scores)[kCount], int half, int first_key, co
 /// The keys of `tile` that its `row` sees.
 FOVEAL_DEVICE core::Range visible_keys(const core::AttentionProblem& problem, const core::Tile& tile,
                                        int row) {
-  return problem.visibility.keys_of(tile.request, problem.group.quotient(row)).intersect(tile.keys);
+  return problem.mask.keys_of(tile.request, problem.group.quotient(row)).intersect(tile.keys);
 }
 
 }  // namespace foveal::cuda::tile
