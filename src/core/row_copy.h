@@ -1,5 +1,5 @@
-// Copying or filling rows at any strides: for queries that no kernel takes as they lie, and calls without
-// keys.
+// Copying, converting or filling rows at any strides: for queries and results that no kernel takes as they
+// lie, and calls without keys.
 #pragma once
 
 #include "core/arrays.h"
@@ -21,6 +21,7 @@ struct RowCopy {
   FOVEAL_HD void write(int64_t row, int first, int step) const {
     const auto token = static_cast<int>(row / heads);
     const auto head = static_cast<int>(row % heads);
+    if (from.data != nullptr && from.type != to.type) return convert(token, head, first, step);
     const int bytes = element_bytes(to.type);
     if (bytes == 4) write_as<uint32_t>(token, head, first, step);
     if (bytes == 2) write_as<uint16_t>(token, head, first, step);
@@ -28,6 +29,15 @@ struct RowCopy {
   }
 
  private:
+  FOVEAL_HD void convert(int token, int head, int first, int step) const {
+    const uint8_t* const source = from.row(token, head);
+    uint8_t* const target = to.row(token, head);
+    for (int64_t column = first; column < width; column += step) {
+      const float value = load_element(source + column * column_stride, 0, from.type);
+      store_element(target, column, to.type, saturated(value, to.type));
+    }
+  }
+
   template <class Bits>
   FOVEAL_HD void write_as(int token, int head, int first, int step) const {
     auto* const target = reinterpret_cast<Bits*>(to.row(token, head));
