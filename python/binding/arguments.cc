@@ -6,7 +6,7 @@
 
 #include "api/checks.h"
 #include "api/messages.h"
-#include "core/plan_layout.h"
+#include "core/split_rule.h"
 
 namespace foveal::binding {
 namespace {

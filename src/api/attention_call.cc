@@ -19,6 +19,15 @@ void require_planned(const char* name, int planned, int asked) {
   }
 }
 
+/// Under `batch_invariant` a ragged call must not be judged by its average.
+int usual_rows(const core::AttentionProblem& problem) {
+  const core::Batch& batch = problem.batch;
+  if (batch.is_ragged() && problem.batch_invariant) return core::kMaxInt;
+  const int64_t queries =
+      batch.is_ragged() ? core::ceil_div(batch.tokens, core::greater(batch.requests, 1)) : batch.queries;
+  return core::clamp_to_int(queries * problem.group.value(), 0, core::kMaxInt);
+}
+
 /// Plans in the caller's memory share a stamp if one can stand for the other, since planning again there
 /// keeps the earlier `Plan` in use. New memory may hold the remains of a plan just like this one.
 uint64_t stamp_for(const PlanShape& shape, const core::PlanLayout& layout, bool has_new_memory) {
@@ -53,6 +62,7 @@ PlannedCall::PlannedCall(const Tensor& q, const Tensor& kv, const Tensor& indice
 
 void PlannedCall::read_plan_options(std::optional<int64_t> splits, std::optional<int64_t> split_size,
                                     const Plan* plan) {
+  problem_.usual_rows = usual_rows(problem_);
   if (splits && split_size) fail("splits: got it together with split_size; expected at most one of them");
   if (splits) options_.splits = require_between("splits", *splits, 1, core::kMaxSplits);
   if (split_size) options_.split_size = require_between("split_size", *split_size, 1, core::kMaxInt);

@@ -8,6 +8,8 @@
 #include "cpu/backend.h"
 #include "cpu/parallel_for.h"
 #include "cuda/backend.h"
+#include "cuda/common/plan.h"
+#include "cuda/common/write_cache.h"
 #include "cuda/device.h"
 
 namespace foveal::api {

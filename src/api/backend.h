@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/kernel.h"
+#include "core/plan_layout.h"
 #include "core/row_copy.h"
 #include "core/utility_problems.h"
 

@@ -67,6 +67,8 @@ struct Queries {
   TokenRows q;    ///< On a GPU, rows are aligned to 16 bytes; those of `out` may not be.
   /// If sparse and not null: how many tokens each list has. Another kernel takes the others.
   const uint8_t* token_counts = nullptr;
+  /// Of a KV head, in the requests that the kernel is to expect. Kernels choose their tiles by this alone.
+  int usual_rows = 0;
 
   FOVEAL_HD QueryRow query_row(const Request& request, int kv_head, int row) const {
     const int query = group.quotient(row);

@@ -1,11 +1,15 @@
 // The rows of the kernel table. Each back end defines its own; dispatch takes the first that doesn't refuse.
 #pragma once
 
+#include <span>
+#include <vector>
+
 #include "core/attention_problem.h"
 #include "core/features.h"
 #include "core/plan.h"
-#include "core/plan_layout.h"
 #include "core/selection_problem.h"
+#include "core/tiling.h"
+#include "foveal/plan.h"
 #include "foveal/types.h"
 
 namespace foveal::core {
@@ -40,6 +44,11 @@ struct AttentionKernel {
   void (*run)(const AttentionProblem&, const PlanView&, const Partials&, void* scratch, const Target&);
   /// With `kSharedLists`: what a key of a shared list costs, in keys of one token's own list.
   float (*shared_key_cost)(const AttentionProblem&, const Target&) = nullptr;
+  /// Null unless it deals and merges for itself. Then nothing else is launched, `run` gets an empty plan, and
+  /// a call that asks for splits or a schedule passes it by. This tells `Plan::items` what `run` does with
+  /// such requests, on the host: it may read no tensor.
+  std::vector<PlanItem> (*own_items)(const AttentionProblem&, std::span<const Request>,
+                                     const Target&) = nullptr;
 };
 
 struct IndexKernel {

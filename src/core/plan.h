@@ -2,36 +2,13 @@
 #pragma once
 
 #include "core/attention_problem.h"
+#include "core/even_deal.h"
 #include "core/portable.h"
 #include "core/softmax.h"
 #include "core/split_rule.h"
+#include "core/work_item.h"
 
 namespace foveal::core {
-
-/// In place of a partial row: the result is final.
-inline constexpr int kWhole = -1;
-
-/// One tile of query rows against one range of keys.
-struct alignas(16) WorkItem {
-  int request;
-  int16_t kv_head;
-  bool is_first_piece;
-  bool is_last_piece;
-  Range rows;
-  Range keys;
-  int partial_row;  ///< Where row `rows.begin` leaves its partial result, or `kWhole`.
-  int unused = 0;   ///< Padding would be copied a byte at a time.
-};
-
-/// A tile that was split. Row i of piece s is partial row `partial_row + s * rows.size() + i`.
-struct alignas(16) MergeItem {
-  int request;
-  int kv_head;
-  Range rows;
-  int pieces;
-  int partial_row;
-  int64_t unused = 0;
-};
 
 struct alignas(16) WorkList {
   Range items;
@@ -41,7 +18,7 @@ struct alignas(16) WorkList {
 struct alignas(16) PlanHeader {
   uint64_t stamp;
   int merge_count;
-  int unused = 0;
+  int merge_rows;  ///< The most that a merge has.
 };
 
 /// What must not have changed since planning, for a request's items to hold.
@@ -82,7 +59,7 @@ struct Partials {
 };
 
 struct PlanView {
-  PlanHeader* header = nullptr;
+  PlanHeader* header = nullptr;  ///< Null if `deal` stands in for all that is in memory.
   RequestMark* marks = nullptr;  ///< Null if no request can have changed.
   WorkList* lists = nullptr;
   WorkItem* items = nullptr;
@@ -94,16 +71,30 @@ struct PlanView {
   int item_capacity = 0;
   int merge_capacity = 0;  ///< 0 if no tile can be split.
   int tile_rows = 0;
+  int cluster_shift = 0;  ///< 2 to this power is `Tiling::cluster_tiles`.
+  /// Of the requests for which the plan doesn't hold, the kernel takes those with so many rows a KV head.
+  Range unplanned_rows{0, kMaxInt};
   SplitRule rule;
+  EvenDeal deal;
 
-  FOVEAL_HD bool is_written() const { return header->stamp == stamp; }
+  FOVEAL_HD bool is_even() const { return header == nullptr; }
+  FOVEAL_HD bool is_written() const { return is_even() || header->stamp == stamp; }
 
   FOVEAL_HD Range items_of(int worker) const {
+    if (is_even()) return {0, deal.count_items(worker)};
     const Range list = lists[worker].items;
-    return is_written() ? list : Range{};
+    return header->stamp == stamp ? list : Range{};
   }
 
+  /// `index` is one of `items_of(worker)`. Only a kernel that takes no even deals may read `items` itself.
+  FOVEAL_HD WorkItem item(int worker, int index) const {
+    return is_even() ? deal.item(worker, index) : items[index];
+  }
+
+  FOVEAL_HD MergeItem merge(int index) const { return is_even() ? deal.merge(index) : merges[index]; }
+
   FOVEAL_HD int merge_count() const {
+    if (is_even()) return merge_capacity;
     const PlanHeader own = *header;
     return own.stamp == stamp ? lesser(own.merge_count, merge_capacity) : 0;
   }

@@ -1,7 +1,9 @@
 #include "core/plan_layout.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
+#include <optional>
 #include <string>
 
 #include "core/planner.h"
@@ -117,6 +119,74 @@ int checked_count(int64_t count) {
   return static_cast<int>(count);
 }
 
+/// The keys that every tile sees, to within a block. None if tensors decide that, or if tiles differ more.
+std::optional<Range> common_keys(const AttentionProblem& problem, int key_block) {
+  const Batch& batch = problem.batch;
+  for (const IndexArray* array :
+       {&batch.cu_seqlens_q, &batch.cu_seqlens_k, &batch.seqlens_k, &batch.q_offsets, &batch.seqlens_q,
+        &problem.mask.key_ranges, &problem.lists.lengths, &problem.extra_lists.lengths}) {
+    if (array->present()) return {};
+  }
+  if (problem.token_counts != nullptr) return {};
+  const Request request = problem.request(0);
+  const Range of_any = problem.mask.window.keys_of(request);
+  const Range of_all = problem.mask.window.between(request, request.queries - 1, 0);
+  if (of_any.size() - of_all.size() > key_block) return {};
+  return of_any;
+}
+
+/// Deals without a planner, if the shapes say all that one would find out.
+void deal_evenly(const AttentionProblem& problem, int units, PlanLayout& layout) {
+  const Tiling& tiling = layout.tiling;
+  const std::optional<Range> keys = common_keys(problem, tiling.key_block);
+  if (!keys || 2 * int64_t{keys->end + int64_t{tiling.key_block}} * layout.teams > kMaxInt) return;
+  const int blocks = std::max(ceil_div(keys->size(), tiling.key_block), 1);
+  EvenShares& even = layout.even;
+  even = {.kv_heads = problem.kv_heads,
+          .rows = problem.batch.queries * problem.group.value(),
+          .first_key = keys->begin,
+          .rounds = units / layout.teams,
+          .line_units = units % layout.teams,
+          .unit_blocks = blocks,
+          .share = blocks};
+
+  const int64_t rounds_cost = int64_t{even.rounds} * (blocks + tiling.item_cost);
+  int64_t least_cost = rounds_cost + blocks + tiling.item_cost;
+  const auto consider = [&](int share, int unit_blocks, int items) {
+    const int64_t load = rounds_cost + share + int64_t{items} * tiling.item_cost;
+    const int64_t cost = load + tiling.split_cost + load * tiling.slack_percent / 100;
+    if (cost >= least_cost) return;
+    least_cost = cost;
+    even.share = share;
+    even.unit_blocks = unit_blocks;
+  };
+  if (even.line_units > 0 && layout.rule.splitting == Splitting::kByCost) {
+    const int piece = std::max(ceil_div(blocks, layout.teams / even.line_units), tiling.least_piece);
+    consider(piece, round_up(blocks, piece), 1);
+    consider(std::max(ceil_div(even.line_units * blocks, layout.teams), tiling.least_piece), blocks, 2);
+  }
+  const bool splits = even.share < even.unit_blocks;
+  layout.merge_capacity = splits ? even.line_units * layout.lanes() : 0;
+  if (!splits) layout.partial_capacity = 0;
+}
+
+EvenDeal deal_of(const PlanLayout& layout) {
+  const EvenShares& even = layout.even;
+  return {.lanes = Divisor(layout.lanes()),
+          .row_lanes = Divisor(layout.row_lanes),
+          .kv_heads = Divisor(even.kv_heads),
+          .request_tiles = Divisor(ceil_div(even.rows, layout.tiling.tile_rows) * even.kv_heads),
+          .unit_blocks = Divisor(even.unit_blocks),
+          .share = Divisor(even.share),
+          .teams = layout.teams,
+          .rounds = even.rounds,
+          .line_blocks = even.line_units * even.unit_blocks,
+          .rows = even.rows,
+          .tile_rows = layout.tiling.tile_rows,
+          .first_key = even.first_key,
+          .key_block = layout.tiling.key_block};
+}
+
 /// The planner's executor on one thread.
 struct SerialExecutor {
   template <class Step>
@@ -182,7 +252,9 @@ PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, c
         ceil_div(tiling.least_slot_floats, Partials::kLegSlots * std::max(layout.partial_stride, 1)));
   }
 
-  if (layout.schedule != Schedule::kGrid && tiles.per_request <= 2 * int64_t{kMaxRowLanes}) {
+  if (tiling.cluster_tiles > 1) {
+    layout.row_lanes = tiling.cluster_tiles;
+  } else if (layout.schedule != Schedule::kGrid && tiles.per_request <= 2 * int64_t{kMaxRowLanes}) {
     layout.row_lanes = largest_divisor(std::gcd(tiles.per_request, tiling.workers), kMaxRowLanes);
   }
   if (layout.schedule == Schedule::kPerHead) {
@@ -206,11 +278,12 @@ PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, c
   const int items =
       checked_count(checked_count(tiles.total) + std::min(split_tiles * (pieces - 1), partial_rows));
   layout.unit_capacity = ceil_div(items, layout.lanes());
-  layout.teams = std::max(1, layout.schedule == Schedule::kGrid ? items : tiling.workers / layout.lanes());
+  layout.teams = std::max(
+      1, layout.schedule == Schedule::kGrid ? layout.unit_capacity : tiling.workers / layout.lanes());
   if (layout.schedule == Schedule::kGrid && layout.slot_rows > 0 && tiling.threads == 0) {
     const int64_t bytes_each = Partials::kLegSlots * layout.slot_rows * partial_row_bytes(layout);
-    layout.teams =
-        clamp_to_int(std::max<int64_t>(kSlotBudgetBytes / bytes_each, tiling.workers), 1, layout.teams);
+    layout.teams = clamp_to_int(
+        std::max<int64_t>(kSlotBudgetBytes / bytes_each, tiling.workers) / layout.lanes(), 1, layout.teams);
   }
 
   if (layout.rule.splitting == Splitting::kByCost && layout.teams > 1) {
@@ -220,34 +293,44 @@ PlanLayout lay_out_plan(const AttentionProblem& problem, const Tiling& tiling, c
     layout.merge_capacity = static_cast<int>(std::min(split_tiles, partial_rows));
   }
   layout.partial_capacity = checked_count(partial_rows);
+  const bool has_fixed_pieces = layout.rule.splitting != Splitting::kByCost && pieces > 1;
+  if (tiling.takes_even_deals && !has_fixed_pieces && !problem.batch_invariant)
+    deal_evenly(problem, layout.unit_capacity, layout);
   return layout;
 }
 
 size_t PlanLayout::planner_scratch_bytes() const { return PlannerScratch::bytes(*this); }
 
-size_t PlanLayout::plan_bytes() const { return view_bytes(*this) + planner_scratch_bytes(); }
+size_t PlanLayout::plan_bytes() const { return is_even() ? 0 : view_bytes(*this) + planner_scratch_bytes(); }
 
 void* PlanLayout::planner_scratch(const PlanView& plan) const {
   return reinterpret_cast<uint8_t*>(plan.header) + view_bytes(*this);
 }
 
 PlanView PlanLayout::view(void* plan_memory, uint64_t stamp) const {
+  PlanView view;
+  view.requests = requests;
+  view.request_divisor = Divisor(requests);
+  view.workers = workers();
+  view.merge_capacity = merge_capacity;
+  view.tile_rows = tiling.tile_rows;
+  view.cluster_shift = std::countr_zero(static_cast<unsigned>(tiling.cluster_tiles));
+  view.rule = rule;
+  if (is_even()) {
+    view.deal = deal_of(*this);
+    return view;
+  }
   uint8_t* const marks = static_cast<uint8_t*>(plan_memory) + sizeof(PlanHeader);
   uint8_t* const lists = marks + mark_bytes(*this);
   uint8_t* const items = lists + list_bytes(*this);
-  return {.header = static_cast<PlanHeader*>(plan_memory),
-          .marks = has_marks && stamp != 0 ? reinterpret_cast<RequestMark*>(marks) : nullptr,
-          .lists = reinterpret_cast<WorkList*>(lists),
-          .items = reinterpret_cast<WorkItem*>(items),
-          .merges = reinterpret_cast<MergeItem*>(items + item_bytes(*this)),
-          .stamp = stamp,
-          .requests = requests,
-          .request_divisor = Divisor(requests),
-          .workers = workers(),
-          .item_capacity = items_per_lane() * lanes(),
-          .merge_capacity = merge_capacity,
-          .tile_rows = tiling.tile_rows,
-          .rule = rule};
+  view.header = static_cast<PlanHeader*>(plan_memory);
+  view.marks = has_marks && stamp != 0 ? reinterpret_cast<RequestMark*>(marks) : nullptr;
+  view.lists = reinterpret_cast<WorkList*>(lists);
+  view.items = reinterpret_cast<WorkItem*>(items);
+  view.merges = reinterpret_cast<MergeItem*>(items + item_bytes(*this));
+  view.stamp = stamp;
+  view.item_capacity = items_per_lane() * lanes();
+  return view;
 }
 
 size_t PlanLayout::partial_bytes() const {

@@ -3,36 +3,29 @@
 
 #include "core/attention_problem.h"
 #include "core/plan.h"
+#include "core/tiling.h"
 #include "foveal/types.h"
 
 namespace foveal::core {
-
-/// What a kernel tells the planner. Costs are in the time of one block of keys.
-struct Tiling {
-  int tile_rows = 64;
-  int key_block = 64;     ///< Pieces are whole blocks. For sparse calls, a multiple of `kListAlignment`.
-  int workers = 1;        ///< How many run at once.
-  int item_cost = 1;      ///< Of starting and finishing an item.
-  int split_cost = 2;     ///< Of writing and merging partial results.
-  int slack_percent = 0;  ///< Imbalance that costs nothing: others use an idle worker's memory bandwidth.
-  int least_piece = 1;    ///< Blocks below which one more worker isn't worth it.
-  int invariant_piece = 1024;  ///< Keys in a piece under `batch_invariant`; must not depend on the batch.
-  /// The imbalance, in percent, that is cheaper than sharing out such pieces. At 0 they always are.
-  int fold_slack_percent = 0;
-  int longest_sum = kMaxInt;  ///< The most keys that the kernel can add up accurately in one go.
-  int least_slot_floats =
-      0;            ///< That a worker's slots for legs must hold, if it has its own layout for them.
-  int threads = 0;  ///< If not 0, so many take turns at the lists, and only they need slots for legs.
-  Schedule schedule = Schedule::kPersistent;  ///< What "auto" means.
-
-  friend bool operator==(const Tiling&, const Tiling&) = default;
-};
 
 /// The caller's choices; 0 leaves one to the planner.
 struct PlanOptions {
   Schedule schedule = Schedule::kAuto;
   int splits = 0;
   int split_size = 0;
+};
+
+/// What an `EvenDeal` needs beyond its layout.
+struct EvenShares {
+  int kv_heads = 0;
+  int rows = 0;
+  int first_key = 0;
+  int rounds = 0;
+  int line_units = 0;
+  int unit_blocks = 0;
+  int share = 0;
+
+  friend bool operator==(const EvenShares&, const EvenShares&) = default;
 };
 
 /// Workers form teams. A team's members (lanes) get the same list, each for its own row tile or KV head,
@@ -52,7 +45,9 @@ struct PlanLayout {
   int partial_stride = 0;
   int slot_rows = 0;       ///< 0 if no run can have several legs.
   bool has_marks = false;  ///< Whether a request can change so that its items no longer hold.
+  EvenShares even;         ///< All 0 if a planner must run.
 
+  bool is_even() const { return even.share > 0; }
   FOVEAL_HD int lanes() const { return row_lanes * head_lanes; }
   FOVEAL_HD int workers() const { return teams * lanes(); }
   /// Each cut between two teams can add one item.

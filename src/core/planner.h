@@ -295,7 +295,7 @@ class Planner {
   }
 
   FOVEAL_HD void write_lists(int team) const {
-    if (team == 0) *plan_.header = {plan_.stamp, 0};
+    if (team == 0) *plan_.header = {plan_.stamp, 0, tiling_.tile_rows};
     const Range items = items_of(team);
     for (int lane = 0; lane < layout_.lanes(); ++lane) {
       const int base = lane * layout_.items_per_lane();
@@ -322,10 +322,7 @@ class Planner {
   }
 
   FOVEAL_HD int first_partial_row(const Unit& unit, const WorkItem& item, int first_team, int lane) const {
-    if (cuts_by_cost()) {
-      // A tile that spans n teams takes n slots, and the next one starts at least 2 * (n - 1) slots later.
-      return 2 * (lane * layout_.teams + first_team) * tiling_.tile_rows;
-    }
+    if (cuts_by_cost()) return core::first_partial_row(layout_.teams, first_team, lane, tiling_.tile_rows);
     const int64_t rows_before = int64_t{item.kv_head} * rows_of(unit.request) + item.rows.begin;
     return static_cast<int>(scratch_.first_partial[unit.request_index] + rows_before * unit.pieces);
   }

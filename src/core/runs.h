@@ -58,10 +58,11 @@ class UnplannedItems {
   FOVEAL_HD UnplannedItems(const PlanView& plan, int worker, bool may_be_any)
       : request_(may_be_any ? first_request(plan, worker) : plan.requests) {}
 
-  /// Of those that the worker looks at. The others follow at every `plan.workers`th place.
+  /// Of those that the worker looks at, as do all of its cluster. The others follow at each `step`.
   FOVEAL_HD static int first_request(const PlanView& plan, int worker) {
-    return plan.request_divisor.remainder(worker);
+    return plan.request_divisor.remainder(worker >> plan.cluster_shift);
   }
+  FOVEAL_HD static int step(const PlanView& plan) { return plan.workers >> plan.cluster_shift; }
 
   /// A quick test, which `lanes` threads can share.
   FOVEAL_HD static bool suspects_any(const AttentionProblem& problem, const PlanView& plan, int worker,
@@ -70,8 +71,8 @@ class UnplannedItems {
     if (plan.marks == nullptr) return suspects;
     if (problem.batch_invariant) return true;
     FOVEAL_ROLLED
-    for (int index = first_request(plan, worker) + lane * plan.workers; index < plan.requests;
-         index += lanes * plan.workers) {
+    for (int index = first_request(plan, worker) + lane * step(plan); index < plan.requests;
+         index += lanes * step(plan)) {
       suspects |= plan.marks[index].queries != problem.batch.request(index).queries;
     }
     return suspects;
@@ -84,17 +85,20 @@ class UnplannedItems {
     run.request = problem.request(request_);
     forget_stores();
     const bool is_stale = !plan.is_written() || !plan.fits(problem, request_, run.request);
-    const int rows = is_stale ? run.request.queries * problem.group.value() : 0;
-    const int members = plan.request_divisor.quotient(plan.workers - 1 - first_request(plan, worker)) + 1;
-    const int tile = plan.request_divisor.quotient(worker) + members * taken_++;
-    const int64_t first_row = int64_t{tile / problem.kv_heads} * plan.tile_rows;
+    int rows = run.request.queries * problem.group.value();
+    if (!is_stale || !plan.unplanned_rows.contains(rows)) rows = 0;
+    const int cluster = worker >> plan.cluster_shift;
+    const int members = plan.request_divisor.quotient(step(plan) - 1 - first_request(plan, worker)) + 1;
+    const int tile = plan.request_divisor.quotient(cluster) + members * taken_++;
+    const int64_t first_row =
+        int64_t{worker + ((tile / problem.kv_heads - cluster) << plan.cluster_shift)} * plan.tile_rows;
     run.kv_head = tile % problem.kv_heads;
     run.rows = {clamp_to_int(first_row, 0, rows), clamp_to_int(first_row + plan.tile_rows, 0, rows)};
     run.keys = problem.mask.keys_of_any(run.request, problem.queries_of(run.rows));
     run.partial_row = run.result_row = kWhole;
     run.leg = {};
     if (!run.rows.empty()) return;
-    request_ += plan.workers;
+    request_ += step(plan);
     taken_ = 0;
   }
 
@@ -116,7 +120,7 @@ struct RunQueue {
     if (items.empty()) {
       unplanned.next(problem, plan, worker, run);
     } else {
-      resolve(problem, plan, plan.items[items.begin++], run);
+      resolve(problem, plan, plan.item(worker, items.begin++), run);
     }
     return run;
   }

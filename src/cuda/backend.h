@@ -28,17 +28,11 @@ extern const core::IndexKernel kIndexer;
 std::vector<Probe> run_probes(const core::Target& target);
 }  // namespace sm80
 
-void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, const core::PlanView& plan,
-          const core::Target& target);
-void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
-                    const core::Partials& partials, const core::Target& target);
-
 size_t top_k_scratch_bytes(const core::TopKProblem& problem, const core::Target& target);
 void top_k(const core::TopKProblem& problem, void* scratch, const core::Target& target);
 
 size_t merge_scratch_bytes(const core::MergeProblem& problem);
 void merge(const core::MergeProblem& problem, void* scratch, const core::Target& target);
-void write_cache(const core::CacheProblem& problem, const core::Target& target);
 void read_cache(const core::CacheProblem& problem, const core::Target& target);
 void dropout_mask(const core::DropoutMaskProblem& problem, const core::Target& target);
 

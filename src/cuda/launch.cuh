@@ -18,10 +18,13 @@ inline void check(cudaError_t status, const char* action) {
   throw DeviceError(std::string(action) + " failed: " + cudaGetErrorString(status));
 }
 
+inline constexpr unsigned kPortableClusterBlocks = 8;
+
 struct LaunchShape {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
+  unsigned cluster_blocks = 1;  ///< Along x. From Hopper on; above 8, not every card has room for one.
 };
 
 /// Lets `kernel` use all shared memory. Returns whether its code can wait for a predecessor.
@@ -52,13 +55,22 @@ void launch(const LaunchShape& shape, const core::Target& target, const Argument
     if (device < kRememberedDevices) states[device] = state;
   }
 
-  cudaLaunchAttribute attributes[1];
+  cudaLaunchAttribute attributes[2];
   cudaLaunchConfig_t config{shape.blocks,       dim3(shape.threads),
                             shape.shared_bytes, static_cast<cudaStream_t>(target.stream),
                             attributes,         0};
   if (state == kOverlapping) {
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (shape.cluster_blocks > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {shape.cluster_blocks, 1, 1};
+  }
+  if (shape.cluster_blocks > kPortableClusterBlocks) {
+    check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
+                               cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allowing a large cluster");
   }
   check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
 }

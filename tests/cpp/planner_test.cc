@@ -6,6 +6,7 @@
 #include <numeric>
 #include <random>
 #include <set>
+#include <tuple>
 #include <vector>
 
 #include "core/plan_layout.h"
@@ -39,7 +40,12 @@ class RandomPlan {
               .least_piece = pick({1, 1, 4}),
               .invariant_piece = problem.is_sparse ? kListAlignment : pick({1, 32}),
               .fold_slack_percent = pick({0, 25}),
-              .longest_sum = pick({kMaxInt, kMaxInt, 128})};
+              .longest_sum = pick({kMaxInt, kMaxInt, 128}),
+              .takes_even_deals = between(0, 1) == 0};
+    if (between(0, 2) == 0)
+      problem.batch.seqlens_k = problem.lists.lengths = problem.extra_lists.lengths = {};
+    if (problem.group.value() % (2 * tiling.tile_rows) == 0 && tiling.workers % 2 == 0)
+      tiling.cluster_tiles = 2;
     options.schedule = static_cast<Schedule>(between(0, 3));
     const int splitting = between(0, 3);
     if (splitting == 0) options.splits = pick({1, 2, 5, kMaxSplits});
@@ -62,15 +68,18 @@ class RandomPlan {
     layout = lay_out_plan(problem, tiling, options);
     memory_.assign(layout.plan_bytes(), 0xFF);
     view = layout.view(memory_.data(), kStamp);
-    if (writes) plan_on_host(problem, layout, view);
+    if (writes && !layout.is_even()) plan_on_host(problem, layout, view);
+  }
+
+  RunQueue runs_of(int worker) const {
+    return {view.items_of(worker), {view, worker, UnplannedItems::suspects_any(problem, view, worker)}};
   }
 
   /// What the workers compute, with each leg's rows those of its run's result.
   std::vector<Tile> tiles() const {
     std::vector<Tile> all;
     for (int worker = 0; worker < view.workers; ++worker) {
-      RunQueue runs{view.items_of(worker),
-                    {view, worker, UnplannedItems::suspects_any(problem, view, worker)}};
+      RunQueue runs = runs_of(worker);
       while (!runs.empty(view)) {
         const Tile run = runs.next(problem, view, worker);
         if (run.rows.empty()) continue;
@@ -92,7 +101,7 @@ class RandomPlan {
       const Range list = view.items_of(worker);
       EXPECT_TRUE(0 <= list.begin && list.begin <= list.end &&
                   list.end <= layout.lanes() * layout.items_per_lane());
-      all.insert(all.end(), view.items + list.begin, view.items + list.end);
+      for (int index = list.begin; index < list.end; ++index) all.push_back(view.item(worker, index));
     }
     return all;
   }
@@ -179,7 +188,7 @@ std::vector<std::vector<int64_t>> merged_rows(const RandomPlan& plan) {
   const AttentionProblem& problem = plan.problem;
   std::vector<std::vector<int64_t>> rows(index_of(problem, {0, problem.batch.tokens, 0}));
   for (int index = 0; index < plan.view.merge_count(); ++index) {
-    const MergeItem& merge = plan.view.merges[index];
+    const MergeItem merge = plan.view.merge(index);
     if (!plan.view.fits(problem, merge.request, problem.request(merge.request))) continue;
     for (int row = 0; row < merge.rows.size(); ++row) {
       const QueryRow query =
@@ -228,7 +237,8 @@ void expect_row_covered(const std::multimap<int64_t, Range>& pieces, const std::
 void expect_exact_cover(const RandomPlan& plan) {
   const AttentionProblem& problem = plan.problem;
   ASSERT_NO_FATAL_FAILURE(expect_inside_memory(plan));
-  ASSERT_TRUE(!plan.view.is_written() || plan.view.header->merge_count <= plan.view.merge_capacity);
+  ASSERT_TRUE(plan.view.is_even() || !plan.view.is_written() ||
+              plan.view.header->merge_count <= plan.view.merge_capacity);
   const Pieces pieces = pieces_of_rows(plan);
   const std::vector<std::vector<int64_t>> merged = merged_rows(plan);
   std::set<int64_t> used_partials;
@@ -275,6 +285,30 @@ TEST(Planner, CoversEachVisiblePairOnceEvenIfItNeverRan) {
   });
 }
 
+TEST(Planner, AClustersWorkersGetTheSameKeysHoweverStaleThePlan) {
+  int clusters = 0;
+  for_random_plans(kCases, [&](RandomPlan& plan) {
+    if (plan.tiling.cluster_tiles == 1) return;
+    plan.plan(plan.between(0, 1) == 0);
+    plan.draw_offsets();
+    for (int worker = 0; worker < plan.view.workers; worker += 2, ++clusters) {
+      RunQueue first = plan.runs_of(worker);
+      RunQueue second = plan.runs_of(worker + 1);
+      while (!first.empty(plan.view)) {
+        const Tile one = first.next(plan.problem, plan.view, worker);
+        const Tile other = second.next(plan.problem, plan.view, worker + 1);
+        ASSERT_EQ(one.rows.size(), other.rows.size());
+        if (one.rows.empty()) continue;
+        ASSERT_EQ(std::tie(one.request.first_token, one.kv_head, one.rows.end, one.keys.begin, one.keys.end),
+                  std::tie(other.request.first_token, other.kv_head, other.rows.begin, other.keys.begin,
+                           other.keys.end));
+      }
+      ASSERT_TRUE(second.empty(plan.view));
+    }
+  });
+  EXPECT_GT(clusters, 0);
+}
+
 TEST(Planner, BadOffsetsAndLengthsStayInsideMemory) {
   for_random_plans(kCases, [](RandomPlan& plan) {
     const std::vector<int32_t> wild = {-kMaxInt - 1, -1, 0, 1, plan.problem.batch.tokens, kMaxInt};
@@ -286,7 +320,7 @@ TEST(Planner, BadOffsetsAndLengthsStayInsideMemory) {
     plan.plan();
     expect_inside_memory(plan);
     for (int index = 0; index < plan.view.merge_count(); ++index) {
-      const MergeItem& merge = plan.view.merges[index];
+      const MergeItem merge = plan.view.merge(index);
       ASSERT_LE(merge.partial_row + int64_t{merge.pieces} * merge.rows.size(), plan.layout.partial_capacity);
     }
   });

@@ -6,7 +6,7 @@
 //
 // Even cuts are folded one by one instead, as a worker that took them all would fold them.
 #include "core/plan.h"
-#include "cuda/backend.h"
+#include "cuda/common/plan.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/ptx/sync.cuh"

@@ -1,6 +1,6 @@
 // The planner on the device: one block runs `core::Planner`.
 #include "core/planner.h"
-#include "cuda/backend.h"
+#include "cuda/common/plan.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
 

@@ -1,7 +1,7 @@
 // `write_cache`. Each slot belongs to one block, so a slot that is named twice gets its last row, whole,
 // without scratch memory. A block scans all slots, queues its own, and writes them with all its threads.
-#include "cuda/backend.h"
 #include "cuda/common/octets.cuh"
+#include "cuda/common/write_cache.h"
 
 namespace foveal::cuda {
 namespace {
