@@ -22,6 +22,8 @@ namespace foveal {
   OPTION(std::optional<std::int64_t>, value_dim) \
   OPTION(std::optional<Tensor>, sink)            \
   OPTION(KvFormat, kv_format)                    \
+  OPTION(NumberOrTensor<double>, q_scale)        \
+  OPTION(NumberOrTensor<double>, kv_scale)       \
   OPTION(std::optional<Tensor>, extra_kv)        \
   OPTION(std::optional<Tensor>, extra_indices)   \
   OPTION(std::optional<Tensor>, extra_lengths)   \
@@ -35,7 +37,7 @@ struct SparseAttentionOptions {
 };
 
 struct SparseAttentionResults {
-  Tensor out;
+  Tensor out;         ///< Of q's type; bf16 or fp16 for e4m3 queries.
   Tensor lse;         ///< Contiguous fp32.
   Tensor max_logits;  ///< The same.
 };
@@ -59,12 +61,15 @@ struct Window {
 #define FOVEAL_ATTENTION_OPTIONS(OPTION)          \
   OPTION(std::optional<Tensor>, cu_seqlens_q)     \
   OPTION(std::optional<Tensor>, cu_seqlens_k)     \
+  OPTION(std::optional<Tensor>, seqlens_q)        \
   OPTION(std::optional<Tensor>, seqlens_k)        \
   OPTION(std::optional<Tensor>, page_table)       \
   OPTION(NumberOrTensor<std::int64_t>, q_offset)  \
   OPTION(std::optional<double>, scale)            \
   OPTION(bool, causal)                            \
   OPTION(Window, window)                          \
+  OPTION(std::optional<Tensor>, key_ranges)       \
+  OPTION(std::optional<Tensor>, mask)             \
   OPTION(double, softcap) /* 0 is none. */        \
   OPTION(std::optional<Tensor>, alibi_slopes)     \
   OPTION(std::optional<Tensor>, sink)             \
@@ -72,6 +77,7 @@ struct Window {
   OPTION(NumberOrTensor<std::int64_t>, seed)      \
   OPTION(std::optional<std::int64_t>, value_dim)  \
   OPTION(KvFormat, kv_format)                     \
+  OPTION(NumberOrTensor<double>, q_scale)         \
   OPTION(NumberOrTensor<double>, k_scale)         \
   OPTION(NumberOrTensor<double>, v_scale)         \
   OPTION(std::optional<std::int64_t>, splits)     \
@@ -84,7 +90,7 @@ struct AttentionOptions {
 };
 
 struct AttentionResults {
-  Tensor out;
+  Tensor out;  ///< Of q's type; bf16 or fp16 for e4m3 queries.
   Tensor lse;  ///< Contiguous fp32.
 };
 

@@ -29,6 +29,8 @@ def sparse_attention(
     value_dim: int | None = None,
     sink: Tensor | None = None,
     kv_format: str | None = None,
+    q_scale: float | Tensor | None = None,
+    kv_scale: float | Tensor | None = None,
     extra_kv: Tensor | None = None,
     extra_indices: Tensor | None = None,
     extra_lengths: Tensor | None = None,
@@ -50,6 +52,8 @@ def sparse_attention(
         value_dim: The value's width; `min(D, 512)` by default.
         sink: `[H]` fp32: one more logit, which has no value.
         kv_format: The name of a packed format, if `kv` holds bytes.
+        q_scale: Of e4m3 queries: a number, or fp32 of one element. Their result is bf16, or fp16 if `out` is.
+        kv_scale: The same, of a plain e4m3 cache.
         extra_kv: A second cache under the same softmax, with `extra_indices`, `extra_lengths` and
             `extra_kv_format`.
         splits: Cuts each list into so many pieces. By default the planner decides.
@@ -72,12 +76,15 @@ def attention(
     *,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
     page_table: Tensor | None = None,
     q_offset: int | Tensor | None = None,
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
+    key_ranges: Tensor | None = None,
+    mask: Tensor | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
     sink: Tensor | None = None,
@@ -85,6 +92,7 @@ def attention(
     seed: int | Tensor = 0,
     value_dim: int | None = None,
     kv_format: str | None = None,
+    q_scale: float | Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     splits: int | None = None,
@@ -101,11 +109,15 @@ def attention(
         k: `[B, Sk, Hkv, D]`; `[Tk, Hkv, D]` with `cu_seqlens_k`; or `[pages, page, Hkv, D]` with
             `page_table`, `[B, P]`, and `seqlens_k`. Head `h` reads KV head `h // (H // Hkv)`.
         v: Like `k`, of any width. Without it, the value is the key's first `value_dim` elements.
+        seqlens_q: `[B]`: only a request's first so many queries exist. The others give 0 and -inf.
         seqlens_k: `[B]`: how many keys each request has.
         q_offset: The position of a request's first query: a number or `[B]`. By default `Sk - Sq`.
         scale: Multiplies the dot products; `D ** -0.5` by default.
         causal: The query at position `p` sees the keys up to `p`.
         window: `(left, right)`: it sees the keys from `p - left` to `p + right`. None or -1 is unbounded.
+        key_ranges: Integers of `q.shape[:-2] + (2,)`: a query sees only the keys `begin <= j < end`.
+        mask: `q.shape[:-2] + (H or 1, M)`, over the request's last `M` keys. A bool keeps a key where it is
+            true. A float is added to the score after the cap, and -inf hides the key.
         softcap: A score becomes `softcap * tanh(score / softcap)`.
         alibi_slopes: `[H]` or `[B, H]` fp32. Key `j` loses `slope * |p - j|`, after the cap.
         sink: `[H]` fp32: one more logit, which has no value.
@@ -113,8 +125,8 @@ def attention(
         seed: A number, or an int64 tensor of one element.
         value_dim: Without `v`, the value's width; `min(D, 512)` by default.
         kv_format: The name of a packed format, if `k` holds bytes.
-        k_scale: Of an e4m3 cache, like `v_scale`: a number, `[Hkv]` or `[B, Hkv]`. Without `v`, it is also
-            the default of `v_scale`.
+        q_scale: Of e4m3 queries: a number, `[Hkv]` or `[B, Hkv]`. Their result is bf16, or fp16 if `out` is.
+        k_scale: The same of an e4m3 cache, like `v_scale`. Without `v`, it is also the default of `v_scale`.
         splits: Cuts each request's keys into so many pieces. By default the planner decides.
         split_size: Cuts them into pieces of so many keys instead.
         batch_invariant: Makes a request's bits independent of the rest of the call and of the thread count.

@@ -138,7 +138,8 @@ _pytree.register_pytree_node(  # So that a plan can be an input of an exported p
 def _attention_results(q: Tensor, value_dim: int | None, statistics: int) -> tuple[Tensor, ...]:
     width = min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
     rows = q.shape[:-1]
-    return (q.new_empty((*rows, width)), *(q.new_empty(rows, dtype=torch.float32) for _ in range(statistics)))
+    out = q.new_empty((*rows, width), dtype=torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)
+    return (out, *(q.new_empty(rows, dtype=torch.float32) for _ in range(statistics)))
 
 
 @_operator(foveal.sparse_attention, results=3)

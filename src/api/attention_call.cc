@@ -85,6 +85,16 @@ bool PlannedCall::has_work() const {
 
 Dims PlannedCall::out_shape() const { return leading(q_.shape, q_.rank() - 1, {problem_.value_dim}); }
 
+void PlannedCall::lay_out_rows(const Tensor& out) {
+  problem_.q = query_layout(q_, q_.dtype);
+  problem_.out = token_rows("out", out, q_.rank() - 2, true);
+  if (q_.dtype != DType::kFloat8E4m3 || !has_work() || has_kernel(problem_, target())) return;
+  const DType type = unquantised_type(problem_).value_or(out.dtype);
+  problem_.q = query_layout(q_, type);
+  // A GPU's 16-bit kernels write the type of their queries.
+  if (type != out.dtype && device().kind != DeviceKind::kCpu) problem_.out = scratch_rows(out.shape, type);
+}
+
 void PlannedCall::choose_kernel_and_layout() {
   kernel_ = &choose_kernel(problem_, target());
   set_kernel_name(kernel_->info.name);
@@ -93,14 +103,26 @@ void PlannedCall::choose_kernel_and_layout() {
 
 void AttentionCall::add_results() {
   const Dims rows = leading(q_.shape, q_.rank() - 1);
-  add_result("out", q_.dtype, out_shape());
+  add_result("out", out_type(), out_shape(),
+             q_.dtype == DType::kFloat8E4m3 ? std::optional(DType::kFloat16) : std::nullopt);
   add_result("lse", DType::kFloat32, rows);
   if (problem_.is_sparse) add_result("max_logits", DType::kFloat32, rows);
 }
 
+core::RowCopy AttentionCall::conversion_of_out() const {
+  return {.to = token_rows("out", result(0), q_.rank() - 2, true),
+          .from = problem_.out,
+          .column_stride = core::element_bytes(problem_.out.type),
+          .tokens = problem_.batch.tokens,
+          .heads = problem_.heads,
+          .width = problem_.value_dim};
+}
+
 void AttentionCall::prepare() {
-  problem_.q = place_queries(q_);
-  problem_.out = token_rows("out", result(0), q_.rank() - 2, true);
+  lay_out_rows(result(0));
+  problem_.q = place_queries(q_, problem_.q.type);
+  if (problem_.out.type != result(0).dtype)
+    out_offset_ = reserve(static_cast<size_t>(conversion_of_out().rows() * problem_.out.head_stride));
   problem_.lse = reinterpret_cast<float*>(address_of(result(1).data));
   if (problem_.is_sparse) problem_.max_logits = reinterpret_cast<float*>(address_of(result(2).data));
   if (!has_work()) return;
@@ -124,11 +146,13 @@ void AttentionCall::launch(uint8_t* workspace) {
     return;
   }
   fetch_queries(problem_.q, workspace);
+  if (out_offset_) problem_.out.data = workspace + *out_offset_;
   const core::PlanView plan = plan_offset_ ? layout_.view(workspace + *plan_offset_, 0) : given_plan_->view();
   if (plan_offset_) backend().plan(problem_, layout_, plan, target());
   const core::Partials partials = layout_.partials(workspace + partials_offset_);
   kernel_->run(problem_, plan, partials, workspace + scratch_offset_, target());
   if (plan.merge_capacity > 0) backend().merge_partials(problem_, plan, partials, target());
+  if (out_offset_) backend().copy_rows(conversion_of_out(), target());
 }
 
 void PlanCall::prepare() {
@@ -136,8 +160,7 @@ void PlanCall::prepare() {
     fail("schedule: got ", options_.schedule, "; expected auto, grid, persistent or per_head");
   }
   // The kernel is the one that a contiguous `out` would get. Planning reads no query, so it copies none.
-  problem_.q = query_layout(q_);
-  problem_.out = token_rows("out", Tensor(nullptr, q_.dtype, out_shape()), q_.rank() - 2, true);
+  lay_out_rows(Tensor(nullptr, out_type(), out_shape()));
   if (options_.schedule != Schedule::kAuto) layout_.schedule = options_.schedule;
   if (!has_work()) return;
 

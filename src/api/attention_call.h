@@ -22,6 +22,10 @@ class PlannedCall : public Call {
 
   bool has_work() const;
   Dims out_shape() const;
+  /// That of `out`, unless the caller gives another.
+  DType out_type() const { return q_.dtype == DType::kFloat8E4m3 ? DType::kBFloat16 : q_.dtype; }
+  /// Sets the rows of `q` and `out` as the kernel gets them, which may be copies without memory yet.
+  void lay_out_rows(const Tensor& out);
   void choose_kernel_and_layout();
 
   const Tensor& q_;
@@ -46,12 +50,14 @@ class AttentionCall final : public PlannedCall {
 
  private:
   void add_results();
+  core::RowCopy conversion_of_out() const;
   void prepare() override;
   void launch(uint8_t* workspace) override;
 
   std::optional<size_t> plan_offset_;  ///< None if the given plan serves.
   size_t partials_offset_ = 0;
   size_t scratch_offset_ = 0;
+  std::optional<size_t> out_offset_;  ///< If the kernel writes another type than that of `out`.
 };
 
 /// The plan is written into the workspace. With a plan among the options, it must come out laid out alike.

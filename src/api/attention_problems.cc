@@ -30,12 +30,16 @@ constexpr auto kOptionsOfAllKernels = std::to_array<std::string_view>(
 FOVEAL_ATTENTION_OPTIONS(FOVEAL_REQUIRE_FEATURE)
 FOVEAL_SPARSE_ATTENTION_OPTIONS(FOVEAL_REQUIRE_FEATURE)
 
+void require_type_or_e4m3(const char* name, const Tensor& tensor) {
+  if (tensor.dtype != DType::kFloat8E4m3) require_query_type(name, tensor);
+}
+
 /// What the two calls share before their caches are known.
 core::AttentionProblem start_problem(Call& call, const Tensor& q, std::optional<double> scale,
                                      const std::optional<Tensor>& sink) {
   core::AttentionProblem problem;
   problem.batch.tokens = count_query_tokens(q);
-  require_query_type("q", q);
+  require_type_or_e4m3("q", q);
   problem.heads = static_cast<int>(q.shape[-2]);
   problem.key_dim = static_cast<int>(q.shape[-1]);
   problem.scores.scale = require_finite("scale", scale.value_or(1 / std::sqrt(problem.key_dim)));
@@ -43,10 +47,21 @@ core::AttentionProblem start_problem(Call& call, const Tensor& q, std::optional<
   return problem;
 }
 
+core::HeadValues query_scale(Call& call, const Tensor& q, const NumberOrTensor<double>& scale,
+                             std::optional<int> kv_heads = {}, std::optional<int> requests = {}) {
+  if (q.dtype != DType::kFloat8E4m3 && !std::holds_alternative<std::monostate>(scale)) {
+    fail("q_scale: got a scale for queries of ", q.dtype, "; expected one only for float8_e4m3fn");
+  }
+  return e4m3_scale(call, "q_scale", scale, kv_heads, requests);
+}
+
 core::KvCache key_cache(const char* name, const Tensor& cache, CacheAxes axes, KvFormat format,
                         const Tensor& q) {
   const core::KvCache view = cache_view(name, cache, axes, format);
-  if (!view.is_packed()) require_type(name, cache.dtype, {q.dtype, DType::kFloat8E4m3});
+  if (!view.is_packed()) {
+    q.dtype == DType::kFloat8E4m3 ? require_type_or_e4m3(name, cache)
+                                  : require_type(name, cache.dtype, {q.dtype, DType::kFloat8E4m3});
+  }
   if (view.width != q.shape[-1]) {
     fail(name, ": got rows of ", view.width, " elements",
          view.is_packed() ? text(" in kv_format ", format) : "", "; expected ", q.shape[-1],
@@ -115,6 +130,33 @@ core::SlidingWindow make_window(const AttentionOptions& options) {
   return {side(window.left), options.causal ? 0 : side(window.right)};
 }
 
+void read_key_ranges(Call& call, const Tensor& q, const Tensor& ranges, core::Mask& mask) {
+  const int token_axes = q.rank() - 2;
+  require_shape("key_ranges", call.input("key_ranges", ranges), leading(q.shape, token_axes, {2}));
+  mask.key_ranges = token_indices("key_ranges", ranges, token_axes);
+  mask.batch_tokens = token_rows("key_ranges", ranges, token_axes, true).batch_tokens;
+}
+
+void read_matrix(Call& call, const Tensor& q, const Tensor& matrix, core::Mask& mask) {
+  const int token_axes = q.rank() - 2;
+  const Dims tokens = leading(q.shape, token_axes);
+  if (call.input("mask", matrix).rank() != q.rank() || leading(matrix.shape, token_axes) != tokens ||
+      (matrix.shape[-2] != 1 && matrix.shape[-2] != q.shape[-2])) {
+    fail("mask: got shape ", matrix.shape, "; expected ", tokens, " like q, then ", q.shape[-2],
+         " heads or 1, and then M keys");
+  }
+  if (q.dtype == DType::kFloat8E4m3) {
+    require_type("mask", matrix.dtype, {DType::kBool, DType::kFloat32, DType::kBFloat16, DType::kFloat16});
+  } else if (q.dtype == DType::kFloat32) {
+    require_type("mask", matrix.dtype, {DType::kBool, DType::kFloat32});
+  } else {
+    require_type("mask", matrix.dtype, {DType::kBool, DType::kFloat32, q.dtype});
+  }
+  mask.columns = require_between("mask", matrix.shape[-1], 0, core::kMaxInt, " keys");
+  mask.matrix = token_rows("mask", matrix, token_axes, matrix.shape[-2] > 1);
+  mask.column_stride = (mask.columns > 1 ? matrix.strides[-1] : 1) * core::element_bytes(matrix.dtype);
+}
+
 struct ListNames {
   const char* indices;
   const char* lengths;
@@ -151,6 +193,10 @@ void read_extra_cache(Call& call, const Tensor& q, const SparseAttentionOptions&
                       core::AttentionProblem& problem) {
   if (!options.extra_indices) fail("extra_indices: got none; expected a tensor, since extra_kv is given");
   problem.extra = sparse_cache(call, "extra_kv", *options.extra_kv, options.extra_kv_format, q);
+  if (problem.k.is_wide() && problem.extra.is_wide())
+    require_type("extra_kv", problem.extra.type, {problem.k.type, DType::kFloat8E4m3});
+  if (!problem.extra.is_e4m3() && !std::holds_alternative<std::monostate>(options.kv_scale))
+    fail("kv_scale: got a scale, which serves both caches; expected extra_kv to be plain float8_e4m3fn too");
   problem.extra_lists =
       index_lists(call, {"extra_indices", "extra_lengths"}, *options.extra_indices, options.extra_lengths, q);
   if (problem.extra_lists.count == 0) return;
@@ -184,7 +230,10 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
   batch = make_batch(call, q, k, axes,
                      {options.cu_seqlens_q, options.cu_seqlens_k, options.seqlens_k, options.page_table});
   read_q_offset(call, options.q_offset, batch);
+  if (options.seqlens_q) batch.seqlens_q = by_request(call, "seqlens_q", *options.seqlens_q, batch.requests);
   problem.mask.window = make_window(options);
+  if (options.key_ranges) read_key_ranges(call, q, *options.key_ranges, problem.mask);
+  if (options.mask) read_matrix(call, q, *options.mask, problem.mask);
 
   if (options.softcap != 0) {
     problem.scores.softcap =
@@ -194,6 +243,7 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
     problem.scores.alibi_slopes =
         head_values(call, "alibi_slopes", *options.alibi_slopes, problem.heads, batch.requests);
   }
+  problem.scores.q_scale = query_scale(call, q, options.q_scale, problem.kv_heads, batch.requests);
   problem.scores.k_scale =
       cache_scale(call, "k_scale", options.k_scale, problem.k, problem.kv_heads, batch.requests);
   problem.v_scale =
@@ -212,6 +262,8 @@ core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor&
   problem.group = core::Divisor(problem.heads);
   problem.k = sparse_cache(call, "kv", kv, options.kv_format, q);
   read_values_from_keys(problem, options.value_dim);
+  problem.scores.q_scale = query_scale(call, q, options.q_scale);
+  problem.scores.k_scale = problem.v_scale = cache_scale(call, "kv_scale", options.kv_scale, problem.k);
   problem.lists = index_lists(call, {"indices", "lengths"}, indices, options.lengths, q);
   problem.batch.requests = problem.batch.tokens;
   problem.batch.queries = 1;
@@ -225,6 +277,12 @@ core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor&
   }
   problem.batch_invariant = options.batch_invariant;
   return problem;
+}
+
+std::optional<DType> unquantised_type(const core::AttentionProblem& problem) {
+  if (problem.k.is_wide()) return problem.k.type;
+  if (problem.extra.data != nullptr && problem.extra.is_wide()) return problem.extra.type;
+  return {};
 }
 
 }  // namespace foveal::api

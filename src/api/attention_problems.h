@@ -13,4 +13,7 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
 core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor& kv, const Tensor& indices,
                                       const SparseAttentionOptions& options);
 
+/// The type of the call's cache that is neither packed nor e4m3, if it has one.
+std::optional<DType> unquantised_type(const core::AttentionProblem& problem);
+
 }  // namespace foveal::api

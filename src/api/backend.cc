@@ -93,20 +93,30 @@ Refusal refusal_of(const Kernel& kernel, const Problem& problem, const core::Tar
   return {reason != nullptr ? reason : ""};
 }
 
+bool is_candidate(const core::KernelInfo& kernel, const core::Target& target, bool only_portable) {
+  return kernel.device == target.device.kind &&
+         (!only_portable || kernel.device != DeviceKind::kCuda || kernel.last_architecture == core::kMaxInt);
+}
+
+template <class Kernel, class Problem>
+const Kernel* first_taker(std::span<const Kernel* const> table, const Problem& problem,
+                          const core::Target& target) {
+  const bool only_portable = target.device.kind == DeviceKind::kCuda && only_portable_kernels();
+  for (const Kernel* kernel : table) {
+    if (is_candidate(kernel->info, target, only_portable) &&
+        refusal_of(*kernel, problem, target).reason.empty())
+      return kernel;
+  }
+  return nullptr;
+}
+
 template <class Kernel, class Problem>
 const Kernel& choose(std::span<const Kernel* const> table, const Problem& problem,
                      const core::Target& target) {
-  const bool only_portable = target.device.kind == DeviceKind::kCuda && only_portable_kernels();
-  const auto is_candidate = [&](const Kernel* kernel) {
-    return kernel->info.device == target.device.kind &&
-           (!only_portable || kernel->info.last_architecture == core::kMaxInt);
-  };
-  for (const Kernel* kernel : table) {
-    if (is_candidate(kernel) && refusal_of(*kernel, problem, target).reason.empty()) return *kernel;
-  }
+  if (const Kernel* const kernel = first_taker(table, problem, target)) return *kernel;
   std::string reasons;
   for (const Kernel* kernel : table) {
-    if (!is_candidate(kernel)) continue;
+    if (!is_candidate(kernel->info, target, only_portable_kernels())) continue;
     const Refusal refusal = refusal_of(*kernel, problem, target);
     reasons += text("\n  ", kernel->info.name, ": ", refusal.reason, refusal.feature);
   }
@@ -126,6 +136,10 @@ const core::AttentionKernel& choose_kernel(const core::AttentionProblem& problem
 
 const core::IndexKernel& choose_kernel(const core::IndexProblem& problem, const core::Target& target) {
   return choose(index_kernels(), problem, target);
+}
+
+bool has_kernel(const core::AttentionProblem& problem, const core::Target& target) {
+  return first_taker(attention_kernels(), problem, target) != nullptr;
 }
 
 const Backend& backend_of([[maybe_unused]] Device device) {

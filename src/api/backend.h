@@ -17,6 +17,7 @@ std::span<const core::IndexKernel* const> index_kernels();
 /// The first kernel that takes the call. If none does, the `ValueError` gives each one's reason.
 const core::AttentionKernel& choose_kernel(const core::AttentionProblem& problem, const core::Target& target);
 const core::IndexKernel& choose_kernel(const core::IndexProblem& problem, const core::Target& target);
+bool has_kernel(const core::AttentionProblem& problem, const core::Target& target);
 
 struct Backend {
   void (*copy_rows)(const core::RowCopy&, const core::Target&);

@@ -83,14 +83,15 @@ const Tensor& Call::input(const char* name, const Tensor& tensor) {
   return tensor;
 }
 
-void Call::add_result(const char* name, DType dtype, const Dims& shape) {
-  results_[result_count_++] = {name, Tensor(nullptr, dtype, shape, device_)};
+void Call::add_result(const char* name, DType dtype, const Dims& shape, std::optional<DType> other_type) {
+  results_[result_count_++] = {name, Tensor(nullptr, dtype, shape, device_), other_type};
 }
 
 void Call::set_result(size_t index, const Tensor& tensor) {
   Result& result = results_[index];
   require_shape(result.name, tensor, result.tensor.shape);
-  require_type(result.name, tensor.dtype, {result.tensor.dtype});
+  result.other_type ? require_type(result.name, tensor.dtype, {result.tensor.dtype, *result.other_type})
+                    : require_type(result.name, tensor.dtype, {result.tensor.dtype});
   require_sound(result.name, tensor);
   result.tensor = tensor;
   require_apart(result.name, result.tensor);
@@ -118,9 +119,9 @@ size_t Call::reserve(size_t bytes) {
   return offset;
 }
 
-core::TokenRows Call::place_queries(const Tensor& q) {
-  const core::TokenRows rows = query_layout(q);
-  if (rows.data == q.data || !needs_copy(q)) return rows;
+core::TokenRows Call::place_queries(const Tensor& q, std::optional<DType> widened_to) {
+  const core::TokenRows rows = query_layout(q, widened_to.value_or(q.dtype));
+  if (rows.data == q.data || (rows.type == q.dtype && !needs_copy(q))) return rows;
   const int token_axes = q.rank() - 2;
   query_copy_ = {.to = rows,
                  .from = token_rows("q", q, token_axes, true),

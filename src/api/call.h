@@ -20,7 +20,8 @@ class Call {
  public:
   struct Result {
     const char* name = nullptr;
-    Tensor tensor;  ///< Contiguous and without memory, until it is set.
+    Tensor tensor;                      ///< Contiguous and without memory, until it is set.
+    std::optional<DType> other_type{};  ///< That the caller's own tensor may have.
   };
 
   Call(const Call&) = delete;
@@ -52,7 +53,7 @@ class Call {
   virtual void check_contents(HostCopies& /*copies*/) const {}
   virtual void launch(uint8_t* workspace) = 0;
 
-  void add_result(const char* name, DType dtype, const Dims& shape);
+  void add_result(const char* name, DType dtype, const Dims& shape, std::optional<DType> other_type = {});
   const Tensor& result(size_t index) const { return results_[index].tensor; }
   /// For a tensor that is written: it must not overlap itself, another input or a result.
   void require_apart(const char* name, const Tensor& tensor) const;
@@ -62,7 +63,7 @@ class Call {
   size_t reserve(size_t bytes);
 
   /// Rows that every kernel takes: `q` itself, or a copy, which `fetch_queries` makes in the workspace.
-  core::TokenRows place_queries(const Tensor& q);
+  core::TokenRows place_queries(const Tensor& q, std::optional<DType> widened_to = {});
   void fetch_queries(core::TokenRows& rows, uint8_t* workspace);
 
   /// Sets each element of the tensor, whose last axis is contiguous, to these bits.

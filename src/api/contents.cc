@@ -27,12 +27,21 @@ void check_offsets(const char* name, const core::IndexArray& offsets, int reques
 void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& copies) {
   copies.fetch(batch.cu_seqlens_q, int64_t{batch.requests} + 1);
   copies.fetch(batch.cu_seqlens_k, int64_t{batch.requests} + 1);
+  copies.fetch(batch.seqlens_q, batch.requests);
   copies.fetch(batch.seqlens_k, batch.requests);
   copies.fetch(batch.q_offsets, batch.requests);
   copies.fetch(batch.page_table, batch.requests, batch.max_keys / cache.page_size.value());
 
   check_offsets("cu_seqlens_q", batch.cu_seqlens_q, batch.requests, batch.tokens);
   check_offsets("cu_seqlens_k", batch.cu_seqlens_k, batch.requests, batch.max_keys);
+  for (int request = 0; request < batch.requests && batch.seqlens_q.present(); ++request) {
+    const core::IndexArray& offsets = batch.cu_seqlens_q;
+    const int64_t room = offsets.present() ? offsets(request + 1) - offsets(request) : batch.queries;
+    if (batch.seqlens_q(request) > room) {
+      fail("seqlens_q: got length ", batch.seqlens_q(request), " for request ", request,
+           "; expected at most ", room, ", which q holds");
+    }
+  }
   for (int request = 0; request < batch.requests && batch.seqlens_k.present(); ++request) {
     const core::IndexArray& offsets = batch.cu_seqlens_k;
     const int64_t room = offsets.present() ? offsets(request + 1) - offsets(request) : batch.max_keys;
@@ -50,15 +59,68 @@ void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& cop
   }
 }
 
-void check_pages(const core::Batch& batch, const core::KvCache& cache, int request, core::Range keys) {
+/// `is_read(keys)` is asked only of the keys of a page that doesn't exist.
+template <class IsRead>
+void check_pages(const core::Batch& batch, const core::KvCache& cache, int request, core::Range keys,
+                 const IsRead& is_read) {
   if (keys.empty()) return;
   for (int entry = cache.page_size.quotient(keys.begin); entry <= cache.page_size.quotient(keys.end - 1);
        ++entry) {
     const int64_t page = batch.page_table(request, entry);
-    if (page < 0 || page >= cache.pages) {
+    const int first = entry * cache.page_size.value();
+    if ((page < 0 || page >= cache.pages) &&
+        is_read(keys.intersect({first, first + cache.page_size.value()}))) {
       fail("page_table: got page ", page, " at entry ", entry, " of request ", request,
            "; expected one of the cache's ", cache.pages, " pages");
     }
+  }
+}
+
+/// Leaves its tensors readable on the host.
+void fetch_mask(core::AttentionProblem& problem, HostCopies& copies) {
+  core::Mask& mask = problem.mask;
+  const int64_t tokens = problem.q.batch_tokens.value();
+  const int64_t batches = problem.batch.tokens / tokens;
+  if (core::IndexArray& ranges = mask.key_ranges; ranges.present()) {
+    ranges.data =
+        copies.fetch(Tensor(ranges.data, DType::kUInt8, {batches, tokens, 2, ranges.is_int64 ? 8 : 4},
+                            {ranges.strides[0], ranges.strides[1], ranges.strides[2], 1}));
+  }
+  if (core::TokenRows& rows = mask.matrix; mask.has_matrix()) {
+    rows.data = static_cast<uint8_t*>(copies.fetch(
+        Tensor(rows.data, DType::kUInt8,
+               {batches, tokens, problem.heads, mask.columns, core::element_bytes(rows.type)},
+               {rows.batch_stride, rows.token_stride, rows.head_stride, mask.column_stride, 1})));
+  }
+}
+
+/// Whether the matrix leaves any of the keys to a query that would see it.
+bool matrix_allows(const core::AttentionProblem& problem, const core::Request& request, core::Range keys) {
+  if (keys.begin < problem.mask.before_matrix(request).end) return true;
+  const int heads = problem.mask.matrix.head_stride != 0 ? problem.heads : 1;
+  for (int query = 0; query < request.queries; ++query) {
+    const core::Range own = keys.intersect(problem.mask.keys_of(request, query));
+    for (int head = 0; head < heads && !own.empty(); ++head) {
+      const core::MatrixRow row = problem.mask.matrix_row(request, query, head);
+      for (int key = own.begin; key < own.end; ++key) {
+        if (row.bias(key) != -core::kInfinity) return true;
+      }
+    }
+  }
+  return false;
+}
+
+void check_visible_pages(const core::AttentionProblem& problem, const core::Request& request) {
+  std::vector<core::Range> ranges;
+  if (!problem.mask.key_ranges.present()) ranges.push_back(problem.mask.window.keys_of(request));
+  for (int query = 0; query < request.queries && problem.mask.key_ranges.present(); ++query)
+    ranges.push_back(problem.mask.keys_of(request, query));
+  std::sort(ranges.begin(), ranges.end(), [](core::Range a, core::Range b) { return a.begin < b.begin; });
+  for (int checked = 0; const core::Range range : ranges) {
+    if (range.empty()) continue;
+    check_pages(problem.batch, problem.k, request.index, range.intersect({checked, core::kMaxInt}),
+                [&](core::Range keys) { return matrix_allows(problem, request, keys); });
+    checked = std::max(checked, range.end);
   }
 }
 
@@ -84,7 +146,8 @@ void fetch_key_scales(core::KvCache& scales, HostCopies& copies) {
 
 void check_index_keys(const core::IndexProblem& problem, const core::Request& request, int index,
                       core::Range keys) {
-  if (problem.batch.page_table.present()) check_pages(problem.batch, problem.k, index, keys);
+  if (problem.batch.page_table.present())
+    check_pages(problem.batch, problem.k, index, keys, [](core::Range) { return true; });
   for (int key = keys.begin; key < keys.end && problem.k_scale.data != nullptr; ++key) {
     const float scale =
         *reinterpret_cast<const float*>(problem.k_scale.row(problem.batch.place(problem.k, request, key)));
@@ -150,22 +213,27 @@ void* HostCopies::fetch(const void* data, size_t bytes) {
 
 void check_contents(core::AttentionProblem problem, HostCopies& copies) {
   core::Batch& batch = problem.batch;
+  copies.fetch(problem.scores.q_scale, batch.requests, problem.kv_heads);
+  copies.fetch(problem.scores.k_scale, batch.requests, problem.kv_heads);
   if (problem.is_sparse) {
+    if (batch.tokens == 0) return;
+    check_scales("q_scale", problem.scores.q_scale, 0, 1);
+    check_scales("kv_scale", problem.scores.k_scale, 0, 1);
     check_row_lengths("lengths", problem.lists.lengths, problem.q, batch.tokens, problem.lists.count, copies);
     check_row_lengths("extra_lengths", problem.extra_lists.lengths, problem.q, batch.tokens,
                       problem.extra_lists.count, copies);
     return;
   }
   check_batch(batch, problem.k, copies);
-  copies.fetch(problem.scores.k_scale, batch.requests, problem.kv_heads);
+  if (batch.page_table.present()) fetch_mask(problem, copies);
   copies.fetch(problem.v_scale, batch.requests, problem.kv_heads);
   for (int index = 0; index < batch.requests; ++index) {
     const core::Request request = batch.request(index);
     if (request.queries == 0 || request.keys == 0) continue;
+    check_scales("q_scale", problem.scores.q_scale, index, problem.kv_heads);
     check_scales("k_scale", problem.scores.k_scale, index, problem.kv_heads);
     check_scales("v_scale", problem.v_scale, index, problem.kv_heads);
-    if (!batch.page_table.present()) continue;
-    check_pages(batch, problem.k, index, problem.mask.window.keys_of(request));
+    if (batch.page_table.present()) check_visible_pages(problem, request);
   }
 }
 

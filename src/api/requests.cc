@@ -1,5 +1,6 @@
 #include "api/requests.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "api/checks.h"
@@ -11,11 +12,8 @@ namespace {
 /// A batch has room for two more requests, which hold its ragged padding.
 constexpr int kMaxRequests = core::kMaxInt - 3;
 
-bool is_one_value(const Tensor& tensor) { return tensor.rank() == 0 || tensor.shape == Dims{1}; }
-
-core::IndexArray by_request(Call& call, const char* name, const Tensor& tensor, int64_t size) {
-  require_shape(name, call.input(name, tensor), {size});
-  return request_indices(name, tensor);
+bool is_one_value(const Tensor& tensor) {
+  return std::all_of(tensor.shape.begin(), tensor.shape.end(), [](int64_t size) { return size == 1; });
 }
 
 void read_queries(Call& call, const Tensor& q, const std::optional<Tensor>& offsets, core::Batch& batch) {
@@ -67,6 +65,11 @@ core::Batch make_batch(Call& call, const Tensor& q, const Tensor& k, CacheAxes a
   return batch;
 }
 
+core::IndexArray by_request(Call& call, const char* name, const Tensor& tensor, int64_t size) {
+  require_shape(name, call.input(name, tensor), {size});
+  return request_indices(name, tensor);
+}
+
 core::HeadValues head_values(Call& call, const char* name, const Tensor& tensor, int heads,
                              std::optional<int> requests) {
   require_type(name, call.input(name, tensor).dtype, {DType::kFloat32});
@@ -80,18 +83,27 @@ core::HeadValues head_values(Call& call, const char* name, const Tensor& tensor,
           .head_stride = tensor.strides[-1]};
 }
 
-core::HeadValues cache_scale(Call& call, const char* name, const NumberOrTensor<double>& scale,
-                             const core::KvCache& cache, int heads, std::optional<int> requests) {
+core::HeadValues e4m3_scale(Call& call, const char* name, const NumberOrTensor<double>& scale,
+                            std::optional<int> heads, std::optional<int> requests) {
   if (std::holds_alternative<std::monostate>(scale)) return {1};
-  if (!cache.is_e4m3()) {
+  if (const auto* number = std::get_if<double>(&scale)) return {require_positive(name, *number)};
+  const auto& tensor = std::get<Tensor>(scale);
+  if (!is_one_value(tensor)) {
+    if (!heads) fail(name, ": got shape ", tensor.shape, "; expected one element");
+    return head_values(call, name, tensor, *heads, requests);
+  }
+  require_type(name, call.input(name, tensor).dtype, {DType::kFloat32});
+  return {.data = reinterpret_cast<const float*>(address_of(tensor.data))};
+}
+
+core::HeadValues cache_scale(Call& call, const char* name, const NumberOrTensor<double>& scale,
+                             const core::KvCache& cache, std::optional<int> heads,
+                             std::optional<int> requests) {
+  if (!cache.is_e4m3() && !std::holds_alternative<std::monostate>(scale)) {
     fail(name, ": got a scale for a cache of ", cache.is_packed() ? text(cache.format) : text(cache.type),
          "; expected one only for a plain float8_e4m3fn cache");
   }
-  if (const auto* number = std::get_if<double>(&scale)) return {require_positive(name, *number)};
-  const auto& tensor = std::get<Tensor>(scale);
-  if (!is_one_value(tensor)) return head_values(call, name, tensor, heads, requests);
-  require_type(name, call.input(name, tensor).dtype, {DType::kFloat32});
-  return {.data = reinterpret_cast<const float*>(address_of(tensor.data))};
+  return e4m3_scale(call, name, scale, heads, requests);
 }
 
 core::Dropout make_dropout(Call& call, double rate, const NumberOrTensor<int64_t>& seed) {

@@ -28,13 +28,21 @@ struct BatchTensors {
 core::Batch make_batch(Call& call, const Tensor& q, const Tensor& k, CacheAxes axes,
                        const BatchTensors& tensors);
 
+/// Integers of shape `[size]`.
+core::IndexArray by_request(Call& call, const char* name, const Tensor& tensor, int64_t size);
+
 /// An fp32 tensor of shape `[heads]`, or, if `requests` is given, `[requests, heads]`.
 core::HeadValues head_values(Call& call, const char* name, const Tensor& tensor, int heads,
                              std::optional<int> requests = {});
 
-/// The scale of a plain e4m3 cache: none, one positive number, or `head_values`.
+/// None, one positive number, or `head_values`. Without `heads`, a tensor has one element.
+core::HeadValues e4m3_scale(Call& call, const char* name, const NumberOrTensor<double>& scale,
+                            std::optional<int> heads = {}, std::optional<int> requests = {});
+
+/// The same, if the cache is plain e4m3.
 core::HeadValues cache_scale(Call& call, const char* name, const NumberOrTensor<double>& scale,
-                             const core::KvCache& cache, int heads, std::optional<int> requests = {});
+                             const core::KvCache& cache, std::optional<int> heads = {},
+                             std::optional<int> requests = {});
 
 core::Dropout make_dropout(Call& call, double rate, const NumberOrTensor<int64_t>& seed);
 

@@ -111,10 +111,14 @@ bool needs_copy(const Tensor& q) {
          !token_rows("q", q, q.rank() - 2, true).is_aligned(kVectorBytes);
 }
 
-core::TokenRows query_layout(const Tensor& q) {
-  if (!needs_copy(q)) return token_rows("q", q, q.rank() - 2, true);
-  const auto width = core::round_up<int64_t>(q.shape[-1], kVectorBytes / core::element_bytes(q.dtype));
-  return token_rows("q", Tensor(nullptr, q.dtype, leading(q.shape, q.rank() - 1, {width})), q.rank() - 2,
+core::TokenRows query_layout(const Tensor& q, DType type) {
+  return type != q.dtype || needs_copy(q) ? scratch_rows(q.shape, type)
+                                          : token_rows("q", q, q.rank() - 2, true);
+}
+
+core::TokenRows scratch_rows(const Dims& shape, DType type) {
+  const auto width = core::round_up<int64_t>(shape[-1], kVectorBytes / core::element_bytes(type));
+  return token_rows("q", Tensor(nullptr, type, leading(shape, shape.rank() - 1, {width})), shape.rank() - 2,
                     true);
 }
 

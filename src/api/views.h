@@ -23,8 +23,10 @@ core::IndexArray request_indices(const char* name, const Tensor& tensor);
 
 /// Whether kernels cannot take the queries as they lie.
 bool needs_copy(const Tensor& q);
-/// The rows that kernels get: those of `q`, or of a copy that has no memory yet.
-core::TokenRows query_layout(const Tensor& q);
+/// The rows that kernels get, in `type`: those of `q`, or of a copy that has no memory yet.
+core::TokenRows query_layout(const Tensor& q, DType type);
+/// Aligned rows for the tokens and heads of `shape`, without memory.
+core::TokenRows scratch_rows(const Dims& shape, DType type);
 
 /// The stride, in elements, of the first `axes` axes taken as one.
 int64_t joint_stride(const char* name, const Tensor& tensor, int axes);

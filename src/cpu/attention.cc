@@ -151,7 +151,8 @@ const core::AttentionKernel kAttention = {
     .info = {"cpu/attention", "Every sparse and dense call, in fp32, bf16 or fp16", DeviceKind::kCpu, 0, 0},
     .features = core::Feature::k16BitQueries | core::Feature::kFp32Queries | core::Feature::kWideCache |
                 core::Feature::kE4m3Cache | core::kAllFormats | core::Feature::kSeparateValues |
-                core::Feature::kLatent | core::kPlannedFeatures | core::kListFeatures | core::kScoreFeatures,
+                core::Feature::kLatent | core::kPlannedFeatures | core::kListFeatures | core::kScoreFeatures |
+                core::kMaskFeatures,
     .refusal = refusal,
     .tiling = tiling,
     .scratch_bytes = scratch_bytes,

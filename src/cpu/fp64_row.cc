@@ -17,7 +17,8 @@ class Fp64Row {
       : problem_(problem),
         request_(request),
         kv_head_(kv_head),
-        own_(problem.query_row(request, kv_head, row)) {
+        own_(problem.query_row(request, kv_head, row)),
+        matrix_(problem.mask.matrix_row(request, own_.query, own_.head)) {
     load_row(problem.q.row(own_.token, own_.head), problem.q.type, problem.key_dim, query_);
     std::fill_n(sums_, problem.value_dim, 0.0);
   }
@@ -28,7 +29,7 @@ class Fp64Row {
 
   void add(int key) {
     const core::Place place = problem_.place(request_, key);
-    if (!place.exists()) return;
+    if (!place.exists() || matrix_.bias(key) == -core::kInfinity) return;
     float row[kMaxRowWidth];
     load_cache_row(problem_.is_extra(request_, key) ? problem_.extra : problem_.k, place, kv_head_,
                    problem_.q.type, row);
@@ -70,6 +71,7 @@ class Fp64Row {
   const core::Request& request_;
   int kv_head_;
   core::QueryRow own_;
+  core::MatrixRow matrix_;
   core::Fp64Softmax softmax_;
   float query_[kMaxRowWidth];
   double sums_[kMaxRowWidth];

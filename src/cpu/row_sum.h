@@ -14,6 +14,9 @@ namespace foveal::cpu {
 /// each tiny term that is added alone, and thousands of them would add up to an error that shows.
 inline constexpr int kTermsInASum = 64;
 
+/// Of a key that a finite bias takes past the end of fp32, such as the least number that stands for "hidden".
+inline constexpr float kLeastScore = -core::largest_of(DType::kFloat32);
+
 struct RowSum {
   core::SoftmaxState state;
   float* values;  ///< The weighted sums, against `state.max`.
@@ -38,7 +41,8 @@ struct RowSum {
   /// key that only a neighbour sees, so that row starts again.
   void finish(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
               Interruption& interruption) const {
-    if (state.sum != 0 && !(std::isfinite(state.sum) && is_finite(values, problem.value_dim))) {
+    if (state.sum != 0 &&
+        !(std::isfinite(state.sum) && state.max != kLeastScore && is_finite(values, problem.value_dim))) {
       return attend_in_fp64(problem, request, kv_head, row, interruption);
     }
     const core::QueryRow own = problem.query_row(request, kv_head, row);

@@ -18,6 +18,18 @@ constexpr Magnitudes kTrustedScales{0x1p-60F, 0x1p40F};
 
 bool operator==(Range a, Range b) { return a.begin == b.begin && a.end == b.end; }
 
+/// In natural units.
+void load_biases(const core::MatrixRow& row, Range keys, float* biases) {
+  const uint8_t* const first = row.of_key_zero + keys.begin * row.stride;
+  if (row.stride != core::element_bytes(row.type)) {
+    for (int key = keys.begin; key < keys.end; ++key) biases[key - keys.begin] = row.bias(key);
+  } else if (row.type == DType::kBool) {
+    for (int i = 0; i < keys.size(); ++i) biases[i] = first[i] != 0 ? 0 : -core::kInfinity;
+  } else {
+    load_row(first, row.type, keys.size(), biases);
+  }
+}
+
 }  // namespace
 
 void TileRunner::Panel::clear_sums() {
@@ -245,7 +257,10 @@ void TileRunner::weigh(Panel& panel, int kv_head, Range keys, float* scores) con
   if (problem_.scores.softcap != 0 || problem_.scores.alibi_slopes.is_tensor()) {
     modify_scores(panel, kv_head, keys, scores);
   }
-  if (keys.intersect(panel.keys_of_all).size() < keys.size()) mask_scores(panel, keys, scores);
+  if (keys.intersect(panel.keys_of_all).size() < keys.size()) {
+    if (problem_.mask.has_matrix()) apply_matrix(panel, kv_head, keys, scores);
+    mask_scores(panel, keys, scores);
+  }
   routines_.update_softmax(scores, keys.size(), panel.queries.pitch, panel.softmax);
   if (problem_.dropout.enabled()) drop_weights(panel, kv_head, keys, scores);
 }
@@ -267,6 +282,23 @@ void TileRunner::modify_scores(const Panel& panel, int kv_head, Range keys, floa
     }
   }
   routines_.modify_scores(scores, keys.size(), pitch, cap, slopes, distances);
+}
+
+void TileRunner::apply_matrix(const Panel& panel, int kv_head, Range keys, float* scores) const {
+  const Range covered = keys.intersect({problem_.mask.before_matrix(tile_.request).end, core::kMaxInt});
+  const int pitch = panel.queries.pitch;
+  float biases[kMaxBlockKeys];
+  const uint8_t* loaded = nullptr;  // A query's heads often share a row.
+  for (int row = 0; row < panel.rows.size() && !covered.empty(); ++row) {
+    const core::QueryRow own = problem_.query_row(tile_.request, kv_head, panel.rows.begin + row);
+    const core::MatrixRow matrix = problem_.mask.matrix_row(tile_.request, own.query, own.head);
+    if (std::exchange(loaded, matrix.of_key_zero) != matrix.of_key_zero) load_biases(matrix, covered, biases);
+    float* score = scores + int64_t{covered.begin - keys.begin} * pitch + row;
+    for (int i = 0; i < covered.size(); ++i, score += pitch) {
+      const float biased = std::max(*score + biases[i] * core::kLog2E, kLeastScore);
+      *score = biases[i] == -core::kInfinity ? biases[i] : biased;
+    }
+  }
 }
 
 /// A panel spans few queries, so each row has few keys to hide.
@@ -319,8 +351,9 @@ void TileRunner::finish(const Panel& panel, int member, bool has_keys) const {
     sum.add(panel.set_aside[row].recent, problem_.value_dim);
     sum.add(panel.set_aside[row].total, problem_.value_dim);
     // Even the best score has overflowed to -inf.
-    if (sum.state.sum == 0 && has_keys && !keys_of(panel.rows.begin + row).intersect(tile_.keys).empty()) {
-      sum.state.sum = core::not_a_number();
+    if (sum.state.sum == 0 && has_keys) {
+      const Range unbiased = tile_.keys.intersect(problem_.mask.before_matrix(tile_.request));
+      if (!keys_of(panel.rows.begin + row).intersect(unbiased).empty()) sum.state.sum = core::not_a_number();
     }
     if (partial_rows_[member] == core::kWhole) {
       sum.finish(problem_, tile_.request, tile_.kv_head + member, panel.rows.begin + row, *interruption_);

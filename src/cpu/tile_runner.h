@@ -39,7 +39,7 @@ class TileRunner {
     PieceSums* set_aside;  ///< For each row, what earlier blocks came to.
     core::Range rows;
     core::Range keys_of_any;
-    core::Range keys_of_all;
+    core::Range keys_of_all;  ///< By the window and the ranges, and before the matrix.
 
     void clear_sums();
   };
@@ -65,6 +65,7 @@ class TileRunner {
   BlockRows pack_block(const KeyBlock& block, int member);
   void weigh(Panel& panel, int kv_head, core::Range keys, float* scores) const;
   void modify_scores(const Panel& panel, int kv_head, core::Range keys, float* scores) const;
+  void apply_matrix(const Panel& panel, int kv_head, core::Range keys, float* scores) const;
   void mask_scores(const Panel& panel, core::Range keys, float* scores) const;
   void drop_weights(const Panel& panel, int kv_head, core::Range keys, float* weights) const;
   RowSum running_sum(const Panel& panel, int row) const;

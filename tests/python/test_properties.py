@@ -3,7 +3,20 @@
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from support import FORMATS, LATENT_FORMATS, check, dense_case, for_all, relaid, sparse_case, types_of
+from support import (
+    BF16,
+    FORMATS,
+    FP16,
+    LATENT_FORMATS,
+    MATRIX_KINDS,
+    RANGE_KINDS,
+    check,
+    dense_case,
+    for_all,
+    relaid,
+    sparse_case,
+    types_of,
+)
 
 seeds = pytest.mark.parametrize("seed", range(4))
 
@@ -51,10 +64,21 @@ def cache_layout(kv_format):
 def check_drawn(device, builder, drawn):
     arguments, layouts, schedule = drawn
     case = builder(**arguments)
+    out_type = None
+    if arguments.get("e4m3_q"):  # Their result's type is the caller's choice, whatever the cache's.
+        out_type = FP16 if arguments["data_seed"] % 2 else BF16
     for name in case.keys() & layouts.keys():
         if isinstance(case[name], np.ndarray) and case[name].size:
             case[name] = relaid(case[name], layouts[name])
-    check(device, case, schedule=schedule)
+    check(device, case, schedule=schedule, out_type=out_type)
+
+
+def sparse_scales(draw, arguments):
+    scales = one_of(None, 0.75, np.full(1, 1.25, np.float32), np.full((), 0.5, np.float32))
+    options = {"e4m3": draw(one_of(False, False, True)), "e4m3_q": draw(one_of(False, False, True))}
+    if options["e4m3"] and not arguments["kv_format"] and not arguments.get("extra_kv_format"):
+        options["kv_scale"] = draw(scales)
+    return options | {"q_scale": draw(scales) if options["e4m3_q"] else None}
 
 
 @st.composite
@@ -86,7 +110,7 @@ def sparse_calls(draw, device):
             f"{prefix}indices": draw(ANY_LAYOUT),
             f"{prefix}lengths": draw(ANY_LAYOUT),
         }
-    return arguments, layouts, draw(SCHEDULES)
+    return arguments | sparse_scales(draw, arguments), layouts, draw(SCHEDULES)
 
 
 @seeds
@@ -138,8 +162,28 @@ def masks_and_scores(draw, requests, heads):
     return options
 
 
+def masks_by_query(draw, arguments):
+    """At least one of `seqlens_q`, `key_ranges` and `mask`."""
+    chosen = draw(st.sets(one_of("ranges", "matrix", "counts"), min_size=1))
+    options = {"poison_gaps": draw(one_of(False, False, True))}
+    if "counts" in chosen:
+        queries = np.broadcast_to(arguments["queries"], len(arguments["keys"])).tolist()
+        options["seqlens_q"] = np.array([draw(st.integers(-1, n)) for n in queries], arguments["index_type"])
+    if "ranges" in chosen:
+        options["ranges"] = draw(one_of(*RANGE_KINDS))
+    if "matrix" in chosen:
+        options |= {
+            "matrix": draw(one_of(*MATRIX_KINDS)),
+            "matrix_columns": draw(maybe(one_of(0, 1, 32, 33, 400) | st.integers(2, 200))),
+            "matrix_per_head": draw(st.booleans()),
+        }
+        if options["matrix"] == "bias" and arguments["e4m3_q"]:
+            options["matrix"] = "bias_in_fp32"
+    return options
+
+
 @st.composite
-def dense_calls(draw, device, latent):
+def dense_calls(draw, device, latent, masked):
     arguments = draw(st.fixed_dictionaries(common_options(device))) | batches(draw, 6 if latent else 90)
     requests, kv_format = len(arguments["keys"]), None
     if latent:
@@ -154,10 +198,15 @@ def dense_calls(draw, device, latent):
         arguments["dim"], arguments["v_dim"] = draw(sizes)
     arguments |= {"heads": kv_heads * group, "kv_heads": kv_heads, "kv_format": kv_format}
     arguments |= masks_and_scores(draw, requests, kv_heads * group)
+    shapes = [kv_heads, (requests, kv_heads)]
     if kv_format is None and draw(one_of(False, False, True)):
-        shapes = [kv_heads, (requests, kv_heads)]
         arguments["e4m3"] = True
         arguments |= {name: fp32_arrays(draw, shapes, 0.5, 1.25) for name in ("k_scale", "v_scale")}
+    arguments["e4m3_q"] = draw(st.booleans() if "e4m3" in arguments else one_of(*[False] * 5, True))
+    if arguments["e4m3_q"]:
+        arguments["q_scale"] = fp32_arrays(draw, shapes, 0.5, 1.25)
+    if masked:
+        arguments |= masks_by_query(draw, arguments)
     if arguments["splits"] is None:
         arguments["split_size"] = draw(maybe(one_of(64, 100, 7)))
     tensors = [
@@ -168,7 +217,11 @@ def dense_calls(draw, device, latent):
         "cu_seqlens_k",
         "alibi_slopes",
         "sink",
+        "q_scale",
         "k_scale",
+        "seqlens_q",
+        "key_ranges",
+        "mask",
     ]
     layouts = dict.fromkeys(tensors, draw(ANY_LAYOUT)) | dict.fromkeys("kv", draw(cache_layout(kv_format)))
     return arguments, layouts, draw(SCHEDULES)
@@ -180,4 +233,15 @@ def test_dense_attention(device, values, seed):
     def holds(drawn):
         check_drawn(device, dense_case, drawn)
 
-    for_all(device, dense_calls(device, values == "latent"), holds, seed=seed, examples=examples(device))
+    calls = dense_calls(device, values == "latent", masked=False)
+    for_all(device, calls, holds, seed=seed, examples=examples(device))
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("values", ["separate", "latent"])
+def test_masks_with_every_other_option(device, values, seed):
+    def holds(drawn):
+        check_drawn(device, dense_case, drawn)
+
+    calls = dense_calls(device, values == "latent", masked=True)
+    for_all(device, calls, holds, seed=seed, examples=examples(device))

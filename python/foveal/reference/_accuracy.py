@@ -10,6 +10,8 @@ from foveal.reference._arrays import Array, Tensor, floats, to_numpy
 
 L2_LIMITS = {"bfloat16": 3e-3, "float16": 5e-4, "float32": 1e-5}
 LSE_LIMIT = 3e-5
+FP8_L2_LIMIT = 4e-2
+FP8_LSE_LIMIT = 2e-3
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,16 @@ class Accuracy:
     """The largest `|lse - expected| / max(1, |expected|)`."""
     largest: float
     """The largest error of one element of `out`."""
+    lse_limit: float = LSE_LIMIT
 
     @property
     def ok(self) -> bool:
-        return self.l2 <= self.l2_limit and self.lse <= LSE_LIMIT
+        return self.l2 <= self.l2_limit and self.lse <= self.lse_limit
 
     def __str__(self) -> str:
         return (
             f"L2 error {self.l2:.1e} (limit {self.l2_limit:.0e}), "
-            f"lse error {self.lse:.1e} (limit {LSE_LIMIT:.0e})"
+            f"lse error {self.lse:.1e} (limit {self.lse_limit:.0e})"
         )
 
 
@@ -51,8 +54,11 @@ def lse_errors(actual: Tensor, expected: Tensor) -> Array:
     return np.asarray(errors(actual, expected) / np.where(np.isfinite(size), np.maximum(size, 1), 1))
 
 
-def accuracy(result: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> Accuracy:
-    """Compares `(out, lse, ...)` from an operation with `(out, lse, ...)` from its reference."""
+def accuracy(result: tuple[Tensor, ...], expected: tuple[Tensor, ...], *, fp8: bool = False) -> Accuracy:
+    """Compares `(out, lse, ...)` from an operation with `(out, lse, ...)` from its reference.
+
+    `fp8` applies the bounds of e4m3 queries over an e4m3 cache.
+    """
     for name, given in (("result", result), ("expected", expected)):
         if not isinstance(given, Sequence):
             raise TypeError(f"{name}: got {type(given).__name__}; expected a tuple (out, lse, ...)")
@@ -61,7 +67,8 @@ def accuracy(result: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> Accura
     distance, size = float(np.linalg.norm(error)), float(np.linalg.norm(floats(expected[0])))
     return Accuracy(
         l2=distance / size if size > 0 else (0.0 if distance == 0 else math.inf),
-        l2_limit=L2_LIMITS[out.dtype.name],
+        l2_limit=FP8_L2_LIMIT if fp8 else L2_LIMITS[out.dtype.name],
         lse=float(lse_errors(result[1], expected[1]).max(initial=0)),
         largest=float(error.max(initial=0)),
+        lse_limit=FP8_LSE_LIMIT if fp8 else LSE_LIMIT,
     )

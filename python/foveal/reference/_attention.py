@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from foveal.reference._arrays import Array, Tensor, floats, integers, to_numpy
+from foveal.reference._arrays import BFLOAT16, E4M3, Array, Tensor, floats, integers, numpy_type, to_numpy
 from foveal.reference._batch import requests_of
 from foveal.reference._cache import Cache
 from foveal.reference._dropout import dropout_mask
+from foveal.reference._masks import Mask
 
 _LATENT_VALUE_DIM = 512
 
@@ -32,6 +33,17 @@ def _with_sink(out: Array, lse: Array, sink: Tensor) -> Array:
     return np.asarray(out * factor[..., None])
 
 
+def _working_type(q: Array, out: Tensor, caches: list[Cache]) -> Any:
+    """What a packed row's elements are rounded to: the queries' type, or the one that e4m3 is widened to."""
+    given = [q, *(cache.tensor for cache in caches), *([] if out is None else [out])]
+    types = (numpy_type(tensor.dtype) for tensor in given)
+    return next((each for each in types if each not in (E4M3, np.uint8)), BFLOAT16)
+
+
+def _one_scale(scale: Tensor) -> float:
+    return 1.0 if scale is None else floats(scale).item()
+
+
 def _listed_slots(cache: Cache, indices: Tensor, lengths: Tensor) -> list[Array]:
     """For each token, the entries of its list that count."""
     indices = integers(indices)
@@ -51,6 +63,8 @@ def sparse_attention(
     value_dim: int | None = None,
     sink: Tensor = None,
     kv_format: str | None = None,
+    q_scale: Tensor = None,
+    kv_scale: Tensor = None,
     extra_kv: Tensor = None,
     extra_indices: Tensor = None,
     extra_lengths: Tensor = None,
@@ -62,7 +76,7 @@ def sparse_attention(
     workspace: Tensor = None,
 ) -> tuple[Array, Array, Array]:
     """`(out, lse, max_logits)`: each token attends to the rows that it lists, all heads to the same ones."""
-    del splits, batch_invariant, plan, out, workspace
+    del splits, batch_invariant, plan, workspace
     q = to_numpy(q)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     value_dim = min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
@@ -70,22 +84,18 @@ def sparse_attention(
     if extra_kv is not None:
         sources.append((Cache(extra_kv, extra_kv_format), extra_indices, extra_lengths))
     lists = [(source[0], _listed_slots(*source)) for source in sources]
+    dtype = _working_type(q, out, [cache for cache, _ in lists])
 
     result = np.zeros((*q.shape[:-1], value_dim))
     lse, max_logits = np.zeros(q.shape[:-1]), np.zeros(q.shape[:-1])
     for number, token in enumerate(np.ndindex(q.shape[:-2])):
-        rows = np.concatenate([cache.read(slots[number], q.dtype)[:, 0] for cache, slots in lists])
-        scores = scale * (floats(q[token]) @ rows.T)
+        rows = np.concatenate([cache.read(slots[number], dtype)[:, 0] for cache, slots in lists])
+        rows *= _one_scale(kv_scale)
+        scores = scale * _one_scale(q_scale) * (floats(q[token]) @ rows.T)
         probabilities, lse[token] = _softmax(scores)
         result[token] = probabilities @ rows[:, :value_dim]
         max_logits[token] = scores.max(axis=-1, initial=-np.inf)
     return _with_sink(result, lse, sink), lse, max_logits
-
-
-def _reach(causal: bool, window: tuple[int | None, int | None] | None) -> tuple[float, float]:
-    """How far a query sees to the left and to the right of its position."""
-    left, right = (math.inf if side is None or side == -1 else side for side in window or (None, None))
-    return left, 0 if causal else right
 
 
 def _of_request(values: Tensor, request: int, default: float) -> Array:
@@ -108,12 +118,15 @@ def attention(
     *,
     cu_seqlens_q: Tensor = None,
     cu_seqlens_k: Tensor = None,
+    seqlens_q: Tensor = None,
     seqlens_k: Tensor = None,
     page_table: Tensor = None,
     q_offset: Tensor = None,
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
+    key_ranges: Tensor = None,
+    mask: Tensor = None,
     softcap: float | None = None,
     alibi_slopes: Tensor = None,
     sink: Tensor = None,
@@ -121,6 +134,7 @@ def attention(
     seed: Tensor = 0,
     value_dim: int | None = None,
     kv_format: str | None = None,
+    q_scale: Tensor = None,
     k_scale: Tensor = None,
     v_scale: Tensor = None,
     splits: int | None = None,
@@ -131,7 +145,7 @@ def attention(
     workspace: Tensor = None,
 ) -> tuple[Array, Array]:
     """`(out, lse)`: each query attends to the keys of its request that it sees."""
-    del splits, split_size, batch_invariant, plan, out, workspace
+    del splits, split_size, batch_invariant, plan, workspace
     q = to_numpy(q)
     heads, key_dim = q.shape[-2:]
     key_cache = Cache(k, kv_format, flat=cu_seqlens_k is not None)
@@ -141,45 +155,42 @@ def attention(
         value_dim = min(key_dim, _LATENT_VALUE_DIM) if value_cache is None else value_cache.tensor.shape[-1]
     if v is None and v_scale is None:
         v_scale = k_scale  # The value is a part of the key.
-    left, right = _reach(causal, window)
-    offsets = None if q_offset is None else integers(q_offset)
+    dtype = _working_type(q, out, [key_cache])
+    masks = Mask(q_offset, causal, window, key_ranges, mask)
 
     tokens = q.reshape(-1, heads, key_dim)
     result, lse = np.zeros((len(tokens), heads, value_dim)), np.full((len(tokens), heads), -np.inf)
-    for request in requests_of(q, key_cache, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table):
+    for request in requests_of(q, key_cache, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table, seqlens_q):
         number = request.number
-        offset = request.keys - request.queries
-        if offsets is not None:
-            offset = int(offsets[number] if offsets.ndim else offsets)
         # No other key is read: it may hold anything, and so may its entry in the page table.
-        keys = range(int(max(offset - left, 0)), int(min(offset + request.queries + right, request.keys)))
-        if not keys or request.queries == 0:
+        keys = masks.keys_seen(request, heads)
+        if keys.size == 0:
             continue
-        key_positions = np.arange(keys.start, keys.stop)
-        slots = request.slots(key_positions)
-        key_rows = key_cache.read(slots, q.dtype).transpose(1, 0, 2)
-        value_rows = key_rows if value_cache is None else value_cache.read(slots, q.dtype).transpose(1, 0, 2)
-        if k_scale is not None:
-            key_rows = key_rows * _of_request(k_scale, number, 1)
+        slots = request.slots(keys)
+        key_rows = key_cache.read(slots, dtype).transpose(1, 0, 2)
+        value_rows = key_rows if value_cache is None else value_cache.read(slots, dtype).transpose(1, 0, 2)
+        if k_scale is not None or q_scale is not None:
+            key_rows = key_rows * (_of_request(q_scale, number, 1) * _of_request(k_scale, number, 1))
         if v_scale is not None:
             value_rows = value_rows * _of_request(v_scale, number, 1)
 
         for queries in request.query_runs(heads):
-            own = slice(request.first_token + queries.start, request.first_token + queries.stop)
-            distance = offset + np.array(queries)[:, None] - key_positions
+            own = request.tokens(queries)
             scores = scale * _grouped_product(floats(tokens[own]).transpose(1, 0, 2), key_rows.swapaxes(1, 2))
             if softcap:
                 scores = softcap * np.tanh(scores / softcap)
             if alibi_slopes is not None:
-                scores -= _of_request(alibi_slopes, number, 0) * np.abs(distance)
-            visible = (distance <= left) & (-distance <= right)
-            probabilities, row_lse = _softmax(np.where(visible, scores, -np.inf))
-            if dropout:
-                this_request = range(number, number + 1)
-                kept = dropout_mask(
-                    dropout, seed, requests=this_request, heads=heads, queries=queries, keys=keys
+                scores -= _of_request(alibi_slopes, number, 0) * np.abs(
+                    masks.distances(request, queries, keys)
                 )
-                probabilities *= kept[0] / (1 - dropout)
+            bias = masks.bias(request, queries, keys)
+            probabilities, row_lse = _softmax(np.where(bias == -np.inf, 0, scores) + bias)
+            if dropout:
+                this_request, span = range(number, number + 1), range(keys[0], keys[-1] + 1)
+                kept = dropout_mask(
+                    dropout, seed, requests=this_request, heads=heads, queries=queries, keys=span
+                )
+                probabilities *= kept[0][..., keys - span.start] / (1 - dropout)
             result[own] = _grouped_product(probabilities, value_rows[..., :value_dim]).transpose(1, 0, 2)
             lse[own] = row_lse.T
     return _with_sink(result, lse, sink).reshape(*q.shape[:-1], value_dim), lse.reshape(q.shape[:-1])

@@ -26,6 +26,9 @@ class Request:
         page, row = np.divmod(self.first_row + keys, max(self.page_size, 1))
         return np.asarray(self.pages[page] * self.page_size + row)
 
+    def tokens(self, queries: range) -> slice:
+        return slice(self.first_token + queries.start, self.first_token + queries.stop)
+
     def query_runs(self, heads: int) -> Iterator[range]:
         """All queries, in runs whose scores fit in a few tens of megabytes."""
         step = max(_SCORES_AT_ONCE // max(heads * self.keys, 1), 1)
@@ -33,14 +36,21 @@ class Request:
 
 
 def requests_of(
-    q: Array, cache: Cache, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, seqlens_k: Tensor, page_table: Tensor
+    q: Array,
+    cache: Cache,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqlens_k: Tensor,
+    page_table: Tensor,
+    seqlens_q: Tensor = None,
 ) -> Iterator[Request]:
     if cu_seqlens_q is not None:
         token_offsets = integers(cu_seqlens_q)
     else:
         token_offsets = np.arange(q.shape[0] + 1) * q.shape[1] if q.ndim == 4 else np.array([0, len(q)])
-    key_offsets, lengths, table = (
-        None if tensor is None else integers(tensor) for tensor in (cu_seqlens_k, seqlens_k, page_table)
+    key_offsets, lengths, table, query_counts = (
+        None if tensor is None else integers(tensor)
+        for tensor in (cu_seqlens_k, seqlens_k, page_table, seqlens_q)
     )
     for number in range(len(token_offsets) - 1):
         first_row = 0
@@ -54,4 +64,7 @@ def requests_of(
         if lengths is not None:
             keys = min(max(int(lengths[number]), 0), keys)
         first_token, end_token = token_offsets[number : number + 2].tolist()
-        yield Request(number, first_token, end_token - first_token, keys, cache.page_size, pages, first_row)
+        queries = end_token - first_token
+        if query_counts is not None:
+            queries = min(max(int(query_counts[number]), 0), queries)
+        yield Request(number, first_token, queries, keys, cache.page_size, pages, first_row)

@@ -31,6 +31,7 @@ from support.data import (
 )
 from support.devices import as_crowded, fetch, info_of, is_hopper, poisoned_workspace, put, run, to_torch
 from support.formats import FORMATS, cache_rows, pack, paginate, rows_of_ones
+from support.masks import MATRIX_KINDS, RANGE_KINDS
 from support.problems import ROUTES, dense_case, index_case, operation_of, repeated, route_case, sparse_case
 
 LATENT_FORMATS = tuple(name for name in FORMATS if name != "index_fp8")
@@ -44,6 +45,8 @@ __all__ = [
     "INT_MAX",
     "INT_MIN",
     "LATENT_FORMATS",
+    "MATRIX_KINDS",
+    "RANGE_KINDS",
     "ROUTES",
     "STALE_PAGE",
     "as_crowded",

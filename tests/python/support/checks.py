@@ -5,8 +5,8 @@ import numpy as np
 
 import foveal
 from foveal import reference
-from foveal.reference._accuracy import L2_LIMITS, LSE_LIMIT, errors, lse_errors
-from support.data import poisoned
+from foveal.reference._accuracy import FP8_L2_LIMIT, FP8_LSE_LIMIT, L2_LIMITS, LSE_LIMIT, errors, lse_errors
+from support.data import BF16, E4M3, poisoned
 from support.devices import fetch, poisoned_workspace, put
 from support.problems import operation_of, repeated
 
@@ -34,11 +34,11 @@ def _first_wrong(name, wrong, actual, expected):
     return [f"{name} wrong at {_where(wrong)}: {name}{list(first)} = {values}"]
 
 
-def _out_faults(out, expected):
+def _out_faults(out, expected, limit):
     """`expected` may be the first of several equal runs of rows."""
     if out.size == 0:
         return []
-    limit, width = L2_LIMITS[out.dtype.name], out.shape[-1]
+    width = out.shape[-1]
     expected = expected.astype(np.float32)
     with np.errstate(all="ignore"):
         error = out.astype(np.float32).reshape(-1, *expected.shape)
@@ -67,14 +67,15 @@ def _out_faults(out, expected):
     return []
 
 
-def _faults(result, expected, times=1):
+def _faults(result, expected, times=1, limits=None):
     shapes = [(len(array) * times, *array.shape[1:]) for array in expected]
     if [array.shape for array in result] != shapes:
         return [f"shapes {[array.shape for array in result]}, expected {shapes}"]
-    faults = _out_faults(result[0], expected[0])
+    l2_limit, lse_limit = limits or (L2_LIMITS[result[0].dtype.name], LSE_LIMIT)
+    faults = _out_faults(result[0], expected[0], l2_limit)
     for name, actual, once in zip(("lse", "max_logits"), result[1:], expected[1:], strict=False):
         right = np.concatenate([once] * times)
-        faults += _first_wrong(name, lse_errors(actual, right) > LSE_LIMIT, actual, right)
+        faults += _first_wrong(name, lse_errors(actual, right) > lse_limit, actual, right)
         if actual.dtype != np.float32:
             faults.append(f"{name} is {actual.dtype}")
     return faults
@@ -128,25 +129,40 @@ def expected_of(case):
     return getattr(reference, operation_of(case).__name__)(**case)
 
 
-def check(device, case, *, schedule=None, times=1, expected=None):
+def _limits_of(case, kernel, out_type):
+    """The promised errors. The CPU's and the portable kernels have no FP8 arithmetic to excuse them."""
+    types = {case[name].dtype for name in case.keys() & {"q", "k", "kv", "extra_kv"}}
+    if (
+        case["q"].dtype == E4M3
+        and types <= {E4M3, np.dtype(np.uint8)}
+        and not kernel.startswith(("cpu", "sm80"))
+    ):
+        return FP8_L2_LIMIT, FP8_LSE_LIMIT
+    return L2_LIMITS[(BF16 if BF16 in types else out_type).name], LSE_LIMIT
+
+
+def check(device, case, *, schedule=None, times=1, expected=None, out_type=None):
     """Runs a sparse or dense case into a poisoned `out` and workspace, and compares it with the reference.
 
     With `schedule` the call takes a plan; with `times` its requests are repeated.
+    `out_type` is for e4m3 queries.
     """
-    operation, expected = operation_of(case), expected or expected_of(case)
+    out_type = out_type or (BF16 if case["q"].dtype == E4M3 else case["q"].dtype)
+    operation, expected = operation_of(case), expected or expected_of(case | {"out": np.empty(0, out_type)})
     case = repeated(case, times) if times > 1 else case
     arguments = put(case, device)
-    label = f"{foveal.kernel_name(operation, **arguments)} {describe(case)}"
+    out = put(poisoned((*case["q"].shape[:-1], expected[0].shape[-1]), out_type), device)
+    kernel = foveal.kernel_name(operation, **arguments, out=out)
+    label = f"{kernel} {describe(case)}"
     try:
         if schedule is not None:
             label += f" schedule={schedule}"
             arguments = arguments | {"plan": foveal.plan(**arguments, schedule=schedule)}
-        workspace = poisoned_workspace(device, foveal.workspace_size(operation, **arguments))
-        out = put(poisoned((*case["q"].shape[:-1], expected[0].shape[-1]), case["q"].dtype), device)
+        workspace = poisoned_workspace(device, foveal.workspace_size(operation, **arguments, out=out))
         result = fetch(operation(**arguments, out=out, workspace=workspace))
     except RuntimeError as error:
         raise AssertionError(f"{str(error).splitlines()[0]} <- {label}") from error
-    if faults := _faults(result, expected, times):
+    if faults := _faults(result, expected, times, _limits_of(case, kernel, out_type)):
         raise AssertionError(f"{'; '.join(faults)} <- {label}")
     return result
 

@@ -5,6 +5,7 @@ import numpy as np
 import foveal
 from support.data import BF16, E4M3, INT_MAX, INT_MIN, STALE_PAGE, ints, normal, offsets, poisoned
 from support.formats import FORMATS, cache_rows, paginate
+from support.masks import key_ranges_of, matrix_of, seen_through
 
 
 def _queries(rng, shape, dtype):
@@ -45,6 +46,8 @@ def sparse_case(
     extra_lengths=None,
     extra_kv_format=None,
     extra_page_size=2,
+    e4m3=False,
+    e4m3_q=False,
     with_sink=False,
     data_seed=0,
     **options,
@@ -53,12 +56,12 @@ def sparse_case(
     rng = np.random.default_rng(data_seed)
     tokens = tokens if isinstance(tokens, tuple) else (tokens,)
     dim = FORMATS[kv_format].width if kv_format else dim
-    case = {"q": _queries(rng, (*tokens, heads, dim), dtype)}
+    case = {"q": _queries(rng, (*tokens, heads, dim), E4M3 if e4m3_q else dtype)}
     sources = [("", count, lengths, page_size, kv_format)]
     if extra_count is not None:
         sources.append(("extra_", extra_count, extra_lengths, extra_page_size, extra_kv_format))
     for prefix, own_count, own_lengths, own_page, own_format in sources:
-        rows = cache_rows(rng, (max(slots, own_page or 0), dim), own_format or dtype)
+        rows = cache_rows(rng, (max(slots, own_page or 0), dim), own_format or (E4M3 if e4m3 else dtype))
         source = _sparse_source(
             rng, tokens, own_count, own_lengths, invalid, rows, own_page, own_format, index_type
         )
@@ -145,6 +148,12 @@ def dense_case(
     dtype=BF16,
     kv_format=None,
     e4m3=False,
+    e4m3_q=False,
+    ranges=None,
+    matrix=None,
+    matrix_columns=None,
+    matrix_per_head=False,
+    poison_gaps=False,
     layout="paged",
     page_size=16,
     index_type=np.int32,
@@ -152,13 +161,33 @@ def dense_case(
     data_seed=0,
     **options,
 ):
-    """`layout` is "paged", "ragged", "padded" (with lengths) or "full" (without: all `keys` are equal)."""
+    """`layout` is "paged", "ragged", "padded" (with lengths) or "full" (without: all `keys` are equal).
+
+    `ranges` and `matrix` name a kind of `key_ranges` and of `mask`. The keys that those alone hide are poison
+    only with `poison_gaps`, since a row that meets poison is done again, which would hide a kernel's faults.
+    """
     rng = np.random.default_rng(data_seed)
     dim = FORMATS[kv_format].width if kv_format else dim
     tokens, queries, case = _token_arguments(queries, len(keys), index_type)
-    placement = _KeyPlacement(rng, layout, keys, _keys_read(queries, keys, options), page_size, index_type)
+    masks = {}
+    if ranges:
+        masks["key_ranges"] = key_ranges_of(rng, ranges, queries, keys, index_type)
+    if matrix:
+        columns = (
+            max([0, *(queries if matrix == "tree" else keys)]) if matrix_columns is None else matrix_columns
+        )
+        masks["mask"] = matrix_of(rng, matrix, queries, heads if matrix_per_head else 1, columns, dtype)
+    used = queries if options.get("seqlens_q") is None else np.clip(options["seqlens_q"], 0, queries)
+    read = _keys_read(used, keys, options)
+    for request, first in enumerate(offsets(queries)[:-1] if poison_gaps else []):
+        own = {name: rows[first : first + used[request]] for name, rows in masks.items()}
+        read[request] = seen_through(read[request], keys[request], own.get("key_ranges"), own.get("mask"))
+    case |= {name: rows.reshape(*tokens, *rows.shape[1:]) for name, rows in masks.items()}
+    placement = _KeyPlacement(rng, layout, keys, read, page_size, index_type)
     kind, rows = kv_format or (E4M3 if e4m3 else dtype), (len(placement.slots), kv_heads)
-    case["q"] = _queries(rng, (*tokens, heads, dim), dtype)
+    case["q"] = _queries(rng, (*tokens, heads, dim), E4M3 if e4m3_q else dtype)
+    for own, first, count in zip(used, offsets(queries), queries, strict=False):
+        case["q"].reshape(-1, heads, dim).view(np.uint8)[first + own : first + count] = 0xFF
     case["k"] = placement.cache(cache_rows(rng, (*rows, dim), kind), kv_format)
     if not latent and not kv_format:
         case["v"] = placement.cache(cache_rows(rng, (*rows, v_dim or dim), kind))
@@ -227,7 +256,10 @@ def repeated(case, times):
         "extra_indices",
         "extra_lengths",
         "page_table",
+        "seqlens_q",
         "seqlens_k",
+        "key_ranges",
+        "mask",
         "weights",
     ]
     for name in case.keys() & names:
