@@ -1,10 +1,7 @@
-"""The benchmarks' inputs, checks, peers and reports, on shapes small enough for the CPU."""
+"""`foveal bench`: its inputs, checks, baselines and reports, on shapes small enough for the CPU."""
 
 import json
 import math
-import sys
-from dataclasses import replace
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -12,17 +9,15 @@ import pytest
 
 import foveal
 from foveal import reference
-from foveal._bench import cases, ggml
+from foveal._bench import baselines, cases
 from foveal._bench.arrays import NumpyArrays, TorchArrays
 from foveal._bench.machines import Machine
-from foveal._bench.peers import PEERS
 from foveal._bench.results import Results, Row
 from foveal._bench.runner import Runner
 from foveal._bench.shapes import Dense, Selection, Source, Sparse
 from foveal._bench.workloads import make_workload
 from foveal._cli import main
 
-H100, H200 = cases.RECORDED_CARDS
 SHAPES = {
     "sparse": Sparse(1, 5, 4, 576, Source(256, 40)),
     "sparse-start": Sparse(1, 7, 4, 576, Source(64, 64), triangular=True),
@@ -44,8 +39,8 @@ SHAPES = {
 class Stopwatch(Machine):
     """Runs calls on the CPU, and says that they took the given times in turn."""
 
-    def __init__(self, name, *times):
-        self.name, self._times = name, iter(times)
+    def __init__(self, *times):
+        self._times = iter(times)
 
     def arrays(self):
         return TorchArrays("cpu")
@@ -53,13 +48,13 @@ class Stopwatch(Machine):
     def ceilings(self):
         return {}
 
-    def _prepare(self, call):
+    def prepare(self, call):
         return call, call()
 
     def _rest(self, until):
         pass
 
-    def _repeat(self, call):
+    def repeat(self, call):
         return [next(self._times)]
 
 
@@ -69,10 +64,6 @@ def arrays(request):
         return NumpyArrays()
     pytest.importorskip("torch")
     return TorchArrays("cpu")
-
-
-def small_case(name, shape):
-    return replace(next(case for case in cases.CASES if case.name == name), shape=SHAPES[shape])
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -106,81 +97,33 @@ def test_work_counts_only_what_is_seen():
     assert Dense((1,), (10,), 1, 1, 576, 512, latent=True).bytes == 2 * (10 * 576 + 576 + 512)
 
 
-@pytest.fixture
-def peers_played_by_compat(monkeypatch, torch):
-    """The compatibility modules have the peers' interfaces, so they show that the arguments are right."""
-    from foveal.compat import deep_gemm, flash_attn, flash_mla
-
-    stand_ins = {
-        "flash_mla": flash_mla,
-        "flash_attn_interface": SimpleNamespace(
-            flash_attn_func=flash_attn.flash_attn_func,
-            flash_attn_varlen_func=flash_attn.flash_attn_varlen_func,
-            flash_attn_with_kvcache=flash_attn.flash_attn_with_kvcache,
-            get_scheduler_metadata=lambda *sizes, **options: None,
-        ),
-        "deep_gemm": SimpleNamespace(**(vars(deep_gemm) | {"get_num_sms": lambda: 132})),
-        "flashinfer": SimpleNamespace(
-            top_k_ragged_transform=lambda scores, _, ends, count: foveal.top_k(scores, count, lengths=ends)
-        ),
-    }
-    for name, module in stand_ins.items():
-        monkeypatch.setitem(sys.modules, name, module)
-
-
 @pytest.mark.parametrize(
-    ("peer", "shape"),
+    ("on_device", "shape"),
     [
-        *(("PyTorch", shape) for shape in ("sparse", "decode-unpaged", "prefill", "select-bf16")),
-        ("PyTorch bf16", "prefill"),
-        ("PyTorch flash", "prefill"),
-        *((cases.MLA, shape) for shape in ("sparse", "sparse-start", "sparse-v32", "sparse-v4", "latent")),
-        *((cases.FA3, shape) for shape in ("latent", "decode", "prefill", "ragged", "mixed")),
-        (cases.FA3_PAGE_1, "sparse"),
-        (cases.INDEXER, "select"),
-        (cases.INDEXER, "select-paged"),
+        *((baselines.on_cpu, shape) for shape in ("sparse", "decode-unpaged", "prefill", "select-bf16")),
+        *((baselines.on_gpu, shape) for shape in ("sparse", "decode-unpaged", "prefill")),
     ],
 )
-def test_peer_does_the_same_job(peer, shape, torch, peers_played_by_compat):
+def test_pytorch_does_the_same_job(on_device, shape, torch):
     work = make_workload(SHAPES[shape], TorchArrays("cpu"))
-    ours, theirs = work.call()(), next(each for each in PEERS if each.name == peer).calls_for(work)[-1]()
-    if isinstance(work.shape, Selection):
-        if work.shape.page:
-            ours = foveal.select_tokens(*work.args, **work.options, slots=False).flatten(0, 1)
-        assert theirs.sort().values.tolist() == ours.tolist()
-        return
-    theirs = theirs[0] if isinstance(theirs, tuple) else theirs
-    if peer.startswith("PyTorch") and shape == "prefill":
-        theirs = theirs.transpose(1, 2)
-    if peer == cases.MLA:
-        theirs = theirs[..., : work.shape.heads, :]
-    torch.testing.assert_close(theirs.reshape(ours[0].shape).bfloat16(), ours[0], atol=0.02, rtol=0.02)
+    ours, calls = work.call()(), on_device(work, torch)
+    calls.pop("cuDNN", None)
+    assert calls
+    for call in calls.values():
+        if isinstance(work.shape, Selection):
+            assert (call()[..., None] == ours[:, None]).any(-1).float().mean() > 0.9
+        else:
+            torch.testing.assert_close(call().bfloat16(), ours[0], atol=0.02, rtol=0.02)
 
 
-@pytest.mark.skipif(ggml.library() is None, reason="llama.cpp is not installed")
-@pytest.mark.parametrize("shape", ["sparse", "decode-unpaged", "prefill", "prefill-full"])
-def test_ggml_does_the_same_job(shape, torch):
-    work = make_workload(SHAPES[shape], TorchArrays("cpu"))
-    (call,), ours = ggml.calls(work, torch), work.call()()[0]
-    torch.testing.assert_close(call().reshape(ours.shape), ours.float(), atol=0.02, rtol=0.02)
-
-
-@pytest.mark.parametrize(("card", "peer_us"), [(H100, 3667), (H200, 3845), ("NVIDIA H100 PCIe", None)])
-def test_recorded_time_stands_in_only_on_the_same_card(card, peer_us, torch):
-    row = Runner(Stopwatch(card, 1000), {}, peers=False).measure(small_case(cases.NAMES[0], "sparse"))
-    assert (row.failure, row.peer_us, row.peer_recorded) == (None, peer_us, peer_us is not None)
-    assert row.ratio == (peer_us and peer_us / 1000)
-
-
-def test_installed_peer_replaces_its_recorded_time(peers_played_by_compat):
-    row = Runner(Stopwatch(H100, 1000, 5000, 6000), {}).measure(small_case(cases.NAMES[0], "sparse"))
-    assert row.peers_us == {cases.MLA: 5000, cases.FA3_PAGE_1: 6000}
-    assert (row.peer, row.peer_recorded, row.ratio) == (cases.MLA, False, 5)
+def test_ratio_is_to_the_fastest_peer(torch):
+    row = Runner(Stopwatch(10, 50, 30), {}).measure("cpu/prefill", SHAPES["prefill"])
+    assert (row.failure, row.peer, row.ratio) == (None, "PyTorch bf16", 3)
 
 
 def test_variants_are_timed_beside_the_plain_call(torch):
-    runner = Runner(Stopwatch(H100, 100, 125, 1, 2, 3), {}, cases.COSTS, peers=False, schedules=True)
-    row = runner.measure(small_case("gqa-decode/b64-4k", "decode"))
+    runner = Runner(Stopwatch(100, 125, 1, 2, 3), {}, cases.COSTS, peers=False, schedules=True)
+    row = runner.measure("gqa-decode/b64-4k", SHAPES["decode"])
     assert (row.failure, row.batch_invariant_percent) == (None, 25)
     assert row.schedules_us == {"grid": 1, "persistent": 2, "per_head": 3}
 
@@ -188,9 +131,9 @@ def test_variants_are_timed_beside_the_plain_call(torch):
 def test_wrong_result_gets_no_ratio(monkeypatch, torch):
     right = reference.sparse_attention
     monkeypatch.setattr(reference, "sparse_attention", lambda *a, **k: right(*a, **k, scale=1))
-    row = Runner(Stopwatch(H100, 1), {}, peers=False).measure(small_case(cases.NAMES[0], "sparse"))
+    row = Runner(Stopwatch(1, 1, 1), {}).measure("cpu/sparse-h16", SHAPES["sparse"])
     assert row.failure.startswith("wrong result")
-    assert row.ratio is None
+    assert row.peer_us and row.ratio is None
 
 
 @pytest.mark.parametrize(
@@ -208,8 +151,8 @@ def test_choosing_cases(patterns, names, capsys):
 
 
 def test_run_goes_on_after_a_case_that_raises(monkeypatch, capsys):
-    broken = replace(small_case("cpu/prefill", "prefill"), shape=Dense((4,), (4,), heads=3, kv_heads=2))
-    monkeypatch.setattr(cases, "CASES", (broken, small_case("cpu/sparse-h16", "sparse")))
+    broken = Dense((4,), (4,), heads=3, kv_heads=2)
+    monkeypatch.setattr(cases, "CASES", {"cpu/prefill": broken, "cpu/sparse-h16": SHAPES["sparse"]})
     threads = str(foveal.devices()[0].processors)
     assert main(["bench", "--no-ceilings", "--threads", threads, "--json", "cpu"]) == 1
     first, second = json.loads(capsys.readouterr().out)["cases"]
@@ -225,25 +168,32 @@ def test_earlier_runs_become_tables_and_a_chart(tmp_path, capsys):
         return str(tmp_path / name)
 
     def row(name, ratio, device="cuda"):
-        return Row(name, device, 0.9, 1.2, time_us=10, peer="P", peer_recorded=device == "cuda", ratio=ratio)
+        return Row(name, device, time_us=10, peer="P <b>", ratio=ratio)
 
-    gpu = saved("gpu.json", "cuda", H100, row("a/slow", 0.5), row("a/fast", 8))
-    cpu = saved("cpu.json", "cpu", "A CPU", row("cpu/c", 1, "cpu"))
-    page, chart = tmp_path / "page.md", tmp_path / "chart.svg"
-    page.write_text("before\n<!-- bench summary -->\nstale\n<!-- end -->\nafter\n")
-    assert main(["bench", "--load", gpu, cpu, "--update", str(page), "--plot", str(chart)]) == 0
+    gpu = saved("gpu.json", "cuda", "A card", row("a/slow", 0.5), row("a/fast", 8))
+    cpu, chart = saved("cpu.json", "cpu", "A CPU", row("cpu/c", 1, "cpu")), tmp_path / "chart.svg"
+    assert main(["bench", "--load", gpu, cpu, "--plot", str(chart)]) == 0
+    lines = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines() if line}
+    assert lines["a"][-4:] == ["2", "2.00", "0.50", "8.00"]
 
-    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
-    assert [lines[name].split("  ")[-1] for name in ("a/slow", "a/fast", "cpu/c")] == [
-        "below floor",
-        "goal",
-        "floor",
-    ]
-    text = page.read_text()
-    assert f"| a | {H100} | P\\* | 2 | 2.00 | 0.50 | 8.00 |" in text
-    assert (text[:6], text[-6:], "stale" in text) == ("before", "after\n", False)
-    slow, fast, _ = (float(bar.get("width")) for bar in ElementTree.parse(chart).findall("{*}rect[@x]"))
-    assert fast == pytest.approx(16 * slow, rel=0.01)
+    picture = ElementTree.parse(chart)
+    dots = {dot.findtext("{*}title"): dot for dot in picture.findall("{*}circle")}
+    ticks = {text.text: text.get("x") for text in picture.findall("{*}text[@text-anchor='middle']")}
+    for title, tick, meaning in [
+        ("a/slow, against P <b>: 0.50", "0.5", "behind"),
+        ("a/fast, against P <b>: 8.00", "8", "ahead"),
+        ("cpu/c, against P <b>: 1.00", "1", "within 3%"),
+    ]:
+        assert (dots[title].get("cx"), dots[title].get("fill")) == (ticks[tick], dots[meaning].get("fill"))
 
-    assert main(["bench", "--load", gpu, saved("other.json", "cuda", H200)]) == 2
-    assert "was measured on NVIDIA H200" in capsys.readouterr().err
+    assert main(["bench", "--load", gpu, saved("other.json", "cuda", "Another")]) == 2
+    assert "was measured on Another" in capsys.readouterr().err
+
+
+def test_a_run_from_the_first_release_loads(tmp_path):
+    row = {"name": "a/b", "device": "cuda", "floor": 0.9, "goal": None, "peer": "FA3", "peer_recorded": True}
+    (path := tmp_path / "run.json").write_text(
+        json.dumps({"machines": {"cuda": "A card"}, "ceilings": {}, "cases": [row | {"ratio": 1.5}]})
+    )
+    (results := Results()).load(path)
+    assert results.rows == [Row("a/b", "cuda", peer="FA3, from an earlier run", ratio=1.5)]

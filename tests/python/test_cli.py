@@ -130,7 +130,7 @@ def test_lengths_as_people_type_them(keys, capsys, tmp_path):
     assert "65 requests" in capsys.readouterr().out
 
 
-ROW = {"name": "cpu/prefill", "device": "cpu", "floor": 1, "goal": None, "ratio": 2.0, "peer": "A <b>|"}
+ROW = {"name": "cpu/prefill", "device": "cpu", "ratio": 2.0, "peer": "A <b>|"}
 RUN = {"machines": {"cpu": "Some CPU"}, "ceilings": {"cpu": {"read_gbps": 9}}, "cases": [ROW]}
 
 
@@ -141,7 +141,7 @@ RUN = {"machines": {"cpu": "Some CPU"}, "ceilings": {"cpu": {"read_gbps": 9}}, "
         ({"machines": {}, "cases": []}, "ceilings is missing"),
         (RUN | {"machines": {}}, "machines.cpu is missing"),
         (RUN | {"ceilings": {"cpu": None}}, "ceilings.cpu is null"),
-        (RUN | {"cases": [ROW | {"floor": None}]}, "cases[0].floor is null"),
+        (RUN | {"cases": [ROW | {"name": None}]}, "cases[0].name is null"),
         (RUN | {"cases": [ROW | {"ratio": "2"}]}, 'cases[0].ratio is "2"'),
         (RUN | {"cases": [ROW | {"time_us": float("nan")}]}, "cases[0].time_us is NaN"),
         (RUN | {"cases": [ROW | {"schedules_us": {"grid": None}}]}, "schedules_us.grid is null"),
@@ -154,37 +154,10 @@ def test_a_damaged_run_is_named(document, message, capsys, tmp_path):
     assert message in capsys.readouterr().err
 
 
-def update(tmp_path, *pages):
+def test_a_run_may_have_a_byte_order_mark(tmp_path, capsys):
     (run := tmp_path / "run.json").write_text(json.dumps(RUN), encoding="utf-8-sig")
-    paths = [tmp_path / f"{number}.md" for number in range(len(pages))]
-    for path, page in zip(paths, pages, strict=True):
-        path.write_bytes(page)
-    status = main(["bench", "--load", str(run), "--update", *map(str, paths)])
-    return status, *(path.read_bytes() for path in paths)
-
-
-BLOCK = b"<!-- bench summary -->\n<!-- end -->\n"
-
-
-@pytest.mark.parametrize(
-    ("page", "message"),
-    [
-        (b"<!-- bench cases -->\nProse.\n" + BLOCK, "line 1: the block 'cases' has no"),
-        (BLOCK + b"<!-- bench cases -->\nProse.\n", "line 3: the block 'cases' has no"),
-        (BLOCK + b"<!-- end -->", "closes no block"),
-        (BLOCK.replace(b"summary", b"sumary") + BLOCK, "no table 'sumary'"),
-    ],
-)
-def test_a_bad_page_leaves_every_page_as_it_was(page, message, capsys, tmp_path):
-    assert update(tmp_path, BLOCK, page) == (2, BLOCK, page)
-    assert message in capsys.readouterr().err
-
-
-def test_an_update_keeps_the_other_bytes_and_text_stays_text(tmp_path):
-    prose = b"Caf\xe9, and `<!-- end -->` in passing.\r\n"
-    status, page = update(tmp_path, prose + BLOCK.replace(b"\n", b"\r\n") + prose)
-    assert status == 0 and page.startswith(prose) and page.endswith(prose)
-    assert rb"| A \<b>\| |" in page and page.count(b"\n") == page.count(b"\r\n")
+    assert main(["bench", "--load", str(run)]) == 0
+    assert "Some CPU" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("command", ["bench", "plan"])

@@ -1,33 +1,10 @@
-"""Every benchmark case, with its targets and the times that its fastest peer took on two cards."""
+"""The cases of `foveal bench`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from foveal._bench.shapes import Dense, Selection, Shape, Source, Sparse
-
-MLA = "FlashMLA"
-FA3 = "FA3"
-FA3_PAGE_1 = "FA3 page 1"
-INDEXER = "DeepGEMM + FlashInfer top-k"
-RECORDED_CARDS = ("NVIDIA H100 80GB HBM3", "NVIDIA H200")
-
-
-@dataclass(frozen=True)
-class Case:
-    """`floor` and `goal` are ratios of the fastest peer's time over Foveal's."""
-
-    name: str
-    shape: Shape
-    floor: float
-    goal: float | None
-    recorded_peer: str | None = None
-    recorded_us: tuple[float, ...] = ()
-    """On each of `RECORDED_CARDS`."""
-
-    @property
-    def device(self) -> str:
-        return "cpu" if self.name.startswith("cpu/") else "cuda"
 
 
 @dataclass(frozen=True)
@@ -38,8 +15,6 @@ class Cost:
     cases: tuple[str, ...]
     field: str
     unit: str
-    floor: float
-    goal: float
 
 
 def _sparse_prefill(heads: int, rows: int, dim: int = 576, top_k: int = 2048, queries: int = 4096) -> Sparse:
@@ -72,65 +47,66 @@ _SKEWED = tuple(65536 if i % 16 == 0 else 128 + 977 * i % 1920 for i in range(64
 _RAGGED = (8192, *(16 + 977 * i % 496 for i in range(63)))
 _MIXED = Dense((2048,) + (1,) * 64, (8192,) + (4096,) * 64, page=16)
 
-CASES = (
-    Case("sparse-prefill/v32-h128-8k", _sparse_prefill(128, 8192), 0.9, 1.15, MLA, (3667, 3845)),
-    Case("sparse-prefill/v32-h128-32k", _sparse_prefill(128, 32768), 0.9, 1.15, MLA, (3750, 3599)),
-    Case("sparse-prefill/v32-h128-128k", _sparse_prefill(128, 131072), 0.9, 1.3, MLA, (4436, 4308)),
-    Case("sparse-prefill/v32-h64-32k", _sparse_prefill(64, 32768), 0.9, 1.15, MLA, (1945, 1860)),
-    Case("sparse-prefill/v32-h16-8k", _sparse_prefill(16, 8192), 1.1, 1.4, MLA, (1777, 1764)),
-    Case("sparse-prefill/v32-h16-32k", _sparse_prefill(16, 32768), 1.1, 1.4, FA3_PAGE_1, (1918, 1888)),
-    Case("sparse-prefill/v32-h128-start", _START, 1.4, 1.9, MLA, (1828, 1836)),
-    Case("sparse-prefill/v4-h64-k512", _sparse_prefill(64, 32768, 512, 512), 0.9, 1.3, MLA, (586, 545)),
-    Case("sparse-prefill/v4-h128-k1024", _sparse_prefill(128, 32768, 512, 1024), 0.9, 1.2, MLA, (1895, 1831)),
-    Case("sparse-decode/v32-b128x2-h128", _v32_decode(128, 128, queries=2), 0.95, 1.5, MLA, (375, 368)),
-    Case("sparse-decode/v32-b64-h128", _v32_decode(64, 128), 0.95, 1.4, MLA, (97.5, 96.0)),
-    Case("sparse-decode/v32-b128-h64", _v32_decode(128, 64), 0.95, 1.4, MLA, (119, 114)),
-    Case("sparse-decode/v32-b128-h16", _v32_decode(128, 16), 1.2, 1.6, MLA, (119, 114)),
-    Case("sparse-decode/v32-b1-h16", _v32_decode(1, 16), 1.2, 2.0, MLA, (22.2, 20.8)),
-    Case("sparse-decode/v4-b128x2-h64", _v4_decode(64, extra=512), 0.95, 1.5, MLA, (103, 96.5)),
-    Case("sparse-decode/v4-b128x2-h128", _v4_decode(128, extra=1024), 0.95, 1.4, MLA, (212, 208)),
-    Case("mla-decode/b128-h16", _mla_decode((8192,) * 128, 16), 0.95, 1.06, FA3, (418, 294)),
-    Case("mla-decode/b128-h128", _mla_decode((8192,) * 128, 128), 0.85, 1.1, MLA, (502, 452)),
-    Case("mla-decode/b128x2-h128", _mla_decode((8192,) * 128, 128, queries=2), 0.85, 1.05, MLA, (821, 819)),
-    Case("mla-decode/b64-h16-skewed", _mla_decode(_SKEWED, 16), 0.95, 1.15, FA3, (148, 113)),
-    Case("mla-decode/b1-h16-32k", _mla_decode((32768,), 16), 1.1, 1.7, FA3, (37.8, 35.0)),
-    Case("gqa-decode/b64-4k", _gqa_decode((4096,) * 64), 0.95, 1.05, FA3, (365, 266)),
-    Case("gqa-decode/b128-8k-tp8", _gqa_decode((8192,) * 128, 8, 1), 0.95, 1.08, FA3, (192, 139)),
-    Case("gqa-decode/b64-skewed", _gqa_decode(_SKEWED), 0.95, 1.05, FA3, (455, 334)),
-    Case("gqa-decode/b1-128k", _gqa_decode((131072,)), 0.95, 1.06, FA3, (192, 143)),
-    Case("gqa-decode/b1-2k", _gqa_decode((2048,)), 1.0, 1.5, FA3, (15.9, 14.8)),
-    Case("prefill/d128-16k", _prefill(1, 16384), 0.88, 1.03, FA3, (2958, 3014)),
-    Case("prefill/d128-4k", _prefill(4, 4096), 0.88, 1.03, FA3, (770, 773)),
-    Case("prefill/d128-1k", _prefill(16, 1024), 0.9, 1.15, FA3, (262, 257)),
-    Case("prefill/d128-4k-full", _prefill(4, 4096, causal=False), 0.88, 1.03, FA3, (1484, 1513)),
-    Case("prefill/d64-4k", _prefill(4, 4096, 64, 8, 64, 64), 0.88, 1.1, FA3, (1100, 1115)),
-    Case("prefill/d256-4k", _prefill(4, 4096, 16, 8, 256, 256), 0.85, 1.03, FA3, (726, 733)),
-    Case("prefill/d192-128-4k", _prefill(4, 4096, 16, 16, 192, 128), 0.85, 1.03, FA3, (494, 489)),
-    Case("prefill/ragged", Dense(_RAGGED, _RAGGED), 0.9, 1.1, FA3, (973, 981)),
-    Case("prefill/mixed-paged", _MIXED, 1.0, 1.4, FA3, (726, 638)),
-    Case("indexer/prefill-32k", Selection(1, 4096, 32768), 0.9, 1.3, INDEXER, (2460, 2465)),
-    Case("indexer/prefill-128k", Selection(1, 4096, 131072), 0.9, 1.3, INDEXER, (10284, 10581)),
-    Case("indexer/decode-b64-32k", Selection(64, 1, 32768, page=64), 0.95, 1.25, INDEXER, (131, 102)),
-    Case("indexer/decode-b1-128k", Selection(1, 1, 131072, page=64), 1.3, 2.5, INDEXER, (56.6, 53.2)),
-    # Against the quicker of PyTorch's fp32 and bf16 products. The goals take AMX.
-    Case("cpu/sparse-h128", _sparse_prefill(128, 32768, queries=32), 1.15, 2.0),
-    Case("cpu/sparse-h16", _sparse_prefill(16, 32768, queries=32), 2.0, 4.0),
-    Case("cpu/gqa-decode", _gqa_decode((4096,) * 8, page=None), 1.5, 1.7),
-    Case("cpu/prefill", _prefill(1, 2048), 1.05, 1.1),
-    Case("cpu/select-tokens", Selection(1, 32, 32768, dtype="bfloat16"), 1.0, None),
-)
+CASES: dict[str, Shape] = {
+    "sparse-prefill/v32-h128-8k": _sparse_prefill(128, 8192),
+    "sparse-prefill/v32-h128-32k": _sparse_prefill(128, 32768),
+    "sparse-prefill/v32-h128-128k": _sparse_prefill(128, 131072),
+    "sparse-prefill/v32-h64-32k": _sparse_prefill(64, 32768),
+    "sparse-prefill/v32-h16-8k": _sparse_prefill(16, 8192),
+    "sparse-prefill/v32-h16-32k": _sparse_prefill(16, 32768),
+    "sparse-prefill/v32-h128-start": _START,
+    "sparse-prefill/v4-h64-k512": _sparse_prefill(64, 32768, 512, 512),
+    "sparse-prefill/v4-h128-k1024": _sparse_prefill(128, 32768, 512, 1024),
+    "sparse-decode/v32-b128x2-h128": _v32_decode(128, 128, queries=2),
+    "sparse-decode/v32-b64-h128": _v32_decode(64, 128),
+    "sparse-decode/v32-b128-h64": _v32_decode(128, 64),
+    "sparse-decode/v32-b128-h16": _v32_decode(128, 16),
+    "sparse-decode/v32-b1-h16": _v32_decode(1, 16),
+    "sparse-decode/v4-b128x2-h64": _v4_decode(64, extra=512),
+    "sparse-decode/v4-b128x2-h128": _v4_decode(128, extra=1024),
+    "mla-decode/b128-h16": _mla_decode((8192,) * 128, 16),
+    "mla-decode/b128-h128": _mla_decode((8192,) * 128, 128),
+    "mla-decode/b128x2-h128": _mla_decode((8192,) * 128, 128, queries=2),
+    "mla-decode/b64-h16-skewed": _mla_decode(_SKEWED, 16),
+    "mla-decode/b1-h16-32k": _mla_decode((32768,), 16),
+    "gqa-decode/b64-4k": _gqa_decode((4096,) * 64),
+    "gqa-decode/b128-8k-tp8": _gqa_decode((8192,) * 128, 8, 1),
+    "gqa-decode/b64-skewed": _gqa_decode(_SKEWED),
+    "gqa-decode/b1-128k": _gqa_decode((131072,)),
+    "gqa-decode/b1-2k": _gqa_decode((2048,)),
+    "prefill/d128-16k": _prefill(1, 16384),
+    "prefill/d128-4k": _prefill(4, 4096),
+    "prefill/d128-1k": _prefill(16, 1024),
+    "prefill/d128-4k-full": _prefill(4, 4096, causal=False),
+    "prefill/d64-4k": _prefill(4, 4096, 64, 8, 64, 64),
+    "prefill/d256-4k": _prefill(4, 4096, 16, 8, 256, 256),
+    "prefill/d192-128-4k": _prefill(4, 4096, 16, 16, 192, 128),
+    "prefill/ragged": Dense(_RAGGED, _RAGGED),
+    "prefill/mixed-paged": _MIXED,
+    "indexer/prefill-32k": Selection(1, 4096, 32768),
+    "indexer/prefill-128k": Selection(1, 4096, 131072),
+    "indexer/decode-b64-32k": Selection(64, 1, 32768, page=64),
+    "indexer/decode-b1-128k": Selection(1, 1, 131072, page=64),
+    "cpu/sparse-h128": _sparse_prefill(128, 32768, queries=32),
+    "cpu/sparse-h16": _sparse_prefill(16, 32768, queries=32),
+    "cpu/gqa-decode": _gqa_decode((4096,) * 8, page=None),
+    "cpu/prefill": _prefill(1, 2048),
+    "cpu/select-tokens": Selection(1, 32, 32768, dtype="bfloat16"),
+}
 
-HOST_TIME = Cost("cost/host-time", ("sparse-decode/v32-b1-h16", "gqa-decode/b1-2k"), "host_us", "µs", 15, 5)
+HOST_TIME = Cost("cost/host-time", ("sparse-decode/v32-b1-h16", "gqa-decode/b1-2k"), "host_us", "µs")
 BATCH_INVARIANT = Cost(
     "cost/batch-invariant",
-    tuple(case.name for case in CASES if "-decode/" in case.name),
+    tuple(name for name in CASES if "-decode/" in name),
     "batch_invariant_percent",
     "%",
-    20,
-    5,
 )
 COSTS = (HOST_TIME, BATCH_INVARIANT)
-NAMES = [case.name for case in CASES] + [cost.name for cost in COSTS]
+NAMES = [*CASES, *(cost.name for cost in COSTS)]
+
+
+def device_of(name: str) -> str:
+    return "cpu" if name.startswith("cpu/") else "cuda"
 
 
 def matching(pattern: str) -> list[str]:
@@ -138,7 +114,7 @@ def matching(pattern: str) -> list[str]:
     return [pattern] if pattern in NAMES else [name for name in NAMES if fnmatchcase(name, pattern + "*")]
 
 
-def select(patterns: Sequence[str]) -> tuple[list[Case], list[Cost]]:
+def select(patterns: Sequence[str]) -> tuple[list[str], list[Cost]]:
     names: set[str] = set()
     for pattern in patterns:
         if not matching(pattern):
@@ -146,4 +122,4 @@ def select(patterns: Sequence[str]) -> tuple[list[Case], list[Cost]]:
         names.update(matching(pattern))
     costs = [cost for cost in COSTS if cost.name in names]
     names.update(name for cost in costs for name in cost.cases)
-    return [case for case in CASES if case.name in names], costs
+    return [name for name in CASES if name in names], costs

@@ -27,20 +27,21 @@ class Machine(ABC):
     def ceilings(self) -> dict[str, float]: ...
 
     @abstractmethod
-    def _prepare(self, call: Call) -> tuple[Call, Any]:
+    def prepare(self, call: Call) -> tuple[Call, Any]:
         """Runs the call. Returns what to repeat, and the result."""
 
     @abstractmethod
-    def _repeat(self, call: Call) -> list[float]: ...
+    def repeat(self, call: Call, times: int = REPEATS) -> list[float]:
+        """The microseconds of each run."""
 
     def microseconds(self, call: Call, inspect: Callable[[Any], object] | None = None) -> float:
         """The median time. `inspect` gets the call's result, during the rest before the timed runs."""
-        repeatable, result = self._prepare(call)
+        repeatable, result = self.prepare(call)
         rested = time.monotonic() + REST_SECONDS
         if inspect:
             inspect(result)
         self._rest(until=rested)
-        return statistics.median(self._repeat(repeatable))
+        return statistics.median(self.repeat(repeatable))
 
     def _rest(self, until: float) -> None:
         time.sleep(max(until - time.monotonic(), 0))
@@ -74,16 +75,18 @@ class Cpu(Machine):
             "read_gbps": block.nbytes / self.microseconds(block.sum) / 1e3,
         }
 
-    def _prepare(self, call: Call) -> tuple[Call, Any]:
+    def prepare(self, call: Call) -> tuple[Call, Any]:
         return call, call()
 
     def _rest(self, until: float) -> None:
         # The reference's BLAS threads spin for a while after their last product.
         time.sleep(REST_SECONDS)
 
-    def _repeat(self, call: Call) -> list[float]:
+    def repeat(self, call: Call, times: int = REPEATS) -> list[float]:
         seconds: list[float] = []
-        while len(seconds) < (REPEATS if sum(seconds) < self._ENOUGH_SECONDS else self._FEWEST_REPEATS):
+        while len(seconds) < times:
+            if len(seconds) >= self._FEWEST_REPEATS and sum(seconds) >= self._ENOUGH_SECONDS:
+                break
             start = time.perf_counter()
             call()
             seconds.append(time.perf_counter() - start)
@@ -97,6 +100,8 @@ class Gpu(Machine):
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         self._evictor = torch.ones(EVICTED_BYTES // 4, device="cuda")
         self._events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(REPEATS)]
+        # Graphs share one pool, since memory of their own stays reserved after them. The last keeps it alive.
+        self._pool, self._last_graph = torch.cuda.graph_pool_handle(), None
 
     def arrays(self) -> Arrays:
         return TorchArrays("cuda")
@@ -132,23 +137,24 @@ class Gpu(Machine):
         self._torch.cuda.synchronize()
         return statistics.median(times)
 
-    def _prepare(self, call: Call) -> tuple[Call, Any]:
+    def prepare(self, call: Call) -> tuple[Call, Any]:
         call()
         graph = self._torch.cuda.CUDAGraph()
-        graph.capture_begin()
+        graph.capture_begin(self._pool)
         try:
             result = call()
         finally:
             graph.capture_end()
+        self._last_graph = graph
         graph.replay()
         self._torch.cuda.synchronize()
         return graph.replay, result
 
-    def _repeat(self, call: Call) -> list[float]:
-        for start, end in self._events:
+    def repeat(self, call: Call, times: int = REPEATS) -> list[float]:
+        for start, end in self._events[:times]:
             self._evictor.sum()
             start.record()
             call()
             end.record()
         self._torch.cuda.synchronize()
-        return [start.elapsed_time(end) * 1e3 for start, end in self._events]
+        return [start.elapsed_time(end) * 1e3 for start, end in self._events[:times]]

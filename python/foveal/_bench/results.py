@@ -14,8 +14,6 @@ from foveal._bench.cases import COSTS
 class Row:
     name: str
     device: str
-    floor: float
-    goal: float | None
     failure: str | None = None
     """What was raised, or how the result differs from the reference."""
     kernel: str | None = None
@@ -26,8 +24,6 @@ class Row:
     error: float | None = None
     peer: str | None = None
     peer_us: float | None = None
-    peer_recorded: bool = False
-    """The fastest peer is not installed, and its time is one recorded earlier on the same kind of card."""
     ratio: float | None = None
     peers_us: dict[str, float] = field(default_factory=dict)
     peer_failures: dict[str, str] = field(default_factory=dict)
@@ -47,8 +43,6 @@ class CostRow:
     worst: float
     worst_case: str
     mean: float
-    floor: float
-    goal: float
 
 
 @dataclass
@@ -71,7 +65,7 @@ class Results:
             values = {row.name: value for row in self.rows if (value := getattr(row, cost.field)) is not None}
             if values:
                 case, mean = max(values, key=values.__getitem__), statistics.mean(values.values())
-                found.append(CostRow(cost.name, cost.unit, values[case], case, mean, cost.floor, cost.goal))
+                found.append(CostRow(cost.name, cost.unit, values[case], case, mean))
         return found
 
     def to_json(self) -> str:
@@ -113,6 +107,9 @@ def _parse(document: Any) -> tuple[dict[str, str], dict[str, dict[str, float]], 
     for number, row in enumerate(document["cases"]):
         place = f"cases[{number}]"
         _require(place, row, dict)
+        row = {key: value for key, value in row.items() if key not in ("floor", "goal")}  # From 0.1.0.
+        if row.pop("peer_recorded", False):
+            row["peer"] = f"{row.get('peer')}, from an earlier run"
         for each in fields(Row):
             if each.name in row or each.default is each.default_factory is MISSING:
                 _require(f"{place}.{each.name}", row.get(each.name, MISSING), each.type)
@@ -141,7 +138,6 @@ def _require(place: str, value: Any, kind: Any) -> None:
         expected = {
             str: "text",
             float: "a finite number",
-            bool: "true or false",
             dict: "an object",
             list: "a list",
         }

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foveal._bench.cases import BATCH_INVARIANT, HOST_TIME, RECORDED_CARDS, Case, Cost
+from foveal._bench import baselines
+from foveal._bench.arrays import optional_module
+from foveal._bench.cases import BATCH_INVARIANT, HOST_TIME, Cost, device_of
 from foveal._bench.machines import Gpu, Machine
-from foveal._bench.peers import PEERS
 from foveal._bench.results import Row
-from foveal._bench.shapes import Selection
+from foveal._bench.shapes import Selection, Shape
 from foveal._bench.workloads import AttentionWorkload, Call, Check, Workload, make_workload
 
 SCHEDULES = ("grid", "persistent", "per_head")
@@ -26,17 +27,16 @@ class Runner:
     peers: bool = True
     schedules: bool = False
 
-    def measure(self, case: Case) -> Row:
+    def measure(self, name: str, shape: Shape) -> Row:
         """Whatever goes wrong is reported in the row, so that the other cases still run."""
-        row = Row(case.name, case.device, case.floor, case.goal)
+        row = Row(name, device_of(name))
         try:
-            work = make_workload(case.shape, self.machine.arrays())
+            work = make_workload(shape, self.machine.arrays())
             row.kernel = work.kernel()
             row.time_us = self._checked_time(row, work, work.call())
-            self._add_rates(row, case, row.time_us)
+            self._add_rates(row, shape, row.time_us)
             if self.peers:
-                self._time_peers(row, work)
-            self._compare(row, case, row.time_us)
+                self._time_peers(row, work, row.time_us)
             if isinstance(work, AttentionWorkload):
                 self._time_variants(row, work, row.time_us)
         except Exception as error:
@@ -51,34 +51,28 @@ class Runner:
             row.failure = f"wrong result{f' with {variant}' if variant else ''}: {checks[0].text}"
         return time_us
 
-    def _add_rates(self, row: Row, case: Case, time_us: float) -> None:
-        row.tflops, row.gbps = case.shape.flops / time_us / 1e6, case.shape.bytes / time_us / 1e3
-        fp8 = isinstance(case.shape, Selection) and case.shape.fp8 and "fp8_tflops" in self.ceilings
+    def _add_rates(self, row: Row, shape: Shape, time_us: float) -> None:
+        row.tflops, row.gbps = shape.flops / time_us / 1e6, shape.bytes / time_us / 1e3
+        fp8 = isinstance(shape, Selection) and shape.fp8 and "fp8_tflops" in self.ceilings
         peak = self.ceilings.get(
-            "fp32_tflops" if case.device == "cpu" else f"{'fp8' if fp8 else 'bf16'}_tflops"
+            "fp32_tflops" if row.device == "cpu" else f"{'fp8' if fp8 else 'bf16'}_tflops"
         )
         if peak:
             row.ceiling_share = max(row.tflops / peak, row.gbps / self.ceilings["read_gbps"])
 
-    def _time_peers(self, row: Row, work: Workload) -> None:
-        for peer in PEERS:
+    def _time_peers(self, row: Row, work: Workload, time_us: float) -> None:
+        if not (torch := optional_module("torch")):
+            return
+        for name, call in (baselines.on_cpu if row.device == "cpu" else baselines.on_gpu)(
+            work, torch
+        ).items():
             try:
-                if peer.device == row.device and (calls := peer.calls_for(work)):
-                    row.peers_us[peer.name] = sum(map(self.machine.microseconds, calls))
+                row.peers_us[name] = self.machine.microseconds(call)
             except Exception as error:
-                row.peer_failures[peer.name] = describe(error)
-
-    def _compare(self, row: Row, case: Case, time_us: float) -> None:
-        times = {
-            peer.name: row.peers_us[peer.name]
-            for peer in PEERS
-            if peer.same_job and peer.name in row.peers_us
-        }
-        if case.recorded_peer and self.machine.name in RECORDED_CARDS:
-            times.setdefault(case.recorded_peer, case.recorded_us[RECORDED_CARDS.index(self.machine.name)])
-        if times:
-            row.peer = min(times, key=times.__getitem__)
-            row.peer_us, row.peer_recorded = times[row.peer], row.peer not in row.peers_us
+                row.peer_failures[name] = describe(error)
+        if row.peers_us:
+            row.peer = min(row.peers_us, key=row.peers_us.__getitem__)
+            row.peer_us = row.peers_us[row.peer]
             row.ratio = None if row.failure else row.peer_us / time_us  # A wrong result wins nothing.
 
     def _time_variants(self, row: Row, work: AttentionWorkload, time_us: float) -> None:

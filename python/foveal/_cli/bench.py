@@ -1,4 +1,4 @@
-"""Time Foveal beside its peers, checking each result against the reference."""
+"""Time Foveal beside PyTorch, checking each result against the reference."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -26,11 +26,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--json", nargs="?", const=_STANDARD_OUTPUT, metavar="FILE", help="write JSON to FILE, or print it")
     add("--plot", nargs="?", const="foveal-bench.svg", metavar="FILE.svg", help="draw the ratios as a chart")
     add("--schedules", action="store_true", help="also time each of the three schedules")
-    add("--no-peers", action="store_true", help="don't run other libraries")
+    add("--no-peers", action="store_true", help="don't time PyTorch")
     add("--no-ceilings", action="store_true", help="don't measure the most that the device can do")
     add("--threads", type=threads, help="for the CPU cases (default: 2)")
     add("--load", type=Path, nargs="+", metavar="FILE", help="report earlier runs' JSON, and measure nothing")
-    add("--update", type=Path, nargs="+", default=[], metavar="FILE.md", help="rewrite these pages' tables")
 
 
 def _progress(text: str, end: str = "\n") -> None:
@@ -44,9 +43,9 @@ def _gpu_obstacle() -> str | None:
     return None if torch and torch.cuda.is_available() else "they need PyTorch, built for CUDA"
 
 
-def _runnable(patterns: list[str]) -> tuple[list[cases.Case], list[cases.Cost]]:
+def _runnable(patterns: list[str]) -> tuple[list[str], list[cases.Cost]]:
     chosen, costs = cases.select(patterns or [""])
-    on_cpu = [case for case in chosen if case.device == "cpu"]
+    on_cpu = [name for name in chosen if cases.device_of(name) == "cpu"]
     if on_cpu == chosen or not (obstacle := _gpu_obstacle()):
         return chosen, costs
     if not on_cpu:
@@ -58,17 +57,15 @@ def _runnable(patterns: list[str]) -> tuple[list[cases.Case], list[cases.Cost]]:
 def _measure(arguments: Namespace, results: Results) -> None:
     chosen, costs = _runnable(arguments.cases)
     runners: dict[str, Runner] = {}
-    for number, case in enumerate(chosen, 1):
-        if case.device not in runners:
-            machine = Cpu(arguments.threads or 2) if case.device == "cpu" else Gpu()
+    for number, name in enumerate(chosen, 1):
+        if (device := cases.device_of(name)) not in runners:
+            machine = Cpu(arguments.threads or 2) if device == "cpu" else Gpu()
             _progress(machine.name)
             ceilings = {} if arguments.no_ceilings else machine.ceilings()
-            results.machines[case.device], results.ceilings[case.device] = machine.name, ceilings
-            runners[case.device] = Runner(
-                machine, ceilings, costs, not arguments.no_peers, arguments.schedules
-            )
-        _progress(f"[{number}/{len(chosen)}] {case.name}: ", end="")
-        results.rows.append(runners[case.device].measure(case))
+            results.machines[device], results.ceilings[device] = machine.name, ceilings
+            runners[device] = Runner(machine, ceilings, costs, not arguments.no_peers, arguments.schedules)
+        _progress(f"[{number}/{len(chosen)}] {name}: ", end="")
+        results.rows.append(runners[device].measure(name, cases.CASES[name]))
         _progress(bench_report.progress_line(results.rows[-1]))
         _save(arguments, results)  # A run that is cut short keeps what it has.
 
@@ -85,20 +82,18 @@ def run(arguments: Namespace) -> int:
     if arguments.plot:
         check_svg_name(Path(arguments.plot))
     if arguments.list:
-        refuse_beside("--list", arguments, "json", "plot", "load", "update", *_OF_MEASURING)
+        refuse_beside("--list", arguments, "json", "plot", "load", *_OF_MEASURING)
         chosen, costs = cases.select(arguments.cases or [""])
-        print("\n".join([case.name for case in chosen] + [cost.name for cost in costs]))
+        print("\n".join(chosen + [cost.name for cost in costs]))
         return 0
 
     results = Results()
-    for page in arguments.update:  # Before minutes are spent, and before any page changes.
-        bench_report.updated_page(page, results)
     if arguments.load:
         refuse_beside("--load", arguments, *_OF_MEASURING)
         for path in arguments.load:
             results.load(path)
         if arguments.cases:
-            names = {case.name for case in cases.select(arguments.cases)[0]}
+            names = cases.select(arguments.cases)[0]
             results.rows = [row for row in results.rows if row.name in names]
         _save(arguments, results)
     else:
@@ -108,6 +103,4 @@ def run(arguments: Namespace) -> int:
     if arguments.plot:
         bench_report.draw_chart(Path(arguments.plot), results)
         _progress(f"Drew {arguments.plot}")
-    for page in arguments.update:
-        page.write_bytes(bench_report.updated_page(page, results))
     return 1 if any(row.failure for row in results.rows) else 0

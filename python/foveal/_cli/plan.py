@@ -19,7 +19,7 @@ from foveal._cli.arguments import lengths, positive, refuse_beside, threads
 from foveal._cli.placement import best_device, placed, uploaded
 from foveal._cli.svg import COLOURS, Picture, check_svg_name
 
-_SHAPES = {case.name: case.shape for case in CASES if isinstance(case.shape, Dense)}
+_SHAPES = {name: shape for name, shape in CASES.items() if isinstance(shape, Dense)}
 _MOST_ROWS = 2**25  # Queries times heads.
 _MOST_TABLE_ENTRIES = 2**26
 

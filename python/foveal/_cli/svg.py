@@ -1,4 +1,4 @@
-"""Just enough SVG for bar charts."""
+"""Just enough SVG for charts."""
 
 from html import escape
 from pathlib import Path
@@ -26,10 +26,14 @@ class Picture:
             f"<title>{escape(tooltip)}</title></rect>"
         )
 
-    def vertical_line(self, x: float, top: float, bottom: float) -> None:
+    def dot(self, x: float, y: float, colour: str, tooltip: str) -> None:
         self._parts.append(
-            f'<path d="M{x:.1f} {top:.1f}V{bottom:.1f}" stroke="#1f2328" stroke-dasharray="3"/>'
+            f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{colour}" fill-opacity="0.7">'
+            f"<title>{escape(tooltip)}</title></circle>"
         )
+
+    def vertical_line(self, x: float, top: float, bottom: float, colour: str) -> None:
+        self._parts.append(f'<path d="M{x:.1f} {top:.1f}V{bottom:.1f}" stroke="{colour}"/>')
 
     def text(self, x: float, y: float, text: str, anchor: str = "start", bold: bool = False) -> None:
         style = f'text-anchor="{anchor}"' + ' font-weight="bold"' * bold

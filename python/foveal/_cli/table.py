@@ -5,6 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 
+def amount(value: float | None) -> str:
+    return "" if value is None else f"{value:,.{0 if value >= 100 else 1 if value >= 1 else 3}f}"
+
+
+def ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"
+
+
 @dataclass(frozen=True)
 class Table:
     """A heading that starts with ">" marks a column of numbers."""
@@ -28,9 +36,9 @@ class Table:
     def markdown(self) -> str:
         rule = ["--:" if heading.startswith(">") else "---" for heading in self.headings]
         lines = [self._titles, rule, *self.rows]
-        return "\n".join("| " + " | ".join(map(_as_markdown, line)) + " |" for line in lines)
+        return "\n".join("| " + " | ".join(map(as_markdown, line)) + " |" for line in lines)
 
 
-def _as_markdown(text: str) -> str:
+def as_markdown(text: str) -> str:
     """Text stays text, and on its line. An underscore within a word means nothing in Markdown."""
     return re.sub(r"[\\|*`<\[&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

@@ -110,10 +110,11 @@ def _sparse(work: SparseWorkload, graph: _Graph, torch: Any) -> Call:
     return call
 
 
-def calls(work: Workload, torch: Any) -> list[Call]:
+def calls(work: Workload, torch: Any) -> dict[str, Call]:
+    """Empty if ggml is not installed, or has nothing for the job."""
     ggml = library()
     if ggml is not None and isinstance(work, DenseWorkload):
-        return [_dense(work, _Graph(ggml, torch), torch)]
+        return {"ggml": _dense(work, _Graph(ggml, torch), torch)}
     if ggml is not None and isinstance(work, SparseWorkload):
-        return [_sparse(work, _Graph(ggml, torch), torch)]
-    return []
+        return {"ggml": _sparse(work, _Graph(ggml, torch), torch)}
+    return {}

@@ -1,0 +1,32 @@
+"""One job, and the ways in which Foveal and its peers do it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import foveal
+
+Call: TypeAlias = Callable[[], Any]
+"""Returns the tensor by which contenders are compared, or None."""
+
+Contender: TypeAlias = Callable[..., Call]
+"""Does what an engine does once for all its layers, which is not timed, and returns what each layer does."""
+
+
+@dataclass(frozen=True)
+class Contest:
+    ours: Contender
+    peers: dict[str, Contender]
+    kernel: str = ""
+    flops: int = 0
+    cache_bytes: int = 0
+    """Of the keys and values that the call reads, each counted once."""
+
+
+def planned(operation: Callable[..., Any], *args: Any, **options: Any) -> Contender:
+    def prepare(schedule: str = "auto", batch_invariant: bool = False) -> Call:
+        given = options | {"batch_invariant": batch_invariant}
+        plan = foveal.plan(*args, **given, schedule=schedule)
+        return lambda: operation(*args, **given, plan=plan)[0]
+
+    return prepare
