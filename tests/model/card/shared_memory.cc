@@ -6,7 +6,6 @@
 namespace foveal::model {
 namespace {
 
-constexpr int kRankShift = 24;
 constexpr uint32_t kOffsetMask = (1U << kRankShift) - 1;
 
 }  // namespace
@@ -35,15 +34,6 @@ SharedPlace checked_place(Block& own, SharedAddress address, size_t size, size_t
   if (place.block != &own && place.block->live_warps == 0)
     fault("reaches with ", what, " into the block of rank ", rank, ", which has exited");
   return place;
-}
-
-std::optional<SharedAddress> find_shared(const void* pointer) {
-  for (const Block& block : this_cluster().blocks) {
-    const uintptr_t offset =
-        reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(block.shared->bytes.data());
-    if (offset < SharedWindow::kBytes) return block.rank << kRankShift | offset;
-  }
-  return std::nullopt;
 }
 
 void* dynamic_shared_memory() { return this_block().shared->bytes.data() + SharedWindow::kFirst; }

@@ -7,6 +7,9 @@
 
 namespace foveal::model {
 
+/// A shared address has its block's rank above this bit.
+inline constexpr int kRankShift = 24;
+
 struct SharedPlace {
   Block* block;
   uint32_t offset;  ///< In the block's window.
@@ -42,7 +45,15 @@ void poison_shared_memory(Block& block, size_t bytes);
 SharedPlace checked_place(Block& own, SharedAddress address, size_t size, size_t alignment, const char* what);
 
 /// Empty if the pointer is near no shared memory of the running cluster.
-std::optional<SharedAddress> find_shared(const void* pointer);
+/// Inline, since returning an optional through memory stalls, and every access of a kernel comes here.
+inline std::optional<SharedAddress> find_shared(const void* pointer) {
+  for (const Block& block : this_cluster().blocks) {
+    const uintptr_t offset =
+        reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(block.shared->bytes.data());
+    if (offset < SharedWindow::kBytes) return block.rank << kRankShift | offset;
+  }
+  return std::nullopt;
+}
 
 /// The bytes of 32, 64 or 128 in which TMA and wgmma permute chunks; 16 for none.
 inline uint32_t swizzle(uint32_t address, uint32_t span) {
