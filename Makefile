@@ -24,7 +24,7 @@ CMAKE_ARGS="$(2) $(CMAKE_ARGS)" $(PIP) wheel . -v --no-build-isolation --no-deps
 $(PIP) install -q --force-reinstall --no-deps $(1)/wheel/*.whl
 endef
 
-.PHONY: demo test test-kernels test-vllm test-sglang build lint clean
+.PHONY: demo test test-built test-kernels test-sanitizers test-vllm test-sglang build lint clean
 
 # Compiles for this machine's GPU alone, which is much quicker than the default build.
 demo: $(VENV)/has-build
@@ -37,10 +37,15 @@ build: $(VENV)/has-build
 	rm -rf build/test/dist
 	$(VENV)/bin/auditwheel repair -w build/test/dist build/test/wheel/*.whl
 
-test: build $(VENV)/has-test
-	$(VENV)/bin/ctest --test-dir build/test --output-on-failure
-	$(VENV)/bin/pytest -n $(JOBS)
+test: build
+	$(MAKE) test-built
 	$(MAKE) test-kernels
+
+# What `make build` last built.
+test-built: $(VENV)/has-test
+	$(VENV)/bin/ctest --test-dir build/test --output-on-failure
+	FOVEAL_CPU=baseline $(VENV)/bin/ctest --test-dir build/test --output-on-failure
+	$(VENV)/bin/pytest -n $(JOBS)
 
 # The GPU kernels on the host model of the card. It needs neither nvcc nor a GPU.
 test-kernels: $(VENV)/has-build $(VENV)/has-test
@@ -50,6 +55,12 @@ test-kernels: $(VENV)/has-build $(VENV)/has-test
 	$(VENV)/bin/cmake --build build/model -j $(JOBS) --target _core foveal_model_tests
 	build/model/foveal_model_tests --gtest_brief=1
 	PYTHONPATH=$(CURDIR)/build/model $(VENV)/bin/pytest -n $(JOBS) -m model --every-kernel
+
+test-sanitizers: $(VENV)/has-build
+	$(call apt,libgtest-dev libgmock-dev)
+	$(VENV)/bin/cmake -B build/sanitize -G Ninja -DFOVEAL_CUDA=OFF -DFOVEAL_TESTS=ON -DFOVEAL_SANITIZE=ON
+	$(VENV)/bin/cmake --build build/sanitize -j $(JOBS)
+	$(VENV)/bin/ctest --test-dir build/sanitize --output-on-failure
 
 test-vllm test-sglang: build $(VENV)/has-test
 	bash .ci/check-engine $(@:test-%=%)
