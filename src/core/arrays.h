@@ -27,8 +27,9 @@ struct IndexArray {
     return static_cast<const uint8_t*>(data) + static_cast<uint32_t>(i) * strides[0] +
            static_cast<uint32_t>(j) * strides[1] + k * strides[2];
   }
-  FOVEAL_HD IndexEntry fetch(int i, int j = 0, int k = 0) const {
-    const auto* const words = reinterpret_cast<const AliasedInt*>(address(i, j, k));
+  FOVEAL_HD IndexEntry fetch(int i, int j = 0, int k = 0) const { return fetch_at(address(i, j, k)); }
+  FOVEAL_HD IndexEntry fetch_at(const uint8_t* entry) const {
+    const auto* const words = reinterpret_cast<const AliasedInt*>(entry);
     return {words[0], words[is_int64 ? 1 : 0]};
   }
   /// Without a branch, so that several loads are in flight together. If not `wanted`, or if the array is

@@ -26,6 +26,7 @@ namespace foveal::core {
   FEATURE(kWindow, "window", !p.mask.window.is_unbounded())                            \
   FEATURE(kKeyRanges, "key_ranges", p.mask.key_ranges.present())                       \
   FEATURE(kMaskMatrix, "mask", p.mask.has_matrix())                                    \
+  FEATURE(kMaskBiases, "a mask of floats", p.mask.has_biases())                        \
   FEATURE(kSoftcap, "softcap", p.scores.softcap != 0)                                  \
   FEATURE(kAlibi, "alibi_slopes", p.scores.alibi_slopes.is_tensor())                   \
   FEATURE(kScaleUpToZero, "a scale of 0 or less", p.scores.scale <= 0)                 \
@@ -101,7 +102,8 @@ inline constexpr Features kAllFormats = formats_between(1, kMaxInt);
 inline constexpr Features kPlannedFeatures =
     Feature::kPageTable | Feature::kWindow | Feature::kSink | Feature::kBatchInvariant;
 inline constexpr Features kListFeatures = Feature::kIndices | Feature::kExtraCache;
-inline constexpr Features kMaskFeatures = Feature::kKeyRanges | Feature::kMaskMatrix;
+inline constexpr Features kRowBitFeatures = Feature::kKeyRanges | Feature::kMaskMatrix;
+inline constexpr Features kMaskFeatures = kRowBitFeatures | Feature::kMaskBiases;
 inline constexpr Features kScoreFeatures =
     Feature::kSoftcap | Feature::kAlibi | Feature::kScaleUpToZero | Feature::kDropout;
 

@@ -40,19 +40,34 @@ struct MatrixRow {
   Range keys;
   DType type;
 
-  /// What is added to the key's score, in natural units: -inf hides it. Without a branch.
+  /// What is added to the key's score, in natural units: -inf hides it.
   FOVEAL_HD float bias(int key) const {
+    if (type != DType::kBool) return float_bias(key);
+    return keys.contains(key) && of_key_zero[key * stride] == 0 ? -kInfinity : 0;
+  }
+
+  /// Without a branch, so that several loads are in flight together.
+  FOVEAL_HD float float_bias(int key) const {
     const uint8_t* const element = of_key_zero + key * stride;
-    const bool is_bool = type == DType::kBool;
-    uint32_t bits = is_bool ? 1 : 0;
-    if (keys.contains(key) & is_bool) bits = *element;
+    uint32_t bits = 0;
     if (keys.contains(key) & (type == DType::kFloat32)) bits = load_aligned<uint32_t>(element);
-    if (keys.contains(key) & !is_bool & (type != DType::kFloat32)) bits = load_aligned<uint16_t>(element);
-    const float of_bool = bits != 0 ? 0 : -kInfinity;
+    if (keys.contains(key) & (type != DType::kFloat32)) bits = load_aligned<uint16_t>(element);
     const float wide = bit_cast<float>(type == DType::kBFloat16 ? bits << 16 : bits);
-    return is_bool ? of_bool : type == DType::kFloat16 ? from_fp16(static_cast<uint16_t>(bits)) : wide;
+    return type == DType::kFloat16 ? from_fp16(static_cast<uint16_t>(bits)) : wide;
+  }
+
+  FOVEAL_HD bool keeps_any(Range among) const {
+    if (among.begin < keys.begin) return !among.empty();
+    FOVEAL_ROLLED
+    for (int key = among.begin; key < among.end; ++key) {
+      if (bias(key) != -kInfinity) return true;
+    }
+    return false;
   }
 };
+
+/// The parts of a mask that some code is compiled for. Kernels for the usual calls have only the window.
+enum class Masking : uint8_t { kWindow, kAll };
 
 /// A key is visible if the window, the query's range and the matrix all allow it.
 struct Mask {
@@ -63,39 +78,50 @@ struct Mask {
   int64_t column_stride = 0;  ///< In bytes.
   int columns = 0;            ///< 0 if there is no matrix.
 
-  FOVEAL_HD bool has_matrix() const { return columns > 0; }
-  /// Whether it has a part that is read from memory. Kernels for the usual calls assume that it hasn't.
-  FOVEAL_HD bool has_tensors() const { return key_ranges.present() | has_matrix(); }
+  template <Masking kMasking = Masking::kAll>
+  FOVEAL_HD bool has_ranges() const {
+    return kMasking == Masking::kAll && key_ranges.present();
+  }
+  template <Masking kMasking = Masking::kAll>
+  FOVEAL_HD bool has_matrix() const {
+    return kMasking == Masking::kAll && columns > 0;
+  }
+  template <Masking kMasking = Masking::kAll>
+  FOVEAL_HD bool has_biases() const {
+    return has_matrix<kMasking>() && matrix.type != DType::kBool;
+  }
+  template <Masking kMasking = Masking::kAll>
+  FOVEAL_HD bool has_tensors() const {
+    return has_ranges<kMasking>() || has_matrix<kMasking>();
+  }
 
   /// The matrix may hide more. A query past the request's last is harmless.
+  template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Range keys_of(const Request& request, int query) const {
     const Range keys = window.between(request, query, query);
-    return key_ranges.present() ? keys.intersect(own_range(request, query)) : keys;
+    return has_ranges<kMasking>() ? keys.intersect(range_at(range_of(request, query), request)) : keys;
   }
 
   /// From the first to the last key that any of the queries sees.
+  template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Range keys_of_any(const Request& request, Range queries) const {
     const Range keys = window.between(request, queries.begin, queries.end - 1);
-    if (!key_ranges.present()) [[likely]]
+    if (!has_ranges<kMasking>()) [[likely]]
       return keys;
     Range hull{keys.end, 0};
-    FOVEAL_ROLLED
-    for (int query = queries.begin; query < queries.end; ++query) {
-      const Range own = own_range(request, query);
+    for_each_range(request, queries, [&](Range own) {
       if (!own.empty()) hull = {lesser(hull.begin, own.begin), greater(hull.end, own.end)};
-    }
+    });
     return keys.intersect(hull);
   }
 
   /// The keys that all of the queries see, with no bias: blocks inside need no mask.
+  template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Range keys_of_all(const Request& request, Range queries) const {
     Range keys = window.between(request, queries.end - 1, queries.begin);
-    if (!has_tensors()) [[likely]]
-      return keys;
-    FOVEAL_ROLLED
-    for (int query = queries.begin; query < queries.end && key_ranges.present(); ++query)
-      keys = keys.intersect(own_range(request, query));
-    return keys.intersect(before_matrix(request));
+    if (has_ranges<kMasking>()) [[unlikely]]
+      for_each_range(request, queries, [&](Range own) { keys = keys.intersect(own); });
+    return has_matrix<kMasking>() ? keys.intersect(before_matrix(request)) : keys;
   }
 
   FOVEAL_HD Range before_matrix(const Request& request) const {
@@ -115,14 +141,24 @@ struct Mask {
     return request.first_token + greater(lesser(query, request.queries - 1), 0);
   }
 
-  FOVEAL_HD Range own_range(const Request& request, int query) const {
+  FOVEAL_HD const uint8_t* range_of(const Request& request, int query) const {
     const int token = token_of(request, query);
-    const auto side = [&](int index) {
-      const IndexEntry entry =
-          key_ranges.fetch(batch_tokens.quotient(token), batch_tokens.remainder(token), index);
-      return key_ranges.clamped(entry, 0, request.keys);
-    };
-    return {side(0), side(1)};
+    return key_ranges.address(batch_tokens.quotient(token), batch_tokens.remainder(token));
+  }
+
+  FOVEAL_HD Range range_at(const uint8_t* pair, const Request& request) const {
+    return {key_ranges.clamped(key_ranges.fetch_at(pair), 0, request.keys),
+            key_ranges.clamped(key_ranges.fetch_at(pair + key_ranges.strides[2]), 0, request.keys)};
+  }
+
+  /// A request's tokens lie in one batch.
+  template <class Visitor>
+  FOVEAL_HD void for_each_range(const Request& request, Range queries, const Visitor& visit) const {
+    const uint8_t* pair = range_of(request, queries.begin);
+    FOVEAL_ROLLED
+    for (int left = lesser(queries.end, request.queries) - queries.begin; left > 0;
+         --left, pair += key_ranges.strides[1])
+      visit(range_at(pair, request));
   }
 };
 

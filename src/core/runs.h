@@ -13,6 +13,7 @@ namespace foveal::core {
 
 /// An item, checked against today's lengths; it has no rows if it no longer holds. A tile's
 /// outer pieces stretch to what it sees now, so new key lengths cost only balance.
+template <Masking kMasking = Masking::kAll>
 FOVEAL_HD void resolve(const AttentionProblem& problem, const PlanView& plan, const WorkItem& item,
                        Tile& run) {
   run.request = problem.request(item.request);
@@ -24,7 +25,7 @@ FOVEAL_HD void resolve(const AttentionProblem& problem, const PlanView& plan, co
   forget_stores();
   const Range planned{item.is_first_piece ? 0 : item.keys.begin,
                       item.is_last_piece ? kMaxInt : item.keys.end};
-  run.keys = problem.mask.keys_of_any(run.request, problem.queries_of(run.rows)).intersect(planned);
+  run.keys = problem.mask.keys_of_any<kMasking>(run.request, problem.queries_of(run.rows)).intersect(planned);
 }
 
 /// A quick test that spares most runs the work below.
@@ -81,6 +82,7 @@ class UnplannedItems {
   FOVEAL_HD bool empty(const PlanView& plan) const { return request_ >= plan.requests; }
 
   /// `run` gets no rows if this step finds none.
+  template <Masking kMasking = Masking::kAll>
   FOVEAL_HD void next(const AttentionProblem& problem, const PlanView& plan, int worker, Tile& run) {
     run.request = problem.request(request_);
     forget_stores();
@@ -94,7 +96,7 @@ class UnplannedItems {
         int64_t{worker + ((tile / problem.kv_heads - cluster) << plan.cluster_shift)} * plan.tile_rows;
     run.kv_head = tile % problem.kv_heads;
     run.rows = {clamp_to_int(first_row, 0, rows), clamp_to_int(first_row + plan.tile_rows, 0, rows)};
-    run.keys = problem.mask.keys_of_any(run.request, problem.queries_of(run.rows));
+    run.keys = problem.mask.keys_of_any<kMasking>(run.request, problem.queries_of(run.rows));
     run.partial_row = run.result_row = kWhole;
     run.leg = {};
     if (!run.rows.empty()) return;

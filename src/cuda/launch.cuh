@@ -24,7 +24,7 @@ struct LaunchShape {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
-  unsigned cluster_blocks = 1;  ///< Along x. From Hopper on; above 8, not every card has room for one.
+  dim3 cluster_blocks{};  ///< From Hopper on; above 8 in all, not every card has room for one.
 };
 
 /// Lets `kernel` use all shared memory. Returns whether its code can wait for a predecessor.
@@ -63,11 +63,12 @@ void launch(const LaunchShape& shape, const core::Target& target, const Argument
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (shape.cluster_blocks > 1) {
+  const dim3 cluster = shape.cluster_blocks;
+  if (cluster.x * cluster.y > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {shape.cluster_blocks, 1, 1};
+    attributes[config.numAttrs++].val.clusterDim = {cluster.x, cluster.y, 1};
   }
-  if (shape.cluster_blocks > kPortableClusterBlocks) {
+  if (cluster.x * cluster.y > kPortableClusterBlocks) {
     check(cudaFuncSetAttribute(reinterpret_cast<const void*>(kKernel),
                                cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
           "allowing a large cluster");

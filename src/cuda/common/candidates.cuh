@@ -115,7 +115,7 @@ class Candidates {
   }
 
   /// By one warp: finds the bin of the `rank`th best key, and clears the histogram. Each lane first adds up a
-  /// stretch of bins, and then takes two bins of the stretch that holds the key.
+  /// span of bins, and then takes two bins of the span that holds the key.
   FOVEAL_DEVICE void find_boundary(int rank) {
     constexpr int kLaneVectors = kBins / kWarpSize / 4;
     static_assert(kBins == 2 * kWarpSize * kWarpSize);
@@ -128,11 +128,11 @@ class Candidates {
       in_stretch += bins.x + bins.y + bins.z + bins.w;
     }
     const int before_stretch = tile::warp_sum_before(in_stretch);
-    const int stretch = __popc(__ballot_sync(kAllLanes, before_stretch + in_stretch < rank));
-    const int pair = kWarpSize * stretch + lane;
+    const int span = __popc(__ballot_sync(kAllLanes, before_stretch + in_stretch < rank));
+    const int pair = kWarpSize * span + lane;
     const int2 bins = reinterpret_cast<const int2*>(shared_.histogram)[pair];
     const int needed =
-        rank - __shfl_sync(kAllLanes, before_stretch, stretch) - tile::warp_sum_before(bins.x + bins.y);
+        rank - __shfl_sync(kAllLanes, before_stretch, span) - tile::warp_sum_before(bins.x + bins.y);
     if (needed > 0 && needed <= bins.x + bins.y) {
       const bool second = needed > bins.x;
       shared_.boundary_digit = kBins - 1 - 2 * pair - (second ? 1 : 0);

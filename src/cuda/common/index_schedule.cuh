@@ -2,7 +2,7 @@
 // quicker than a planning kernel.
 //
 // A tile is a few neighbouring tokens of one request. The tiles' key blocks are laid end to end, and each
-// block of the grid takes an equal stretch:
+// block of the grid takes an equal span:
 //
 //   tiles     | tile 0 .............. | tile 1 ... | tile 2 ......................... |
 //   blocks    | block 0 ...... | block 1 ...... | block 2 ...... | block 3 .......... |

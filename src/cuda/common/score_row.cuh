@@ -60,7 +60,7 @@ struct ScoreRow {
     const int rank = static_cast<int>(expected + 3.5F * expected * rsqrtf(expected)) + 3;
     if (rank >= samples) return 0;
 
-    // One run from each equal stretch, at a scattered place so that no period in the scores matches.
+    // One run from each equal span, at a scattered place so that no period in the scores matches.
     const auto sampled_column = [&](unsigned sample) {
       const unsigned run = sample / kRun;
       const unsigned fraction = __funnelshift_r(run * 0x9E3779B9U, run, run_bits);

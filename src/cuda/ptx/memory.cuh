@@ -70,14 +70,6 @@ FOVEAL_DEVICE void load_global_if(bool wanted, int32_t& value, const void* addre
                : "l"(address), "r"(uint32_t{wanted}));
 }
 
-/// A load that never runs, since `address` is even. It makes ptxas keep the two words in adjacent registers:
-/// apart, they can split the few aligned ones that an accumulating warp has left.
-FOVEAL_DEVICE void pair_registers(int32_t& low, int32_t& high, const void* address) {
-  asm volatile("{ .reg .pred p; setp.eq.u64 p, %2, 1; @p ld.global.v2.b32 {%0, %1}, [%2]; }"
-               : "+r"(low), "+r"(high)
-               : "l"(address));
-}
-
 /// The same global address. Accesses at fixed offsets from it then share its registers, where the compiler
 /// would work each one out from its parts.
 template <class T>

@@ -78,7 +78,7 @@ AttentionLayout lay_out(const core::AttentionProblem& problem, const core::Targe
   const auto is_plain = [](const Source& source) {
     return source.is_copied && source.encoding == tile::Encoding::k16Bit;
   };
-  layout.has_plain_windows = problem.has_plain_scores() && is_plain(layout.sources[Source::kKeys]) &&
+  layout.has_plain_windows = is_scaled_late(problem) && is_plain(layout.sources[Source::kKeys]) &&
                              is_plain(layout.sources[Source::kValues]) &&
                              (problem.extra_lists.count == 0 || is_plain(layout.sources[Source::kExtra]));
   layout.is_contiguous = !problem.is_sparse && !problem.batch.page_table.present();
@@ -122,7 +122,7 @@ const core::AttentionKernel kAttention{
     {"sm80/attention", "every attention call in bf16 or fp16", DeviceKind::kCuda, 80, core::kMaxInt},
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
         core::kPlannedFeatures | core::Feature::kSeparateValues | core::Feature::kLatent | core::kAllFormats |
-        core::kListFeatures | core::kScoreFeatures,
+        core::kListFeatures | core::kScoreFeatures | core::kMaskFeatures,
     refusal,
     tiling,
     nullptr,

@@ -10,26 +10,26 @@
 #include <utility>
 
 #include "cuda/launch.cuh"
+#include "cuda/pipeline/tile_queue.cuh"
 #include "cuda/sm80/attention_layout.cuh"
 #include "cuda/sm80/key_stream.cuh"
 #include "cuda/sm80/warp_rows.cuh"
-#include "cuda/tile/tile_queue.cuh"
 
 namespace foveal::cuda::sm80 {
 
 /// What is the same for all threads stays out of their registers.
+template <int kKeys>
 struct Control {
   TileFacts facts;
-  StreamControl stream;
-  tile::TileQueue<> tiles;
+  StreamControl<kKeys> stream;
+  pipeline::TileQueue<> tiles;
   bool is_done;
 };
-static_assert(sizeof(Control) <= kControlBytes);
 
 FOVEAL_DEVICE void study(const core::AttentionProblem& problem, TileFacts& facts) {
-  const core::Tile& tile = facts.tile;
-  facts.unmasked = problem.mask.keys_of_all(tile.request, problem.queries_of(tile.rows));
-  const bool is_scaled = problem.has_plain_scores() && !tile.keys.empty();
+  const auto tile = pipeline::ListedTile::of(problem, facts.tile);
+  facts.tile = tile;
+  const bool is_scaled = is_scaled_late(problem) && !tile.keys.empty();
   facts.scale = is_scaled ? problem.scores.plain_scale(tile.request.index, tile.kv_head) : 1;
 }
 
@@ -38,8 +38,10 @@ __global__ __launch_bounds__(kMostWarps* kWarpSize,
                              1) void attention_kernel(const __grid_constant__ core::AttentionProblem problem,
                                                       const __grid_constant__ core::PlanView plan,
                                                       const __grid_constant__ core::Partials partials,
-                                                      const __grid_constant__ AttentionLayout layout) {
-  Control& control = dynamic_shared<Control>();
+                                                      const __grid_constant__ AttentionLayout layout,
+                                                      const __grid_constant__ pipeline::Gathers gathers) {
+  auto& control = dynamic_shared<Control<kShapes[kShapeIndex].key_block>>();
+  static_assert(sizeof(control) <= kControlBytes);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if (warp_index() == 0) control.tiles.start(problem, plan);
@@ -52,7 +54,7 @@ __global__ __launch_bounds__(kMostWarps* kWarpSize,
     __syncthreads();
     if (__any_sync(kAllLanes, control.is_done)) return;
 
-    KeyStream<kType, kShapeIndex> stream(problem, layout, control.facts, control.stream);
+    KeyStream<kType, kShapeIndex> stream(problem, layout, gathers, control.facts.tile, control.stream);
     WarpRows<kType, kShapeIndex> rows(problem, layout, control.facts);
     const uint32_t own_work = __any_sync(kAllLanes, rows.has_rows()) ? ~0U : Contents::kEnd;
     while (true) {
@@ -72,9 +74,10 @@ void launch_attention(const core::AttentionProblem& problem, const core::PlanVie
                       const core::Target& target) {
   const LaunchShape grid{static_cast<unsigned>(plan.workers), layout.warps * kWarpSize,
                          static_cast<size_t>(layout.shared_bytes)};
+  const pipeline::Gathers gathers(problem, plan);
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     ((kIndex == layout.shape
-          ? launch<attention_kernel<kType, kIndex>>(grid, target, problem, plan, partials, layout)
+          ? launch<attention_kernel<kType, kIndex>>(grid, target, problem, plan, partials, layout, gathers)
           : void()),
      ...);
   }

@@ -71,6 +71,11 @@ struct AttentionLayout {
   Source sources[Source::kCount];
 };
 
+/// Whether blocks that all rows see need no more than the softmax.
+FOVEAL_HD bool is_scaled_late(const core::AttentionProblem& problem) {
+  return problem.scores.is_plain() && !problem.dropout.enabled();
+}
+
 /// Compiled for bf16 and for fp16, in a file each.
 template <DType kType>
 void launch_attention(const core::AttentionProblem& problem, const core::PlanView& plan,

@@ -9,7 +9,7 @@
 // are there, 16-bit and seen by every row. Their buffers take a short path, and have no notes.
 #pragma once
 
-#include "core/plan.h"
+#include "cuda/pipeline/key_walk.cuh"
 #include "cuda/sm80/attention_layout.cuh"
 #include "cuda/tile/row_loader.cuh"
 
@@ -28,21 +28,18 @@ struct Contents {
   }
 };
 
-struct alignas(16) BlockNote {
-  uint64_t present;  ///< Bit i: whether key `first_key + i` is there.
-  int first_key;
-};
-
 /// A tile, and what follows from it for all its blocks of keys.
 struct TileFacts {
-  core::Tile tile;
-  core::Range unmasked;  ///< The keys that all rows see.
-  float scale;           ///< What the softmax multiplies scores by.
+  pipeline::ListedTile tile;
+  float scale;  ///< What the softmax multiplies scores by.
 };
 
+template <int kKeys>
 struct StreamControl {
-  BlockNote notes[kMostBuffers];
-  uint32_t present[kMostWarps];  ///< Of the window.
+  pipeline::BlockHeader<kKeys> notes[kMostBuffers];
+  // Of the window.
+  uint8_t readers[kMostWarps * kWarpSize];
+  uint32_t present[kMostWarps];
   uint32_t window_start;
 };
 
@@ -52,21 +49,22 @@ class KeyStream {
   static constexpr Shape kShape = kShapes[kShapeIndex];
   static constexpr int kKeys = kShape.key_block;
   static constexpr int kWidth = kShape.width;
-  static constexpr int kBufferBytes = kShape.buffer_bytes();
   static constexpr int kRowLanes = 8;
   /// The rows that the largest block copies at once.
   static constexpr int kPassRows = core::lesser(kShape.most_warps * kWarpSize / kRowLanes, kKeys);
   static constexpr int kPasses = kKeys / kPassRows;
 
  public:
-  static constexpr uint64_t kAllPresent = ~uint64_t{0} >> (64 - kKeys);
+  using Buffer = tile::SharedTile<kType, kKeys, kWidth>;
+  using Note = pipeline::BlockHeader<kKeys>;
 
   FOVEAL_DEVICE KeyStream(const core::AttentionProblem& problem, const AttentionLayout& layout,
-                          const TileFacts& facts, StreamControl& control)
+                          const pipeline::Gathers& gathers, const pipeline::ListedTile& tile,
+                          StreamControl<kKeys>& control)
       : problem_(problem),
         layout_(layout),
-        facts_(facts),
-        tile_(facts.tile),
+        gathers_(gathers),
+        tile_(tile),
         control_(control),
         next_key_(tile_.keys.begin / kKeys * kKeys) {
     fetch_entry(own_key());
@@ -88,8 +86,8 @@ class KeyStream {
     return contents;
   }
 
-  FOVEAL_DEVICE const BlockNote& note() const { return control_.notes[current_]; }
-  FOVEAL_DEVICE tile::Swizzled<kKeys> buffer() const { return buffer(current_); }
+  FOVEAL_DEVICE const Note& note() const { return control_.notes[current_]; }
+  FOVEAL_DEVICE Buffer buffer() const { return buffer(current_); }
 
   /// Once the stream has ended, the buffers are free for other uses.
   static FOVEAL_DEVICE SharedAddress memory() {
@@ -104,11 +102,12 @@ class KeyStream {
   };
 
   template <int kColumns>
-  static FOVEAL_DEVICE auto loader(tile::Swizzled<kKeys> target, int row) {
-    return tile::RowLoader<kType, kKeys, kColumns, kRowLanes>(target, row, fresh_thread_index());
+  static FOVEAL_DEVICE auto loader(Buffer target, int row) {
+    return tile::RowLoader<tile::SharedTile<kType, kKeys, kColumns>, kRowLanes>(
+        target.template part<kColumns>(), row, fresh_thread_index());
   }
 
-  static FOVEAL_DEVICE tile::Swizzled<kKeys> buffer(int index) { return {memory() + index * kBufferBytes}; }
+  static FOVEAL_DEVICE Buffer buffer(int index) { return {{memory() + index * Buffer::kBytes}}; }
   FOVEAL_DEVICE RowAddresses* table() const {
     return reinterpret_cast<RowAddresses*>(&dynamic_shared<uint8_t>() + layout_.table_offset);
   }
@@ -121,12 +120,18 @@ class KeyStream {
 
   /// A key past 2^31 turns negative, and so lies outside the tile.
   FOVEAL_DEVICE void fetch_entry(uint32_t key) {
-    if (tile_.keys.contains(static_cast<int>(key))) entry_ = {};
+    if (tile_.keys.contains(static_cast<int>(key)))
+      entry_ = span_of(static_cast<int>(key)).fetch_entry(problem_, 0);
   }
+
+  /// A window may cross from one list to the next, so each thread walks its own key.
+  FOVEAL_DEVICE pipeline::KeySpan span_of(int key) const { return {gathers_, tile_, key, 1}; }
 
   FOVEAL_DEVICE void open_window() {
     const auto key = static_cast<int>(own_key());
-    const core::Place place = tile_.keys.contains(key) ? problem_.place(tile_.request, key) : core::Place{};
+    // A contiguous cache may have skipped windows since the entry was made.
+    const auto [place, readers] =
+        span_of(key).find(problem_, 0, tile_.keys.contains(key) ? entry_ : pipeline::kNoEntry);
     RowAddresses addresses{};
     if (place.exists()) {
       const core::KvCache& cache = layout_.sources[source_of(key)].cache;
@@ -136,13 +141,15 @@ class KeyStream {
     }
     const uint32_t present = __ballot_sync(kAllLanes, place.exists());
     table()[fresh_thread_index()] = addresses;
+    control_.readers[fresh_thread_index()] = readers;
     if (lane_index() == 0) control_.present[fresh_thread_index() / kWarpSize] = present;
     fetch_entry(own_key() + blockDim.x);
-    const bool is_plain = layout_.has_plain_windows & place.exists() & facts_.unmasked.contains(key);
+    const bool is_plain =
+        layout_.has_plain_windows & (readers == pipeline::kAllReaders) & tile_.unmasked.contains(key);
     if (fresh_thread_index() == 0) control_.window_start = key;
     if (__syncthreads_and(is_plain) == 0) return;
     // A contiguous cache keeps this table for all the plain windows that follow.
-    const uint32_t plain_end = min(tile_.keys.end, facts_.unmasked.end);
+    const uint32_t plain_end = min(tile_.keys.end, tile_.unmasked.end);
     const uint32_t keys =
         layout_.is_contiguous ? plain_end - window_position(plain_end) - next_key_ : blockDim.x;
     plain_buffers_ = keys / kKeys * (problem_.is_latent ? 1 : 2);
@@ -152,9 +159,8 @@ class KeyStream {
     return problem_.is_extra(tile_.request, key) ? Source::kExtra : Source::kKeys;
   }
 
-  /// Moves past the next block that has any key, unless it opens a plain window. No bit is set if there is
-  /// none.
-  FOVEAL_DEVICE BlockNote next_block() {
+  /// Moves past the next block that has any key, unless it opens a plain window. False if there is none.
+  FOVEAL_DEVICE bool next_block() {
     for (bool has_skipped = false; next_key_ < static_cast<uint32_t>(tile_.keys.end); has_skipped = true) {
       const auto first_key = static_cast<int>(next_key_);
       const uint32_t position = window_position(next_key_);
@@ -164,13 +170,13 @@ class KeyStream {
         if (plain_buffers_ > 0) break;
       }
       const uint32_t* const words = control_.present + position / kWarpSize;
-      const uint64_t present = kKeys > kWarpSize
-                                   ? uint64_t{words[1]} << kWarpSize | words[0]
-                                   : words[0] >> (kKeys < kWarpSize ? position % kWarpSize : 0) & kAllPresent;
+      const uint32_t present = kKeys >= kWarpSize
+                                   ? words[0] | words[kKeys > kWarpSize ? 1 : 0]
+                                   : words[0] >> position % kWarpSize & ~(~0U << kKeys % kWarpSize);
       next_key_ += kKeys;
-      if (present != 0) return {present, first_key};
+      if (present != 0) return true;
     }
-    return {};
+    return false;
   }
 
   FOVEAL_DEVICE void refill(int index) {
@@ -179,23 +185,29 @@ class KeyStream {
                                            : Contents::kKeys | (problem_.is_latent ? Contents::kValues : 0));
     // Without the votes, the compiler moves much of the long path ahead of the branch.
     if (__all_sync(kAllLanes, plain_buffers_ == 0)) {
-      const BlockNote note = values_due ? BlockNote{} : next_block();
-      if (__all_sync(kAllLanes, plain_buffers_ == 0)) return refill_with_care(index, values_due, note);
+      const bool has_block = values_due || next_block();
+      if (__all_sync(kAllLanes, plain_buffers_ == 0)) return refill_with_care(index, values_due, has_block);
     }
     --plain_buffers_;
     next_key_ += values_due ? 0 : kKeys;
     copy_plain(buffer(index), values_due);
   }
 
-  FOVEAL_DEVICE void refill_with_care(int index, bool values_due, BlockNote note) {
-    if (!values_due && note.present == 0) {
+  FOVEAL_DEVICE void refill_with_care(int index, bool values_due, bool has_block) {
+    if (!has_block) {
       history_ = history_ >> 8 << 8 | Contents::kEnd;
       return;
     }
-    const Source& source = layout_.sources[values_due ? Source::kValues : source_of(note.first_key)];
+    const auto first_key = static_cast<int>(next_key_ - kKeys);
+    const Source& source = layout_.sources[values_due ? Source::kValues : source_of(first_key)];
     load(source, buffer(index), values_due);
     history_ |= Contents::kNote | static_cast<uint32_t>(source.encoding) << Contents::kEncodingShift;
-    if (fresh_thread_index() == 0) control_.notes[index] = note;
+    const unsigned thread = fresh_thread_index();
+    if (thread >= kKeys) return;
+    Note& note = control_.notes[index];
+    note.readers[thread] = control_.readers[window_position(first_key) + thread];
+    const bool is_on_edge = (first_key < tile_.unmasked.begin) | (first_key > tile_.unmasked.end - kKeys);
+    if (thread == 0) note.facts = {.first_key = first_key, .is_on_edge = is_on_edge};
   }
 
   /// Of the last block that was begun.
@@ -203,7 +215,7 @@ class KeyStream {
     return table() + window_position(next_key_ - kKeys);
   }
 
-  FOVEAL_DEVICE void copy_plain(tile::Swizzled<kKeys> target, bool values_due) const {
+  FOVEAL_DEVICE void copy_plain(Buffer target, bool values_due) const {
     const auto* const starts = &block_rows()->key + (values_due ? 1 : 0);
     const int columns = values_due ? problem_.value_dim : problem_.key_dim;
     const uint32_t keys_on = ((next_key_ - kKeys) & -blockDim.x) - control_.window_start;
@@ -220,13 +232,13 @@ class KeyStream {
         const uint8_t* const source = sources[pass] + offset;
         __builtin_assume(source != nullptr);
         const int below = pass * kPassRows;
-        const tile::RowLoader<kType, kKeys, kWidth, kRowLanes> upper(target, row + below % 8, thread);
+        const tile::RowLoader<Buffer, kRowLanes> upper(target, row + below % 8, thread);
         upper.below(below / 8 * 8).copy(source, columns);
       }
     }
   }
 
-  FOVEAL_DEVICE void load(const Source& source, tile::Swizzled<kKeys> target, bool values_due) const {
+  FOVEAL_DEVICE void load(const Source& source, Buffer target, bool values_due) const {
     const RowAddresses* const rows = block_rows();
     const auto elements = [&](int row) { return values_due ? rows[row].value_or_scales : rows[row].key; };
     const int columns = source.cache.width;
@@ -247,7 +259,7 @@ class KeyStream {
   }
 
   /// Each warp widens the quantised rows that it has copied.
-  static FOVEAL_DEVICE void expand(tile::Encoding encoding, tile::Swizzled<kKeys> target) {
+  static FOVEAL_DEVICE void expand(tile::Encoding encoding, Buffer target) {
     constexpr int kBatch = 4;
     if (encoding == tile::Encoding::k16Bit) return;
     __syncwarp();
@@ -279,7 +291,7 @@ class KeyStream {
 
   /// The slow path, for any format, width and alignment.
   static FOVEAL_DEVICE void convert_row(const Source& source, const uint8_t* elements, const uint8_t* scales,
-                                        tile::Swizzled<kKeys> target, int row) {
+                                        Buffer target, int row) {
     const int columns = elements != nullptr ? source.cache.width : 0;
 #pragma unroll 1
     for (int column = fresh_thread_index() % kRowLanes; column < kWidth; column += kRowLanes) {
@@ -296,10 +308,10 @@ class KeyStream {
 
   const core::AttentionProblem& problem_;
   const AttentionLayout& layout_;
-  const TileFacts& facts_;
-  const core::Tile& tile_;
-  StreamControl& control_;
-  core::IndexEntry entry_;  ///< Of this thread's key in the next window.
+  const pipeline::Gathers& gathers_;
+  const pipeline::ListedTile& tile_;
+  StreamControl<kKeys>& control_;
+  int entry_ = 0;  ///< Of this thread's key in the next window.
   uint32_t next_key_;
 
   int current_ = 0;

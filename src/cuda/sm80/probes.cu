@@ -65,13 +65,14 @@ template <DType kType, int kEncodingNumber, int kWidth>
 __global__ void loader_probe(Tally* tally, const core::KvCache cache) {
   constexpr auto kEncoding = static_cast<Encoding>(kEncodingNumber);
   ptx::wait_for_previous_kernel();
-  const tile::Swizzled<kRows> matrix{shared_address(&dynamic_shared<uint8_t>())};
+  using Matrix = tile::SharedTile<kType, kRows, kWidth>;
+  const Matrix matrix = dynamic_shared<typename Matrix::Memory>().tile();
   probe::fill_matrix<kType>(matrix, kWidth, [](int, int) { return core::not_a_number(); });
   __syncthreads();
 
   const core::Place place{0, static_cast<int>(threadIdx.x / kLanesPerRow)};
   const uint8_t* const source = place.row < kRows - 1 ? cache.row(place) : nullptr;
-  const tile::RowLoader<kType, kRows, kWidth, kLanesPerRow> loader(matrix, place.row);
+  const tile::RowLoader<Matrix, kLanesPerRow> loader(matrix, place.row);
   if constexpr (kEncoding == Encoding::k16Bit) {
     loader.copy(source);
   } else {

@@ -6,7 +6,7 @@
 #include "cuda/sm80/key_stream.cuh"
 #include "cuda/tile/general_scores.cuh"
 #include "cuda/tile/leg_fold.cuh"
-#include "cuda/tile/row_mask.cuh"
+#include "cuda/tile/mask.cuh"
 
 namespace foveal::cuda::sm80 {
 
@@ -28,7 +28,9 @@ class WarpRows {
   /// Of a 16-byte vector in each lane.
   static constexpr int kVectorBytes = kWarpSize * tile::kChunkBytes;
 
-  using Buffer = tile::Swizzled<kKeys>;
+  using Layout = tile::QuadLayout;
+  using Buffer = tile::SharedTile<kType, kKeys, kWidth>;
+  using Note = pipeline::BlockHeader<kKeys>;
   using Scores = float[kFragments][kKeys / 2];
 
  public:
@@ -48,16 +50,16 @@ class WarpRows {
   }
 
   /// Turns a block of keys into weights. Without a note, its scores are plain and all rows see it whole.
-  FOVEAL_DEVICE void weigh(Buffer keys, bool has_note, const BlockNote& note) {
+  FOVEAL_DEVICE void weigh(Buffer keys, bool has_note, const Note& note) {
     has_keys_ = true;
     Scores scores;
     multiply_keys(keys, scores);
     if constexpr (kColumnWarps > 1) add_other_columns(scores[0]);
     if (has_note) [[unlikely]] {
-      if (!problem_.has_plain_scores()) {
+      if (!is_scaled_late(problem_)) {
 #pragma unroll
         for (int f = 0; f < kFragments; ++f)
-          tile::modify_scores(scores[f], problem_, tile_, first_row(f), note.first_key);
+          tile::modify_scores<Layout>(scores[f], problem_, tile_, first_row(f), note.facts.first_key);
       }
       mask(scores, note);
     }
@@ -69,7 +71,7 @@ class WarpRows {
       for (int step = 0; step < kKeySteps; ++step)
         tile::pack_fragment<kType>(weights_[f][step], scores[f], step);
     }
-    if (problem_.dropout.enabled()) drop(note.first_key);
+    if (problem_.dropout.enabled()) drop(note.facts.first_key);
   }
 
   /// Adds the values under the last weights. Columns past `value_dim` may gather anything; they are never
@@ -224,23 +226,19 @@ class WarpRows {
     }
   }
 
-  FOVEAL_DEVICE void mask(Scores& scores, const BlockNote& note) const {
-    if (note.first_key < facts_.unmasked.begin || note.first_key > facts_.unmasked.end - kKeys) [[unlikely]] {
+  FOVEAL_DEVICE void mask(Scores& scores, const Note& note) const {
+    if (note.facts.is_on_edge) [[unlikely]] {
 #pragma unroll
-      for (int row = 0; row < 2 * kFragments; ++row) {
-        tile::mask_row(scores[row / 2], row % 2, note.first_key,
-                       tile::visible_keys(problem_, tile_, first_row(row / 2) + tile::fragment_row(row % 2)));
-      }
+      for (int f = 0; f < kFragments; ++f)
+        tile::mask_scores<Layout>(scores[f], problem_, tile_, first_row(f), note.facts.first_key,
+                                  facts_.scale);
     }
-    if (note.present == KeyStream<kType, kShapeIndex>::kAllPresent) [[likely]]
+    if (__all_sync(kAllLanes, note.some_readers() == ~0U)) [[likely]]
       return;
-    const uint64_t present = note.present >> tile::fragment_column(0);
 #pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        if ((present >> (8 * (i / 4) + i % 2) & 1) == 0) scores[f][i] = -core::kInfinity;
-      }
+    for (int own = 0; own < 2 * kFragments; ++own) {
+      const int query = problem_.group.quotient(first_row(own / 2) + Layout::row(own % 2));
+      tile::hide<Layout>(scores[own / 2], own % 2, note.template listed_by<Layout, kKeys / 4>(query));
     }
   }
 
@@ -263,7 +261,7 @@ class WarpRows {
   uint32_t queries_[kFragments][core::greater(kRegisterSteps, 1)][4];
   uint32_t weights_[kFragments][kKeySteps][4] = {};
   float sums_[kFragments][kColumns / 2];
-  tile::RowSoftmax<kType> softmax_[kFragments];
+  tile::Softmax<kType> softmax_[kFragments];
   bool has_keys_ = false;
 };
 

@@ -28,7 +28,8 @@ constexpr Variants variants() {
           Plain::kValueWidth,
           Plain::kRows,
           Plain::kBlock,
-          core::greater(sizeof(dense::Shared<Plain>), sizeof(dense::Shared<General>)),
+          core::greater(sizeof(dense::Shared<DType::kBFloat16, Plain>),
+                        sizeof(dense::Shared<DType::kBFloat16, General>)),
           {{launch_dense<DType::kFloat16, General, false>, launch_dense<DType::kFloat16, Plain, true>},
            {launch_dense<DType::kBFloat16, General, false>, launch_dense<DType::kBFloat16, Plain, true>}}};
 }
@@ -86,7 +87,7 @@ const core::AttentionKernel kDense{
     {"sm90/dense", "Prefill and mixed batches; head sizes to 256 in steps of 8; 16-bit and e4m3 caches",
      DeviceKind::kCuda, 90, 90},
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
-        core::kPlannedFeatures | core::Feature::kSeparateValues | core::kScoreFeatures,
+        core::kPlannedFeatures | core::Feature::kSeparateValues | core::kScoreFeatures | core::kMaskFeatures,
     refusal,
     tiling,
     nullptr,

@@ -6,16 +6,17 @@
 
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/dense_pipeline.cuh"
+#include "cuda/sm90/dense_softmax.cuh"
 #include "cuda/tile/general_scores.cuh"
 #include "cuda/tile/leg_fold.cuh"
-#include "cuda/tile/row_mask.cuh"
+#include "cuda/tile/mask.cuh"
 
 namespace foveal::cuda::sm90::dense {
 
 template <DType kType, class Shape, bool kPlain>
 class Consumer {
  public:
-  FOVEAL_DEVICE Consumer(const Arguments& arguments, Shared<Shape>& shared, int index)
+  FOVEAL_DEVICE Consumer(const Arguments& arguments, Shared<kType, Shape>& shared, int index)
       : arguments_(arguments), problem_(arguments.problem), shared_(shared), index_(index) {}
 
   FOVEAL_DEVICE void run() {
@@ -46,10 +47,12 @@ class Consumer {
   }
 
  private:
-  using JobPosition = typename Shared<Shape>::JobPosition;
-  using QueryPosition = typename Shared<Shape>::QueryPosition;
-  using KeyPosition = typename Shared<Shape>::KeyPosition;
-  using ValuePosition = typename Shared<Shape>::ValuePosition;
+  using Layout = tile::QuadLayout;
+  using Note = BlockNote<Shape::kBlock>;
+  using JobPosition = typename Shared<kType, Shape>::JobPosition;
+  using QueryPosition = typename Shared<kType, Shape>::QueryPosition;
+  using KeyPosition = typename Shared<kType, Shape>::KeyPosition;
+  using ValuePosition = typename Shared<kType, Shape>::ValuePosition;
   static constexpr int kKeySteps = Shape::kKeyWidth / 16;
   static constexpr int kRegisterSteps = Shape::kRegisterPanels * tile::kPanelColumns / 16;
   static constexpr int kValueSteps = Shape::kBlock / 16;
@@ -73,7 +76,7 @@ class Consumer {
   FOVEAL_DEVICE ValuePosition value_position() const { return {block_.count}; }
 
   FOVEAL_DEVICE tile::Swizzled<kConsumerRows> query_matrix() const {
-    return shared_.queries[query_position().stage()][index_].matrix();
+    return shared_.queries[query_position().stage()][index_].tile();
   }
   FOVEAL_DEVICE void wait_for_queries() const {
     shared_.query_barriers[index_].ready.wait(query_position(), "queries ready");
@@ -108,8 +111,8 @@ class Consumer {
   FOVEAL_DEVICE void step(const Job& job, bool pending, bool ends_job) {
     const ValuePosition previous = value_position() + -1;
     shared_.key_barriers.ready.wait(block_, "keys ready");
-    const BlockNote& note = shared_.note(block_.count);
-    const bool is_masked = note.is_masked != 0;
+    const Note& note = shared_.note(block_.count);
+    const bool is_masked = note.facts.is_on_edge;
     if (kOpensJob || ends_job || arguments_.fences_every_step) ptx::fence_async_proxy();
     float scores[kKeys / 2];
     wait_for_turn();
@@ -120,8 +123,9 @@ class Consumer {
     ptx::wgmma_wait<1>();
     ptx::pin(scores);
     if (Shape::kReadsSharedQueries && ends_job) release_queries();
-    const int first_key = kPlain ? 0 : note.first_key;
-    if constexpr (!kPlain) tile::modify_scores(scores, problem_, job.tile, first_row(job.tile), first_key);
+    const int first_key = kPlain ? 0 : note.facts.first_key;
+    if constexpr (!kPlain)
+      tile::modify_scores<Layout>(scores, problem_, job.tile, first_row(job.tile), first_key);
     if (is_masked) mask(scores, job, note);
     shared_.key_barriers.free[block_].arrive_as_warp();
     float rescale[2];
@@ -136,7 +140,8 @@ class Consumer {
     constexpr int kMiddle = kValuesEndMidway ? Shape::kBlock / 4 : kCount;
     softmax_.template exponentiate<0, kMiddle>(scores, scale_);
     if constexpr (kOpensJob) softmax_.template exponentiate<kMiddle, kCount>(scores, scale_);
-    if constexpr (!kPlain) tile::drop_weights(scores, problem_, job.tile, first_row(job.tile), first_key);
+    if constexpr (!kPlain)
+      tile::drop_weights<Layout>(scores, problem_, job.tile, first_row(job.tile), first_key);
     ptx::pin(scores);
 
     // For the next step. Here, its loop also keeps ptxas from moving the wait below above the softmax.
@@ -153,7 +158,7 @@ class Consumer {
 
   template <int kCount>
   FOVEAL_DEVICE void issue_scores(float (&scores)[kCount]) {
-    const tile::Swizzled<Shape::kBlock> keys = shared_.keys[block_.stage()].matrix();
+    const tile::Swizzled<Shape::kBlock> keys = shared_.keys[block_.stage()].tile();
     ptx::pin(sums_);
     ptx::wgmma_fence();
 #pragma unroll
@@ -168,7 +173,7 @@ class Consumer {
   }
 
   FOVEAL_DEVICE void issue_values(ValuePosition position) {
-    const tile::Swizzled<Shape::kBlock> values = shared_.values[position.stage()].matrix();
+    const tile::Swizzled<Shape::kBlock> values = shared_.values[position.stage()].tile();
 #pragma unroll
     for (int i = 0; i < kValueSteps; ++i) {
       ptx::wgmma_from_registers<kType, ptx::Major::kMN>(sums_, weights_[i], values.row_step(i),
@@ -178,13 +183,17 @@ class Consumer {
   }
 
   template <int kCount>
-  FOVEAL_DEVICE void mask(float (&scores)[kCount], const Job& job, const BlockNote& note) {
+  FOVEAL_DEVICE void mask(float (&scores)[kCount], const Job& job, const Note& note) {
+    if (!kPlain && problem_.mask.has_tensors())
+      tile::mask_scores<Layout>(scores, problem_, job.tile, first_row(job.tile), note.facts.first_key, 1);
+    uint32_t present = tile::keys_in<Layout>(note.keys);
+    if (note.facts.mark != 0) [[unlikely]]
+      present &= Layout::keys_listed<kCount / 2, 1>(note.readers, 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int later =
-          problem_.group.quotient(first_row(job.tile) + tile::fragment_row(half)) - job.first_query;
-      const uint32_t visible = tile::columns_in({note.window.begin + later, note.window.end + later});
-      tile::mask_row(scores, half, visible & note.present[lane_index() % 4]);
+      const int later = problem_.group.quotient(first_row(job.tile) + Layout::row(half)) - job.first_query;
+      const uint32_t visible = tile::keys_in<Layout>({note.window.begin + later, note.window.end + later});
+      tile::hide<Layout>(scores, half, visible & present);
     }
   }
 
@@ -219,8 +228,8 @@ class Consumer {
     const int row = first_row(tile);
     if (warp_uniform(row < tile.rows.end)) {
       float factors[2];
-      tile::finish_rows<kType>(problem_, arguments_.partials, tile, row, state, scale_of(job), false,
-                               factors);
+      tile::finish_rows<kType, Shape::kMasking>(problem_, arguments_.partials, tile, row, state,
+                                                scale_of(job), false, factors);
       tile::scale_rows(sums_, factors);
       const bool needs_repair = tile::store_rows<kType>(problem_, arguments_.partials, tile, row, 0, sums_,
                                                         query_matrix().line(warp_row(), 0));
@@ -260,14 +269,14 @@ class Consumer {
 
   const Arguments& arguments_;
   const core::AttentionProblem& problem_;
-  Shared<Shape>& shared_;
+  Shared<kType, Shape>& shared_;
   const int index_;
 
   JobPosition job_;
   KeyPosition block_;  ///< The next one to score.
   bool accumulate_ = false;
   float scale_ = 1;
-  tile::RowSoftmax<kType> softmax_;
+  Softmax<kType> softmax_;
   uint32_t queries_[kRegisterSteps][4];
   uint32_t weights_[kValueSteps][4] = {};
   float sums_[Shape::kValueWidth / 2] = {};

@@ -13,7 +13,8 @@ __global__ __launch_bounds__(Shape::kThreads,
                              1) void dense_kernel(const __grid_constant__ Arguments arguments) {
   constexpr int kProducerRegisters = Shape::kConsumers == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = Shape::kConsumers == 2 ? 232 : 160;
-  auto& shared = dynamic_shared<Shared<Shape>>();
+  static_assert(kPlain == (Shape::kMasking == core::Masking::kWindow));
+  auto& shared = dynamic_shared<Shared<kType, Shape>>();
   if (threadIdx.x == 0) shared.init_barriers();
   if (threadIdx.x == kWarpSize && arguments.box_rows > 0) {
     ptx::prefetch_tensor_map(arguments.key_map);
@@ -59,7 +60,8 @@ void launch_dense(const core::AttentionProblem& problem, const core::PlanView& p
   if (problem.batch_invariant) arguments.key_alignment = core::Divisor(Shape::kBlock);
   arguments.fences_every_step = arguments.box_rows == 0 && !(problem.k.is_e4m3() && problem.v.is_e4m3());
   launch<dense_kernel<kType, Shape, kPlain>>(
-      {static_cast<unsigned>(plan.workers), Shape::kThreads, sizeof(Shared<Shape>)}, target, arguments);
+      {static_cast<unsigned>(plan.workers), Shape::kThreads, sizeof(Shared<kType, Shape>)}, target,
+      arguments);
 }
 
 }  // namespace foveal::cuda::sm90::dense

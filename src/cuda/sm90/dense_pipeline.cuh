@@ -4,12 +4,13 @@
 #include <cuda.h>
 
 #include "core/plan.h"
+#include "cuda/pipeline/block_header.cuh"
+#include "cuda/pipeline/early_reads.cuh"
+#include "cuda/pipeline/tile_queue.cuh"
 #include "cuda/sm90/dense_order.cuh"
-#include "cuda/sm90/early_reads.cuh"
 #include "cuda/tile/barrier.cuh"
 #include "cuda/tile/row_store.cuh"
 #include "cuda/tile/swizzle.cuh"
-#include "cuda/tile/tile_queue.cuh"
 
 namespace foveal::cuda::sm90::dense {
 
@@ -24,6 +25,7 @@ struct Stages {
 
 template <int kKeyColumns, int kValueColumns, int kWarpgroups, int kKeys, Stages kRings, int kPanels>
 struct TileShape {
+  static constexpr auto kMasking = kKeys > 64 ? core::Masking::kWindow : core::Masking::kAll;
   static constexpr int kKeyWidth = kKeyColumns;
   static constexpr int kValueWidth = kValueColumns;
   static constexpr int kConsumers = kWarpgroups;
@@ -45,7 +47,7 @@ struct Arguments {
   core::AttentionProblem problem;
   core::PlanView plan;
   core::Partials partials;
-  EarlyReads early_reads;
+  pipeline::EarlyReads early_reads;
   int box_rows;                 ///< Of both maps; 0 if there are none.
   core::Divisor key_alignment;  ///< Blocks start at its multiples, so that no box leaves its page.
   bool fences_every_step;       ///< Whether threads copy every block, and leave the fence to the consumers.
@@ -63,20 +65,13 @@ struct Job {
   float scale;
 };
 
-/// What the loader of a block's keys has found out about it.
-struct alignas(16) BlockNote {
-  int first_key;
-  int is_masked;
-  core::Range window;   ///< Of the tile's first query, in columns. The next query's lies one further.
-  uint32_t present[4];  ///< For each lane of a quad, a bit for each of its columns that is a key of the tile.
-};
-
-template <int kRows, int kWidth>
-struct alignas(1024) Buffer {
-  static constexpr int kBytes = 2 * kRows * kWidth;
-  uint8_t bytes[kBytes];
-
-  FOVEAL_DEVICE tile::Swizzled<kRows> matrix() const { return {shared_address(bytes)}; }
+/// Readers are written only for a block that has holes, which its mark then says: keys of the tile whose page
+/// number is out of range.
+template <int kKeys>
+struct BlockNote : pipeline::BlockHeader<kKeys> {
+  // Both count from the start of the block.
+  core::Range keys;    ///< Of the tile.
+  core::Range window;  ///< Of the tile's first query. The next query's lies one further.
 };
 
 template <int kStages>
@@ -90,8 +85,12 @@ struct RingBarriers {
   }
 };
 
-template <class Shape>
+template <DType kType, class Shape>
 struct Shared {
+  using Queries = tile::SharedTile<kType, kConsumerRows, Shape::kKeyWidth>;
+  using Keys = tile::SharedTile<kType, Shape::kBlock, Shape::kKeyWidth>;
+  using Values = tile::SharedTile<kType, Shape::kBlock, Shape::kValueWidth>;
+  using Note = BlockNote<Shape::kBlock>;
   static constexpr int kJobSlots = 4;
   static constexpr int kLoaderWarps = 3;
   using JobPosition = tile::RingPosition<kJobSlots>;
@@ -99,13 +98,13 @@ struct Shared {
   using KeyPosition = tile::RingPosition<Shape::kKeyStages>;
   using ValuePosition = tile::RingPosition<Shape::kValueStages>;
 
-  Buffer<kConsumerRows, Shape::kKeyWidth> queries[Shape::kQueryStages][Shape::kConsumers];
-  Buffer<Shape::kBlock, Shape::kKeyWidth> keys[Shape::kKeyStages];
-  Buffer<Shape::kBlock, Shape::kValueWidth> values[Shape::kValueStages];
+  typename Queries::Memory queries[Shape::kQueryStages][Shape::kConsumers];
+  typename Keys::Memory keys[Shape::kKeyStages];
+  typename Values::Memory values[Shape::kValueStages];
   Job jobs[kJobSlots];
-  tile::TileQueue<ItemOrder> tiles;
-  JobPosition next_job;                    ///< To be posted.
-  BlockNote notes[2 * Shape::kKeyStages];  ///< One is written before its buffer is free.
+  pipeline::TileQueue<ItemOrder, Shape::kMasking> tiles;
+  JobPosition next_job;               ///< To be posted.
+  Note notes[2 * Shape::kKeyStages];  ///< One is written before its buffer is free.
   RingBarriers<kJobSlots> job_barriers;
   RingBarriers<Shape::kQueryStages> query_barriers[Shape::kConsumers];
   RingBarriers<Shape::kKeyStages> key_barriers;
@@ -119,7 +118,7 @@ struct Shared {
     value_barriers.init(kWarps);
   }
 
-  FOVEAL_DEVICE BlockNote& note(uint32_t block) { return notes[block % (2 * Shape::kKeyStages)]; }
+  FOVEAL_DEVICE Note& note(uint32_t block) { return notes[block % (2 * Shape::kKeyStages)]; }
 
   FOVEAL_DEVICE const Job& wait_for_job(JobPosition position) {
     job_barriers.ready.wait(position, "job ready");

@@ -4,15 +4,15 @@
 
 #include "cuda/ptx/tma.cuh"
 #include "cuda/sm90/dense_pipeline.cuh"
+#include "cuda/tile/mask.cuh"
 #include "cuda/tile/row_loader.cuh"
-#include "cuda/tile/row_mask.cuh"
 
 namespace foveal::cuda::sm90::dense {
 
 template <DType kType, class Shape>
 class Producer {
  public:
-  FOVEAL_DEVICE Producer(const Arguments& arguments, Shared<Shape>& shared)
+  FOVEAL_DEVICE Producer(const Arguments& arguments, Shared<kType, Shape>& shared)
       : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   FOVEAL_DEVICE void run() const {
@@ -20,9 +20,11 @@ class Producer {
     const int warp = warp_index() % kConsumerWarps;
     // ptxas lays the branches out last to first, and code past a kernel's first 64 KB starts cold.
     if (warp == 3) {
-      load_blocks<false>(problem_.v, arguments_.value_map, shared_.values, shared_.value_barriers);
+      load_blocks<false, typename Shared<kType, Shape>::Values>(problem_.v, arguments_.value_map,
+                                                                shared_.values, shared_.value_barriers);
     } else if (warp == 2) {
-      load_blocks<true>(problem_.k, arguments_.key_map, shared_.keys, shared_.key_barriers);
+      load_blocks<true, typename Shared<kType, Shape>::Keys>(problem_.k, arguments_.key_map, shared_.keys,
+                                                             shared_.key_barriers);
     } else if (warp == 1) {
       load_queries();
     } else {
@@ -39,7 +41,8 @@ class Producer {
   static constexpr int kRowLanes = tile::kLineChunks;
   static constexpr auto kE4m3 = tile::Encoding::kE4m3;
   static constexpr int kRowsAtOnce = kWarpSize / kRowLanes;
-  using JobPosition = typename Shared<Shape>::JobPosition;
+  using Note = BlockNote<kBlock>;
+  using JobPosition = typename Shared<kType, Shape>::JobPosition;
 
   template <bool kPlainOnly>
   FOVEAL_DEVICE void post_jobs() const {
@@ -63,8 +66,8 @@ class Producer {
 
   FOVEAL_DEVICE void describe(Job& job) const {
     const core::Tile& tile = job.tile;
-    job.unmasked =
-        problem_.mask.keys_of_all(tile.request, problem_.queries_of(tile.rows)).intersect(tile.keys);
+    job.unmasked = problem_.mask.keys_of_all<Shape::kMasking>(tile.request, problem_.queries_of(tile.rows))
+                       .intersect(tile.keys);
     job.readable = problem_.mask.window.keys_of(tile.request);
     job.first_query = problem_.group.quotient(tile.rows.begin);
     job.first_key = tile.keys.begin - arguments_.key_alignment.remainder(tile.keys.begin);
@@ -74,8 +77,9 @@ class Producer {
     for (int consumer = 1; consumer <= Shape::kConsumers && job.blocks > 1; ++consumer) {
       const core::Range rows{tile.rows.begin,
                              tile.rows.begin + core::lesser(tile.rows.size(), consumer * kConsumerRows)};
-      const int end =
-          core::lesser(problem_.mask.keys_of_any(tile.request, problem_.queries_of(rows)).end, tile.keys.end);
+      const int end = core::lesser(
+          problem_.mask.keys_of_any<Shape::kMasking>(tile.request, problem_.queries_of(rows)).end,
+          tile.keys.end);
       if (end - job.first_key <= (job.blocks - 1) * kBlock + Shape::kShortBlock)
         job.short_consumers = consumer;
     }
@@ -83,15 +87,15 @@ class Producer {
   }
 
   /// Calls `visit(loader, source)` for the rows from `first_row` on. Lane i has the source of the i-th.
-  template <int kWidth, int kRows, class Visitor>
-  static FOVEAL_DEVICE void for_32_rows(tile::Swizzled<kRows> matrix, int first_row, const uint8_t* source,
+  template <class Tile, class Visitor>
+  static FOVEAL_DEVICE void for_32_rows(Tile matrix, int first_row, const uint8_t* source,
                                         const Visitor& visit) {
+    constexpr int kRows = Tile::kRows;
     const int rows = kRows % kWarpSize == 0 ? kWarpSize : core::lesser(kWarpSize, kRows - first_row);
 #pragma unroll 2
     for (int pass = 0; pass < rows; pass += kRowsAtOnce) {
       const int row = pass + lane_index() / kRowLanes;
-      visit(tile::RowLoader<kType, kRows, kWidth, kRowLanes>(matrix, first_row + row),
-            from_lane(source, row));
+      visit(tile::RowLoader<Tile, kRowLanes>(matrix, first_row + row), from_lane(source, row));
     }
   }
 
@@ -121,7 +125,7 @@ class Producer {
     shared_.for_each_job([&](const Job& job, JobPosition position) {
       // A single buffer may be free only one step before it is needed again.
       if constexpr (Shape::kQueryStages == 1) prefetch_queries(job.tile);
-      const typename Shared<Shape>::QueryPosition lap{position.count};
+      const typename Shared<kType, Shape>::QueryPosition lap{position.count};
       const int rows = warp_uniform(job.tile.rows.size());
 #pragma unroll 1
       for (int consumer = 0; consumer < Shape::kConsumers; ++consumer) {
@@ -130,10 +134,9 @@ class Producer {
         const int first_row = consumer * kConsumerRows;
 #pragma unroll 1
         for (int row = 0; row < kConsumerRows && first_row < rows; row += kWarpSize) {
-          for_32_rows<Shape::kKeyWidth>(
-              shared_.queries[lap.stage()][consumer].matrix(), row,
-              query_source(job.tile, first_row + row + lane_index()),
-              [&](auto loader, const uint8_t* source) { loader.copy(source, problem_.key_dim); });
+          for_32_rows(shared_.queries[lap.stage()][consumer].tile(), row,
+                      query_source(job.tile, first_row + row + lane_index()),
+                      [&](auto loader, const uint8_t* source) { loader.copy(source, problem_.key_dim); });
         }
         arrive_after_copies(barriers.ready[lap]);
       }
@@ -144,9 +147,9 @@ class Producer {
     return keys.begin <= first_key && first_key <= keys.end - kBlock;
   }
 
-  template <bool kKeys, int kWidth, int kStages>
+  template <bool kKeys, class Tile, int kStages>
   FOVEAL_DEVICE void load_blocks(const core::KvCache& cache, const CUtensorMap& map,
-                                 const Buffer<kBlock, kWidth> (&buffers)[kStages],
+                                 const typename Tile::Memory (&buffers)[kStages],
                                  RingBarriers<kStages>& barriers) const {
     tile::RingPosition<kStages> position;
     shared_.for_each_job([&](const Job& job, JobPosition) {
@@ -156,41 +159,38 @@ class Producer {
         const int first_key = job.first_key + block * kBlock;
         const core::Place box = find_box(cache, job, first_key);
         const bool has_boxes = __all_sync(kAllLanes, box.exists());
-        BlockNote* const note = kKeys ? &shared_.note(position.count) : nullptr;
+        Note* const note = kKeys ? &shared_.note(position.count) : nullptr;
         if constexpr (kKeys) write_note(*note, job, first_key);
         barriers.free.wait_for_last_lap(position, kKeys ? "keys free" : "values free");
 
-        const tile::Swizzled<kBlock> matrix = buffers[position.stage()].matrix();
+        const Tile matrix = buffers[position.stage()].tile();
         if (has_boxes) {
-          copy_boxes<kWidth>(matrix, map, box, job.tile, barriers.ready[position]);
+          copy_boxes(matrix, map, box, job.tile, barriers.ready[position]);
         } else {
-          copy_rows<kWidth>(matrix, cache, job.tile, first_key, note);
-          hand_over<kWidth>(matrix, cache, block == blocks - 1, barriers.ready[position]);
+          copy_rows(matrix, cache, job.tile, first_key, note);
+          hand_over(matrix, cache, block == blocks - 1, barriers.ready[position]);
         }
       }
     });
   }
 
-  FOVEAL_DEVICE void write_note(BlockNote& note, const Job& job, int first_key) const {
+  FOVEAL_DEVICE void write_note(Note& note, const Job& job, int first_key) const {
     const core::Tile& tile = job.tile;
     const core::Range window =
         problem_.mask.window.around(tile.request, job.first_query, first_key, kBlock + Shape::kRows);
-    const uint32_t present = tile::columns_in({tile.keys.begin - first_key, tile.keys.end - first_key});
-    const bool is_masked = !holds_block(job.unmasked, first_key);
-    if (lane_index() >= 4) return;
-    note.first_key = first_key;
-    note.is_masked = is_masked;
+    const pipeline::BlockFacts facts{.first_key = first_key,
+                                     .is_on_edge = !holds_block(job.unmasked, first_key)};
+    if (lane_index() != 0) return;
+    note.facts = facts;
+    note.keys = {tile.keys.begin - first_key, tile.keys.end - first_key};
     note.window = window;
-    note.present[lane_index()] = present;
   }
 
-  /// `holes` has a bit for each of the 32 keys from `first` on whose page number is out of range.
-  static FOVEAL_DEVICE void note_holes(BlockNote& note, int first, uint32_t holes) {
-    if (holes == 0 || lane_index() >= 4) return;
-    constexpr uint32_t kGatherPairs = 0x01041040;  // Moves two bits from each byte to the highest.
-    const uint32_t own = (holes >> tile::fragment_column(0) & 0x03030303) * kGatherPairs >> 24;
-    note.present[lane_index()] &= ~(own << first / 4);
-    note.is_masked = true;
+  static FOVEAL_DEVICE void note_row(Note& note, int row, bool is_hole) {
+    if (row < kBlock) note.readers[row] = is_hole ? 0 : pipeline::kAllReaders;
+    if (!__any_sync(kAllLanes, is_hole) || lane_index() != 0) return;
+    note.facts.is_on_edge = true;
+    note.facts.mark = 1;
   }
 
   /// Where this lane's box of the block starts. Nowhere if the copy engine could bring what is not a number.
@@ -201,11 +201,11 @@ class Producer {
     return problem_.batch.place(cache, job.tile.request, key);
   }
 
-  template <int kWidth>
-  FOVEAL_DEVICE void copy_boxes(tile::Swizzled<kBlock> matrix, const CUtensorMap& map, core::Place box,
-                                const core::Tile& tile, tile::Barrier& ready) const {
+  template <class Tile>
+  FOVEAL_DEVICE void copy_boxes(Tile matrix, const CUtensorMap& map, core::Place box, const core::Tile& tile,
+                                tile::Barrier& ready) const {
     __syncwarp();
-    if (ptx::elect_one()) ready.arrive_expecting(Buffer<kBlock, kWidth>::kBytes);
+    if (ptx::elect_one()) ready.arrive_expecting(Tile::kBytes);
     const int head = warp_uniform(tile.kv_head);
     const bool only_tile = tile.request.queries * problem_.group.value() <= Shape::kRows;
     const ptx::CachePolicy policy = ptx::cache_policy(warp_uniform(only_tile));
@@ -214,7 +214,7 @@ class Producer {
       const core::Place place{__shfl_sync(kAllLanes, box.page, lane), __shfl_sync(kAllLanes, box.row, lane)};
       if (!ptx::elect_one()) continue;
 #pragma unroll
-      for (int panel = 0; panel < kWidth / tile::kPanelColumns; ++panel) {
+      for (int panel = 0; panel < Tile::kPanels; ++panel) {
         ptx::copy_box(matrix.line(row, panel), map, ready.address(), panel * tile::kPanelColumns, place.row,
                       head, place.page, policy);
       }
@@ -222,9 +222,9 @@ class Producer {
   }
 
   /// Any layout, with zeros outside the tile's keys.
-  template <int kWidth>
-  FOVEAL_DEVICE void copy_rows(tile::Swizzled<kBlock> matrix, const core::KvCache& cache,
-                               const core::Tile& tile, int first_key, BlockNote* note) const {
+  template <class Tile>
+  FOVEAL_DEVICE void copy_rows(Tile matrix, const core::KvCache& cache, const core::Tile& tile, int first_key,
+                               Note* note) const {
     const auto is_wanted = [&](int row) {
       return row < kBlock && tile.keys.begin - first_key <= row && row < tile.keys.end - first_key;
     };
@@ -240,23 +240,23 @@ class Producer {
       const core::Place place =
           wanted ? problem_.batch.place(cache, tile.request, first_key + row, entry) : core::Place{};
       entry = fetch(row + kWarpSize);
-      if (note != nullptr) note_holes(*note, first, __ballot_sync(kAllLanes, wanted && !place.exists()));
+      if (note != nullptr) note_row(*note, row, wanted && !place.exists());
       const uint8_t* const own = place.exists() ? cache.row(place, tile.kv_head) : nullptr;
       if (cache.is_e4m3()) {
-        for_32_rows<kWidth>(matrix, first, own, [&](auto loader, const uint8_t* source) {
+        for_32_rows(matrix, first, own, [&](auto loader, const uint8_t* source) {
           loader.template copy_quantised<kE4m3>(source, nullptr, cache.width);
         });
       } else {
-        for_32_rows<kWidth>(matrix, first, own,
-                            [&](auto loader, const uint8_t* source) { loader.copy(source, cache.width); });
+        for_32_rows(matrix, first, own,
+                    [&](auto loader, const uint8_t* source) { loader.copy(source, cache.width); });
       }
     }
   }
 
   /// The tensor cores see threads' copies only after a fence. A loader has to wait for its copies before it
   /// can fence, so it leaves that to the consumers where they would expect such a block.
-  template <int kWidth>
-  FOVEAL_DEVICE void hand_over(tile::Swizzled<kBlock> matrix, const core::KvCache& cache, bool ends_job,
+  template <class Tile>
+  FOVEAL_DEVICE void hand_over(Tile matrix, const core::KvCache& cache, bool ends_job,
                                tile::Barrier& ready) const {
     if (!cache.is_e4m3() && (ends_job || arguments_.fences_every_step)) return arrive_after_copies(ready);
     ptx::commit_copies();
@@ -264,8 +264,7 @@ class Producer {
     __syncwarp();
 #pragma unroll 1
     for (int row = 0; row < kBlock && cache.is_e4m3(); row += kRowsAtOnce) {
-      tile::RowLoader<kType, kBlock, kWidth, kRowLanes>(matrix, row + lane_index() / kRowLanes)
-          .template expand<kE4m3>();
+      tile::RowLoader<Tile, kRowLanes>(matrix, row + lane_index() / kRowLanes).template expand<kE4m3>();
     }
     ptx::fence_async_proxy();
     ready.arrive_as_warp();
@@ -273,7 +272,7 @@ class Producer {
 
   const Arguments& arguments_;
   const core::AttentionProblem& problem_;
-  Shared<Shape>& shared_;
+  Shared<kType, Shape>& shared_;
 };
 
 }  // namespace foveal::cuda::sm90::dense

@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kBlockThreads,
                              1) void few_rows_kernel(const __grid_constant__ core::AttentionProblem problem,
                                                      const __grid_constant__ core::PlanView plan,
                                                      const __grid_constant__ core::Partials partials,
-                                                     const __grid_constant__ Gathers gathers,
+                                                     const __grid_constant__ pipeline::Gathers gathers,
                                                      bool quantised) {
   auto& shared = dynamic_shared<Shared<S>>();
   if (threadIdx.x == 0) {
@@ -78,7 +78,8 @@ int64_t typical_rows(const core::AttentionProblem& problem) {
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
   if (sizes_of(problem) < 0) return "takes head sizes up to 256, and latent rows of 576 or 512";
   // No other Hopper kernel modifies latent scores.
-  const bool is_only_choice = problem.is_latent && !problem.has_plain_scores();
+  const bool is_only_choice = problem.is_latent && (!problem.scores.is_plain() || problem.dropout.enabled() ||
+                                                    problem.mask.has_biases());
   if (typical_rows(problem) > kWideRows && !is_only_choice) return "takes up to 32 query rows a KV head";
   return loading_refusal(problem, target);
 }
@@ -102,8 +103,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
 }
 
 template <class S>
-void run_shape(const core::AttentionProblem& problem, const Gathers& gathers, const core::PlanView& plan,
-               const core::Partials& partials, const core::Target& target) {
+void run_shape(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
+               const core::PlanView& plan, const core::Partials& partials, const core::Target& target) {
   static_assert(S::kStages >= 2 && sizeof(Shared<S>) <= kSharedLimit);
   launch<few_rows_kernel<S>>({static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<S>)}, target,
                              problem, plan, partials, gathers,
@@ -114,7 +115,7 @@ void run_shape(const core::AttentionProblem& problem, const Gathers& gathers, co
 template <DType kType, int kRows, Sizes kSizes>
 void run_sizes(const core::AttentionProblem& problem, const core::PlanView& plan,
                const core::Partials& partials, const core::Target& target) {
-  const Gathers gathers(problem, plan);
+  const pipeline::Gathers gathers(problem, plan);
   using enum tile::Repertoire;
   auto runner = run_shape<Shape<kType, kRows, kSizes, kAll>>;
   if constexpr (kSizes.is_latent) {
@@ -149,17 +150,17 @@ void run(const core::AttentionProblem& problem, const core::PlanView& plan, cons
 }  // namespace
 }  // namespace few_rows
 
-const core::AttentionKernel kFewRows{{"sm90/few_rows",
-                                      "Up to 32 query rows a KV head: sparse and dense latent rows of 576 or "
-                                      "512 in any format, and head sizes up to 256",
-                                      DeviceKind::kCuda, 90, 90},
-                                     core::Feature::k16BitQueries | core::Feature::kWideCache |
-                                         core::Feature::kE4m3Cache | core::kPlannedFeatures |
-                                         core::Feature::kSeparateValues | core::Feature::kLatent |
-                                         core::kLatentFormats | core::kListFeatures | core::kScoreFeatures,
-                                     few_rows::refusal,
-                                     few_rows::tiling,
-                                     nullptr,
-                                     few_rows::run};
+const core::AttentionKernel kFewRows{
+    {"sm90/few_rows",
+     "Up to 32 query rows a KV head: sparse and dense latent rows of 576 or "
+     "512 in any format, and head sizes up to 256",
+     DeviceKind::kCuda, 90, 90},
+    core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
+        core::kPlannedFeatures | core::Feature::kSeparateValues | core::Feature::kLatent |
+        core::kLatentFormats | core::kListFeatures | core::kScoreFeatures | core::kMaskFeatures,
+    few_rows::refusal,
+    few_rows::tiling,
+    nullptr,
+    few_rows::run};
 
 }  // namespace foveal::cuda::sm90

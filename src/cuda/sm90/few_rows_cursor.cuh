@@ -1,8 +1,6 @@
 // What the few-rows kernel's two kinds of loader share: walking through a round's blocks.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/sm90/few_rows_pipeline.cuh"
 
 namespace foveal::cuda::sm90::few_rows {
@@ -21,12 +19,12 @@ class Cursor {
     int tile = 0;
     bool brings_queries = false;
     tile::Encoding encoding = tile::Encoding::k16Bit;
-    RowSource keys;
-    RowSource values;
-    RowSource queries;
+    pipeline::RowSource keys;
+    pipeline::RowSource values;
+    pipeline::RowSource queries;
   };
 
-  FOVEAL_DEVICE Cursor(const core::AttentionProblem& problem, const Gathers& gathers)
+  FOVEAL_DEVICE Cursor(const core::AttentionProblem& problem, const pipeline::Gathers& gathers)
       : problem_(problem), gathers_(gathers) {}
 
   FOVEAL_DEVICE void start_round() {
@@ -42,8 +40,8 @@ class Cursor {
   /// Also writes the blocks' headers.
   FOVEAL_DEVICE Batch find_rows() const {
     const core::Tile& tile = shared().tiles[tile_];
-    const Stretch own = stretch();
-    const core::Place place = own.place(problem_, own_key(), entry_);
+    const pipeline::KeySpan own = span();
+    const auto [place, readers] = own.find(problem_, own_key(), entry_);
     Batch batch{position_,
                 blocks_of(own),
                 tile_,
@@ -52,15 +50,14 @@ class Cursor {
                 {own.cache(), place, tile.kv_head},
                 {problem_.v, place, tile.kv_head}};
     if (batch.brings_queries)
-      batch.queries = query_source(problem_, tile, kWarpQueries * warp() + lane_index());
+      batch.queries = pipeline::query_source(problem_, tile, kWarpQueries * warp() + lane_index());
 
-    const int block = own_block() % S::kBatch;
-    const core::Range keys = own.block(block, kKeys);
-    const Facts facts{keys.begin, keys.end == tile.keys.end, own.is_on_edge(keys)};
-    Header& header = shared().header(position_ + block);
-    reinterpret_cast<WarpBits*>(&header.present)[warp()] =
-        __ballot_sync(kAllLanes, place.exists()) >> kWarpRows * block;
-    if (warp() == 0) header.facts = facts;
+    if (const int block = own_block(); block < S::kBatch) {
+      Header& header = shared().header(position_ + block);
+      header.readers[own_key() % kKeys] = readers;
+      const pipeline::BlockFacts facts = own.facts(block, kKeys);
+      if (warp() == 0) header.facts = facts;
+    }
     return batch;
   }
 
@@ -78,10 +75,10 @@ class Cursor {
   static FOVEAL_DEVICE int warp(unsigned thread = threadIdx.x) { return thread / kWarpSize % S::kTeamWarps; }
 
   /// Calls `visit(loader, lane that found the row)` for each of the warp's rows that this lane helps with.
-  template <int kWidth, int kUnroll, int kRows, class Visitor>
-  static FOVEAL_DEVICE void for_each_row(tile::Swizzled<kRows> matrix, const Visitor& visit) {
-    using RowLoader = tile::RowLoader<S::kType, kRows, kWidth>;
-    constexpr int kShare = kRows / S::kTeamWarps;
+  template <int kUnroll, class Tile, class Visitor>
+  static FOVEAL_DEVICE void for_each_row(Tile matrix, const Visitor& visit) {
+    using RowLoader = tile::RowLoader<Tile>;
+    constexpr int kShare = Tile::kRows / S::kTeamWarps;
     const unsigned thread = S::kIsLatent ? fresh_thread_index() : threadIdx.x;
 #pragma unroll kUnroll
     for (int first = 0; first < kShare; first += kWarpSize / RowLoader::kLanesPerRow) {
@@ -95,7 +92,7 @@ class Cursor {
   }
 
   FOVEAL_DEVICE void copy_queries(const Batch& batch) const {
-    for_each_row<S::kKeyDim, 1>(shared().queries(batch.tile), [&](auto loader, int lane) {
+    for_each_row<1>(shared().queries(batch.tile), [&](auto loader, int lane) {
       loader.copy(batch.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
     });
   }
@@ -109,7 +106,6 @@ class Cursor {
  private:
   static constexpr int kBatchKeys = S::kBatch * kKeys;
   static constexpr int kWarpQueries = S::kRows / S::kTeamWarps;
-  using WarpBits = std::conditional_t<kWarpRows == 8, uint8_t, uint16_t>;
 
   static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
 
@@ -126,19 +122,19 @@ class Cursor {
     return own_block() * kKeys + kWarpRows * warp() + lane_index() % kWarpRows;
   }
 
-  FOVEAL_DEVICE Stretch stretch(int most = kBatchKeys) const {
+  FOVEAL_DEVICE pipeline::KeySpan span(int most = kBatchKeys) const {
     return {gathers_, shared().tiles[tile_], key_, most};
   }
 
   /// A tile without keys has one block.
-  static FOVEAL_DEVICE int blocks_of(const Stretch& stretch) {
-    return S::kBatch == 1 ? 1 : warp_uniform(max(core::ceil_div(stretch.keys().size(), kKeys), 1));
+  static FOVEAL_DEVICE int blocks_of(const pipeline::KeySpan& span) {
+    return S::kBatch == 1 ? 1 : warp_uniform(max(core::ceil_div(span.keys().size(), kKeys), 1));
   }
 
   FOVEAL_DEVICE void step() {
     if (!has_batch()) return;
     const core::Tile& tile = shared().tiles[tile_];
-    const Stretch own = stretch();
+    const pipeline::KeySpan own = span();
     key_ = warp_uniform(own.keys().end);
     position_.advance(blocks_of(own));
     if (key_ == warp_uniform(tile.keys.end) && ++tile_ < tile_count_)
@@ -147,18 +143,18 @@ class Cursor {
 
   FOVEAL_DEVICE void fetch_entry() {
     if (!has_batch()) return;
-    entry_ = stretch().fetch_entry(problem_, own_key());
+    entry_ = span().fetch_entry(problem_, own_key());
     // A wait for rows that are read into registers is also one for this load.
-    if constexpr (S::kIsLatent) stretch(2 * kBatchKeys).prefetch_entry(kBatchKeys + own_key());
+    if constexpr (S::kIsLatent) span(2 * kBatchKeys).prefetch_entry(kBatchKeys + own_key());
   }
 
   const core::AttentionProblem& problem_;
-  const Gathers& gathers_;
+  const pipeline::Gathers& gathers_;
   Position position_;
   int tile_count_ = 0;
   int tile_ = 0;
   int key_ = 0;
-  core::IndexEntry entry_;
+  int entry_ = 0;
 };
 
 }  // namespace foveal::cuda::sm90::few_rows

@@ -1,6 +1,8 @@
 // How the few-rows kernel's ring is filled.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/sm90/few_rows_cursor.cuh"
 #include "cuda/tile/held_row.cuh"
 
@@ -10,7 +12,7 @@ namespace foveal::cuda::sm90::few_rows {
 template <class S>
 class LatentLoader {
  public:
-  FOVEAL_DEVICE LatentLoader(const core::AttentionProblem& problem, const Gathers& gathers,
+  FOVEAL_DEVICE LatentLoader(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
                              bool /*quantised*/)
       : cursor_(problem, gathers) {}
 
@@ -45,7 +47,7 @@ class LatentLoader {
     return batch;
   }
 
-  FOVEAL_DEVICE tile::Swizzled<kKeys> open_buffer(const Batch& batch, int block) const {
+  FOVEAL_DEVICE typename S::Keys open_buffer(const Batch& batch, int block) const {
     Cursor::wait_for_buffer(batch.position + block);
     if (__any_sync(kAllLanes, batch.brings_queries & (block == 0))) cursor_.copy_queries(batch);
     return dynamic_shared<Shared<S>>().keys(batch.position + block);
@@ -57,7 +59,7 @@ class LatentLoader {
     const Batch next = find_batch();
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
-      Cursor::template for_each_row<S::kKeyDim, 4>(open_buffer(batch, block), [&](auto loader, int row) {
+      Cursor::template for_each_row<4>(open_buffer(batch, block), [&](auto loader, int row) {
         loader.copy(batch.keys.row_of(block * Cursor::kWarpRows + row));
       });
       Cursor::publish(batch.position + block);
@@ -67,7 +69,7 @@ class LatentLoader {
 
   /// A block, among those of its batch.
   struct Later {
-    RowSource keys;
+    pipeline::RowSource keys;
     int block;
   };
 
@@ -100,7 +102,7 @@ class LatentLoader {
         const Later wanted = later(batch, next, block + 2);
         if (Cursor::own_block() == wanted.block) wanted.keys.template prefetch<kEncoding, S::kKeyDim>();
         __syncwarp();  // Keeps ptxas from holding back the last loads until the first have landed.
-        held.store(open_buffer(batch, block).from_row(Cursor::kWarpRows * Cursor::warp()), row);
+        held.store(open_buffer(batch, block), Cursor::kWarpRows * Cursor::warp(), row);
         Cursor::publish(batch.position + block);
       }
       batch = next;
@@ -115,7 +117,8 @@ class LatentLoader {
 template <class S>
 class PairLoader {
  public:
-  FOVEAL_DEVICE PairLoader(const core::AttentionProblem& problem, const Gathers& gathers, bool quantised)
+  FOVEAL_DEVICE PairLoader(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
+                           bool quantised)
       : problem_(problem), cursor_(problem, gathers), quantised_(quantised) {}
 
   FOVEAL_DEVICE void run() {
@@ -125,8 +128,8 @@ class PairLoader {
     while (cursor_.has_batch()) {
       const typename Cursor::Batch block = cursor_.find_rows();
       Cursor::wait_for_buffer(block.position);
-      copy<S::kKeyDim>(block.keys, shared().keys(block.position), problem_.key_dim);
-      copy<S::kValueDim>(block.values, shared().values(block.position), problem_.value_dim);
+      copy(block.keys, shared().keys(block.position), problem_.key_dim);
+      copy(block.values, shared().values(block.position), problem_.value_dim);
       if (block.brings_queries) cursor_.copy_queries(block);
       if (!quantised_) Cursor::publish(block.position);
       cursor_.move_on();
@@ -153,14 +156,14 @@ class PairLoader {
 
   static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
 
-  template <int kWidth>
-  FOVEAL_DEVICE void copy(const RowSource& source, tile::Swizzled<kKeys> matrix, int columns) const {
+  template <class Tile>
+  FOVEAL_DEVICE void copy(const pipeline::RowSource& source, Tile matrix, int columns) const {
     if (quantised_) {
-      Cursor::template for_each_row<kWidth, 4>(matrix, [&](auto loader, int lane) {
+      Cursor::template for_each_row<4>(matrix, [&](auto loader, int lane) {
         loader.template copy_quantised<kE4m3>(source.row_of(lane), nullptr, columns);
       });
     } else {
-      Cursor::template for_each_row<kWidth, 8>(
+      Cursor::template for_each_row<8>(
           matrix, [&](auto loader, int lane) { loader.copy(source.row_of(lane), columns); });
     }
   }
@@ -169,8 +172,8 @@ class PairLoader {
   static FOVEAL_DEVICE void expand(Position position) {
     const auto expand_row = [](auto loader, int) { loader.template expand<kE4m3>(); };
     __syncwarp();
-    Cursor::template for_each_row<S::kKeyDim, 2>(shared().keys(position), expand_row);
-    Cursor::template for_each_row<S::kValueDim, 2>(shared().values(position), expand_row);
+    Cursor::template for_each_row<2>(shared().keys(position), expand_row);
+    Cursor::template for_each_row<2>(shared().values(position), expand_row);
     shared().keys_ready[position].arrive_as_warp(1 + kWarpSize);
   }
 

@@ -1,10 +1,9 @@
 // What the few-rows kernel's warps share: its shapes and its ring of buffers.
 #pragma once
 
-#include "cuda/sm90/key_blocks.cuh"
-#include "cuda/sm90/tile_table.cuh"
+#include "cuda/sm90/roles.cuh"
 #include "cuda/tile/barrier.cuh"
-#include "cuda/tile/column_softmax.cuh"
+#include "cuda/tile/transposed_layout.cuh"
 
 namespace foveal::cuda::sm90::few_rows {
 
@@ -25,6 +24,7 @@ struct Shape {
   static constexpr int kValueDim = kSizes.value_dim;
   static constexpr bool kIsLatent = kSizes.is_latent;
   static constexpr bool kIsUsual = kEncodings != tile::Repertoire::kAll;
+  static constexpr auto kMasking = kIsUsual ? core::Masking::kWindow : core::Masking::kAll;
   static constexpr auto kRepertoire = kEncodings;
 
   /// Blocks of short rows pass too quickly for each warp to find rows in all of them.
@@ -32,22 +32,15 @@ struct Shape {
   static constexpr int kBatch = kIsLatent ? 4 : 1;  ///< Rows are found for so many blocks at once.
   static constexpr int kTeamWarps = kLoaderWarps / kTeams;
 
-  static constexpr int kBufferBytes = 2 * kKeys * (kKeyDim + (kIsLatent ? 0 : kValueDim));
-  static constexpr int kQueryBytes = 2 * kRows * kKeyDim;
-  static constexpr int kStages = core::lesser(8, (kSharedLimit - 11 * 1024) / (kBufferBytes + kQueryBytes));
+  using Buffer = tile::SharedTile<kType, kKeys, kKeyDim + (kIsLatent ? 0 : kValueDim)>;
+  using Keys = tile::SharedTile<kType, kKeys, kKeyDim>;
+  using Queries = tile::SharedTile<kType, kRows, kKeyDim>;
+  using Weights = tile::SharedTile<kType, kRows, kKeys>;
+  static constexpr int kStages =
+      core::lesser(8, (kSharedLimit - 11 * 1024) / (Buffer::kBytes + Queries::kBytes));
 };
 
-struct alignas(8) Facts {
-  int first_key;
-  bool is_last;  ///< Of its tile's blocks.
-  bool is_on_edge;
-};
-
-/// What a buffer holds.
-struct alignas(16) Header {
-  uint64_t present;  ///< A bit for each row that is a key.
-  Facts facts;
-};
+using Header = pipeline::BlockHeader<kKeys>;
 
 /// Where a row's result goes, and what it is multiplied by.
 struct alignas(16) RowTarget {
@@ -63,29 +56,27 @@ struct Shared {
   static constexpr int kHeaders = 16;  ///< They are written before their buffers are free.
   static_assert(kHeaders >= S::kStages + S::kTeams + 2 * S::kBatch);
 
-  uint8_t buffers[S::kStages][S::kBufferBytes];
+  typename S::Buffer::Memory buffers[S::kStages];
   /// One for each tile in turn. A tile has at least one block, so a free buffer implies a free one of these.
-  uint8_t query_buffers[S::kStages][S::kQueryBytes];
-  uint8_t weight_buffer[S::kRows * tile::kLineBytes];
-  tile::ColumnExchange<S::kRows> exchange;
+  typename S::Queries::Memory query_buffers[S::kStages];
+  typename S::Weights::Memory weight_buffer;
+  tile::RowExchange<S::kRows> exchange;
   RowTarget targets[S::kRows];
   core::Shares shares[S::kRows];
   Header headers[kHeaders];
   tile::BarrierRing<S::kStages> keys_ready;
   tile::BarrierRing<S::kStages> keys_free;
-  TileTable<42> tiles;
+  TileTable<32, S::kMasking> tiles;
 
   FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % kHeaders]; }
-  FOVEAL_DEVICE tile::Swizzled<kKeys> keys(Position position) const {
-    return {shared_address(buffers[position.stage()])};
+  FOVEAL_DEVICE auto keys(Position position) const {
+    return buffers[position.stage()].tile().template part<S::kKeyDim>();
   }
-  FOVEAL_DEVICE tile::Swizzled<kKeys> values(Position position) const {
-    return keys(position).from_panel(S::kIsLatent ? 0 : S::kKeyDim / tile::kPanelColumns);
+  FOVEAL_DEVICE auto values(Position position) const {
+    return buffers[position.stage()].tile().template part<S::kValueDim>(S::kIsLatent ? 0 : S::Keys::kPanels);
   }
-  FOVEAL_DEVICE tile::Swizzled<S::kRows> queries(int tile) const {
-    return {shared_address(query_buffers[tile % S::kStages])};
-  }
-  FOVEAL_DEVICE tile::Swizzled<S::kRows> weights() const { return {shared_address(weight_buffer)}; }
+  FOVEAL_DEVICE auto queries(int tile) const { return query_buffers[tile % S::kStages].tile(); }
+  FOVEAL_DEVICE auto weights() const { return weight_buffer.tile(); }
 };
 
 }  // namespace foveal::cuda::sm90::few_rows

@@ -28,7 +28,7 @@ constexpr int kAccumulatorRegisters = 160;
 template <DType kType, int kKeyDim, Repertoire kRepertoire>
 class Accumulator {
  public:
-  FOVEAL_DEVICE Accumulator(const core::AttentionProblem& problem, const Gathers& gathers,
+  FOVEAL_DEVICE Accumulator(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
                             const core::Partials& partials)
       : problem_(problem), gathers_(gathers), partials_(partials), half_(warpgroup_index() - 1) {}
 
@@ -40,7 +40,7 @@ class Accumulator {
     for (int unfilled = kStages;; position_.advance(), unfilled = max(unfilled - 1, 0)) {
       if (unfilled == 0) ptx::sync_threads(handover(position_), kBlockThreads);
       const float2 factors = own_factors();
-      const bool has_keys = (unfilled == 0) & (shared().header(position_).present != 0);
+      const bool has_keys = (unfilled == 0) & (shared().header(position_).facts.mark == 0);
       const bool is_outgrown = __any_sync(kAllLanes, (factors.x != 1) | (factors.y != 1));
       const bool multiplies = __any_sync(kAllLanes, has_keys);
       if (multiplies) {
@@ -51,10 +51,10 @@ class Accumulator {
       ptx::wgmma_wait();
       ptx::pin(sums);
       if (!multiplies & (unfilled == 0)) {
-        const Facts& facts = shared().header(position_).facts;
-        const int tiles_done = warp_uniform<int>(facts.tiles_done);
-        const bool ends_round = __any_sync(kAllLanes, facts.ends_round());
-        if (tiles_done != 0) finish(shared().tiles[tiles_done - 1], sums);
+        const pipeline::BlockFacts& facts = shared().header(position_).facts;
+        const int mark = warp_uniform<int>(facts.mark);
+        const bool ends_round = __any_sync(kAllLanes, facts.is_last & (mark != kNoProduct));
+        if (mark != kNoProduct) finish(shared().tiles[mark - 1], sums);
         if (ends_round) break;
       }
       ptx::sync_threads(kLoaders, kLoaderThreads);
@@ -67,7 +67,9 @@ class Accumulator {
  private:
   using Sums = float[kHalfColumns / 2];
 
-  static FOVEAL_DEVICE Shared<kKeyDim>& shared() { return dynamic_shared<Shared<kKeyDim>>(); }
+  static FOVEAL_DEVICE Shared<kType, kKeyDim, kRepertoire>& shared() {
+    return dynamic_shared<Shared<kType, kKeyDim, kRepertoire>>();
+  }
 
   /// Here no registers are taken.
   FOVEAL_DEVICE void end_round() const {
@@ -89,7 +91,7 @@ class Accumulator {
   }
 
   FOVEAL_DEVICE void issue_values(Sums& sums) const {
-    const KeyBuffer values = shared().keys(position_).from_panel(half_ * kHalfColumns / tile::kPanelColumns);
+    const auto values = shared().keys(position_).from_panel(half_ * kHalfColumns / tile::kPanelColumns);
     ptx::pin(sums);
     ptx::wgmma_fence();
 #pragma unroll
@@ -114,7 +116,7 @@ class Accumulator {
   }
 
   const core::AttentionProblem& problem_;
-  const Gathers& gathers_;
+  const pipeline::Gathers& gathers_;
   const core::Partials& partials_;
   int half_;
   Position position_;
@@ -123,10 +125,10 @@ class Accumulator {
 template <DType kType, int kKeyDim, Repertoire kRepertoire>
 __global__ __launch_bounds__(kBlockThreads,
                              1) void latent_kernel(const __grid_constant__ core::AttentionProblem problem,
-                                                   const __grid_constant__ Gathers gathers,
+                                                   const __grid_constant__ pipeline::Gathers gathers,
                                                    const __grid_constant__ core::PlanView plan,
                                                    const __grid_constant__ core::Partials partials) {
-  auto& shared = dynamic_shared<Shared<kKeyDim>>();
+  auto& shared = dynamic_shared<Shared<kType, kKeyDim, kRepertoire>>();
   if (threadIdx.x == 0) {
     shared.keys_ready.init(kLoaderWarps + kLoaderThreads);
     shared.needs_repair = false;
@@ -165,12 +167,12 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
 }
 
 template <DType kType, int kKeyDim, Repertoire kRepertoire>
-void run_as(const core::AttentionProblem& problem, const Gathers& gathers, const core::PlanView& plan,
-            const core::Partials& partials, const core::Target& target) {
-  static_assert(sizeof(Shared<kKeyDim>) <= kSharedLimit);
+void run_as(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
+            const core::PlanView& plan, const core::Partials& partials, const core::Target& target) {
+  static_assert(sizeof(Shared<kType, kKeyDim, kRepertoire>) <= kSharedLimit);
   launch<latent_kernel<kType, kKeyDim, kRepertoire>>(
-      {static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<kKeyDim>)}, target, problem, gathers,
-      plan, partials);
+      {static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<kType, kKeyDim, kRepertoire>)},
+      target, problem, gathers, plan, partials);
 }
 
 template <DType kType, int kKeyDim>
@@ -187,10 +189,12 @@ auto runner_of(int key_dim, Repertoire repertoire) {
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
          void* /*scratch*/, const core::Target& target) {
-  const Gathers gathers(problem, plan);
+  const pipeline::Gathers gathers(problem, plan);
+  const bool needs_masks = problem.mask.has_tensors() && gathers.repertoire() == Repertoire::kUsual;
+  const Repertoire repertoire = needs_masks ? Repertoire::kAll : gathers.repertoire();
   const auto runner = problem.q.type == DType::kBFloat16
-                          ? runner_of<DType::kBFloat16>(problem.key_dim, gathers.repertoire())
-                          : runner_of<DType::kFloat16>(problem.key_dim, gathers.repertoire());
+                          ? runner_of<DType::kBFloat16>(problem.key_dim, repertoire)
+                          : runner_of<DType::kFloat16>(problem.key_dim, repertoire);
   runner(problem, gathers, plan, partials, target);
 }
 
@@ -202,7 +206,8 @@ const core::AttentionKernel kLatent{
      "Sparse and dense latent attention: rows of 576 or 512 in any format, 64 query rows a tile",
      DeviceKind::kCuda, 90, 90},
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
-        core::kPlannedFeatures | core::Feature::kLatent | core::kLatentFormats | core::kListFeatures,
+        core::kPlannedFeatures | core::Feature::kLatent | core::kLatentFormats | core::kListFeatures |
+        core::kRowBitFeatures,
     latent::refusal,
     latent::tiling,
     nullptr,

@@ -1,7 +1,6 @@
 // How the latent kernel's accumulators refill its ring.
 #pragma once
 
-#include "cuda/sm90/key_blocks.cuh"
 #include "cuda/sm90/latent_pipeline.cuh"
 
 namespace foveal::cuda::sm90::latent {
@@ -12,7 +11,7 @@ namespace foveal::cuda::sm90::latent {
 template <DType kType, int kKeyDim, Repertoire kRepertoire>
 class Loader {
  public:
-  FOVEAL_DEVICE Loader(const core::AttentionProblem& problem, const Gathers& gathers)
+  FOVEAL_DEVICE Loader(const core::AttentionProblem& problem, const pipeline::Gathers& gathers)
       : problem_(problem), gathers_(gathers) {}
 
   /// Copies the last pass of the buffer before `next`, and finds the rows of `next`. Under the values.
@@ -35,9 +34,11 @@ class Loader {
   }
 
  private:
-  using RowLoader = tile::RowLoader<kType, kKeys, kKeyDim>;
+  using RowLoader = tile::RowLoader<typename Shared<kType, kKeyDim, kRepertoire>::Keys>;
   static constexpr bool kQuantised = kRepertoire != Repertoire::k16Bit;
   static constexpr int kQueriesNext = -1;
+
+  enum class Content : uint8_t { kNothing, kKeys, kQueries, kEndOfRound };
 
   /// What goes into a buffer, in one byte.
   struct Filling {
@@ -58,7 +59,9 @@ class Loader {
     int next_key;
   };
 
-  static FOVEAL_DEVICE Shared<kKeyDim>& shared() { return dynamic_shared<Shared<kKeyDim>>(); }
+  static FOVEAL_DEVICE Shared<kType, kKeyDim, kRepertoire>& shared() {
+    return dynamic_shared<Shared<kType, kKeyDim, kRepertoire>>();
+  }
   /// Among the loaders.
   static FOVEAL_DEVICE unsigned thread() { return fresh_thread_index() - kWarpgroupSize; }
 
@@ -98,7 +101,9 @@ class Loader {
             // The longer kernel has no registers to keep addresses from pass to pass, or many chunks.
             const unsigned index = kRepertoire == Repertoire::kAll ? thread() : own;
             constexpr int kChunks =
-                kRepertoire == Repertoire::kAll && !Shared<kKeyDim>::kHasTail ? 2 : kChunksAtOnce<kEncoding>;
+                kRepertoire == Repertoire::kAll && !Shared<kType, kKeyDim, kRepertoire>::kHasTail
+                    ? 2
+                    : kChunksAtOnce<kEncoding>;
             rows(newest + -1, pass, index).template expand<kEncoding, kChunks>([&] {
               copy<kEncoding>(newest, pass, index);
             });
@@ -171,10 +176,8 @@ class Loader {
   }
 
   FOVEAL_DEVICE void fetch_entry() {
-    constexpr bool kLacksRegisters =
-        kRepertoire == Repertoire::kAll || (kQuantised && !Shared<kKeyDim>::kHasTail);
-    entry_ = Stretch(gathers_, shared().tiles[tile_], key_, kBatch * kKeys)
-                 .fetch_entry<kLacksRegisters>(problem_, Finder().key());
+    entry_ = pipeline::KeySpan(gathers_, shared().tiles[tile_], key_, kBatch * kKeys)
+                 .fetch_entry(problem_, Finder().key());
   }
 
   FOVEAL_DEVICE Batch find_queries(Position first) {
@@ -183,43 +186,41 @@ class Loader {
     const int tiles_left = shared().tiles.size() - tile_;
     if (tiles_left < 0) return {Content::kNothing, kBatch, kQueriesNext};
     if (own.thread < kBuffers) {
-      const bool takes_output = own.thread == (tiles_left > 0 ? 1 : 0);
-      shared().header(first + own.thread) = {
-          0, {.is_last = tiles_left == 0, .tiles_done = static_cast<uint8_t>(takes_output ? tile_ : 0)}};
+      const bool takes_output = (own.thread == (tiles_left > 0 ? 1 : 0)) & (tile_ > 0);
+      shared().header(first + own.thread).facts = {
+          .is_last = tiles_left == 0, .mark = takes_output ? static_cast<uint8_t>(tile_) : kNoProduct};
     }
     if (tiles_left == 0) return {Content::kEndOfRound, 1, kQueriesNext};
-    const ListedTile& tile = shared().tiles[tile_];
-    source_ = query_source(problem_, tile, own.buffer() * kQueryRowsPerBuffer + own.row());
+    const pipeline::ListedTile& tile = shared().tiles[tile_];
+    source_ = pipeline::query_source(problem_, tile, own.buffer() * kQueryRowsPerBuffer + own.row());
     return {Content::kQueries, kBuffers, tile.keys.begin};
   }
 
   FOVEAL_DEVICE Batch find_keys(Position first) {
     const Finder own;
-    const ListedTile tile = shared().tiles[tile_];
-    const Stretch stretch(gathers_, tile, key_, kBatch * kKeys);
-    const core::Range keys = stretch.keys();
-    source_ = {stretch.cache(), stretch.place(problem_, own.key(), entry_), tile.kv_head};
+    const pipeline::ListedTile tile = shared().tiles[tile_];
+    const pipeline::KeySpan span(gathers_, tile, key_, kBatch * kKeys);
+    const core::Range keys = span.keys();
+    const pipeline::FoundKey found = span.find(problem_, own.key(), entry_);
+    source_ = {span.cache(), found.place, tile.kv_head};
 
-    const unsigned present = __ballot_sync(kAllLanes, source_.exists());
     Header& header = shared().header(first + own.buffer());
-    reinterpret_cast<uint8_t*>(&header.present)[own.warp()] = present >> 8 * own.buffer();
-    const core::Range block = stretch.block(own.buffer(), kKeys);
-    const Facts facts{block.begin, block.end == tile.keys.end, stretch.is_on_edge(block), stretch.encoding()};
+    if (own.row() < kKeys) header.readers[own.row()] = found.readers;
+    const pipeline::BlockFacts facts = span.facts(own.buffer(), kKeys);
     if (own.warp() == 0) header.facts = facts;
 
     const auto buffers = static_cast<int>(static_cast<unsigned>(keys.size() + kKeys - 1) / kKeys);
-    return {
-        {Content::kKeys, stretch.encoding()}, buffers, keys.end == tile.keys.end ? kQueriesNext : keys.end};
+    return {{Content::kKeys, span.encoding()}, buffers, keys.end == tile.keys.end ? kQueriesNext : keys.end};
   }
 
   const core::AttentionProblem& problem_;
-  const Gathers& gathers_;
+  const pipeline::Gathers& gathers_;
   int tile_ = 0;  ///< With `key_`, where the next batch starts.
   int key_ = kQueriesNext;
-  core::IndexEntry entry_;  ///< Of this lane's key in the next batch.
-  RowSource source_;        ///< This lane's row in the present batch.
-  int in_batch_ = 0;        ///< The newest buffer's place.
-  uint32_t fillings_ = 0;   ///< A byte each, to save registers: the newest, the one before, the batch's size.
+  int entry_ = 0;               ///< Of this lane's key in the next batch.
+  pipeline::RowSource source_;  ///< This lane's row in the present batch.
+  int in_batch_ = 0;            ///< The newest buffer's place.
+  uint32_t fillings_ = 0;  ///< A byte each, to save registers: the newest, the one before, the batch's size.
 };
 
 }  // namespace foveal::cuda::sm90::latent

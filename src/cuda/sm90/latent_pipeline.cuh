@@ -1,7 +1,7 @@
 // What the latent kernel's warps share: its sizes and its ring of buffers.
 #pragma once
 
-#include "cuda/sm90/tile_table.cuh"
+#include "cuda/sm90/roles.cuh"
 #include "cuda/tile/barrier.cuh"
 #include "cuda/tile/fragment.cuh"
 #include "cuda/tile/row_loader.cuh"
@@ -17,11 +17,10 @@ inline constexpr int kQueryRowsPerBuffer = kRows / 2;
 
 using tile::Repertoire;
 using Position = tile::RingPosition<kStages>;
-using KeyBuffer = tile::Swizzled<kKeys>;
+using Header = pipeline::BlockHeader<kKeys>;
 
 /// The weights replace the keys' last 64 columns, which are no part of the values.
 inline constexpr int kWeightsPanel = kValueDim / tile::kPanelColumns;
-inline constexpr int kBufferBytes = (kWeightsPanel + 1) * KeyBuffer::kPanelBytes;
 
 /// Rows are found for so many buffers at once.
 inline constexpr int kBatch = 4;
@@ -33,42 +32,30 @@ inline constexpr int kScorersPass = kKeys / 16 - 1;
 template <tile::Encoding kEncoding>
 inline constexpr int kChunksAtOnce = tile::kLayoutOf<kEncoding, kValueDim>.code_bits == 4 ? 2 : 4;
 
-enum class Content : uint8_t { kNothing, kKeys, kQueries, kEndOfRound };
+/// The mark of a buffer with nothing to multiply. Keys have 0. With any other mark m, the output of tile m -
+/// 1 leaves through the buffer, and `is_last` says that the round ends.
+inline constexpr uint8_t kNoProduct = 0xFF;
 
-struct alignas(8) Facts {
-  int first_key = 0;
-  bool is_last = false;  ///< Of its tile's blocks, or of the round if it is no block.
-  bool is_on_edge = false;
-  tile::Encoding encoding = tile::Encoding::k16Bit;
-  uint8_t tiles_done = 0;  ///< If not 0, the output of tile `tiles_done - 1` leaves through this buffer.
-
-  /// A tile's last block may be empty too, but no output leaves through it.
-  FOVEAL_DEVICE bool ends_round() const { return is_last & (tiles_done != 0); }
-};
-
-/// What a buffer holds.
-struct alignas(16) Header {
-  uint64_t present;  ///< Bit 8 w + 2 i + j says that row 16 i + 2 w + j, which loader warp w fills, is a key.
-  Facts facts;
-};
-
-inline constexpr uint64_t kAllPresent = 0x3F3F3F3F3F3F3F3F;
-
-template <int kKeyDim>
+template <DType kType, int kKeyDim, Repertoire kRepertoire>
 struct Shared {
+  static constexpr auto kMasking =
+      kRepertoire == Repertoire::kUsual ? core::Masking::kWindow : core::Masking::kAll;
   static constexpr bool kHasTail = kKeyDim > kValueDim;
+  using Buffer = tile::SharedTile<kType, kKeys, kValueDim + tile::kPanelColumns>;
+  using Keys = tile::SharedTile<kType, kKeys, kKeyDim>;
+  using QueryTail = tile::SharedTile<kType, kHasTail ? kRows : 8, tile::kPanelColumns>;
 
-  uint8_t buffers[kStages][kBufferBytes];
-  uint8_t query_tail[kHasTail ? kRows * tile::kLineBytes : 16];
+  typename Buffer::Memory buffers[kStages];
+  typename QueryTail::Memory query_tail;
   float factors[kStages][kRows];  ///< What the output is multiplied by, before a block or at its end.
   Header headers[kStages + kBatch];
   tile::BarrierRing<kStages> keys_ready;
-  TileTable<kHasTail ? 19 : 96, true> tiles;
+  TileTable<kHasTail ? 15 : 64, kMasking, true> tiles;
   bool needs_repair;
 
   FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (kStages + kBatch)]; }
-  FOVEAL_DEVICE KeyBuffer keys(Position position) const {
-    return {shared_address(buffers[position.stage()])};
+  FOVEAL_DEVICE Keys keys(Position position) const {
+    return buffers[position.stage()].tile().template part<kKeyDim>();
   }
   FOVEAL_DEVICE tile::Chunked weights(Position position) const {
     return {keys(position).line(0, kWeightsPanel)};

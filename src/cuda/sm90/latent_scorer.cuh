@@ -3,8 +3,8 @@
 
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/latent_pipeline.cuh"
+#include "cuda/tile/mask.cuh"
 #include "cuda/tile/row_ending.cuh"
-#include "cuda/tile/row_mask.cuh"
 
 namespace foveal::cuda::sm90::latent {
 
@@ -21,11 +21,11 @@ class Scorer {
       const core::Tile& tile = shared().tiles[index];
       Queries queries;
       take_queries(queries, final_factors);
-      tile::RowSoftmax<kType> softmax;
+      tile::Softmax<kType> softmax;
       const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
       const bool has_keys = score_tile(tile, queries, scale, softmax);
-      tile::finish_rows<kType>(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(),
-                               softmax.state(), scale, has_keys, final_factors);
+      tile::finish_rows<kType, kMasking>(problem_, partials_, tile, tile.rows.begin + fresh_first_row(),
+                                         softmax.state(), scale, has_keys, final_factors);
     }
     shared().keys_ready.wait(position_, "keys_ready (end)");
     store_factors(position_, final_factors);
@@ -36,18 +36,21 @@ class Scorer {
  private:
   static constexpr int kRegisterSteps = kValueDim / 16;
   static constexpr int kTailSteps = (kKeyDim - kValueDim) / 16;
+  static constexpr auto kMasking = Shared<kType, kKeyDim, kRepertoire>::kMasking;
+  using Layout = tile::QuadLayoutThat<true>;
+  static constexpr int kOwnKeys = kKeys / 4;
   using Queries = uint32_t[kRegisterSteps][4];
   using Scores = float[kKeys / 2];
 
-  static FOVEAL_DEVICE Shared<kKeyDim>& shared() { return dynamic_shared<Shared<kKeyDim>>(); }
-  static FOVEAL_DEVICE tile::Swizzled<kRows> query_tail() { return {shared_address(shared().query_tail)}; }
+  static FOVEAL_DEVICE Shared<kType, kKeyDim, kRepertoire>& shared() {
+    return dynamic_shared<Shared<kType, kKeyDim, kRepertoire>>();
+  }
+  static FOVEAL_DEVICE auto query_tail() { return shared().query_tail.tile(); }
   static FOVEAL_DEVICE void release(Position position) {
     ptx::arrive_threads(handover(position), kBlockThreads);
   }
 
-  static FOVEAL_DEVICE int own_row(const core::Tile& tile, int half) {
-    return tile.rows.begin + first_row_of_warp() + tile::fragment_row(half);
-  }
+  static FOVEAL_DEVICE int fresh_first_row() { return fresh_thread_index() / kWarpSize * tile::kWarpRows; }
 
   static FOVEAL_DEVICE void store_factors(Position position, const float (&factors)[2]) {
     // Thread t of an accumulator holds the same rows as thread t of the scorer.
@@ -65,7 +68,7 @@ class Scorer {
     };
     shared().keys_ready.wait(position_, "keys_ready (queries)");
     if (in_second) move_to_second();
-    const KeyBuffer source = shared().keys(position_ + in_second);
+    const auto source = shared().keys(position_ + in_second);
     const int first_row = warp_index() * tile::kWarpRows % kQueryRowsPerBuffer;
     const SharedAddress to_tail =
         query_tail().line(warp_index() * tile::kWarpRows, 0) - source.line(first_row, kWeightsPanel);
@@ -91,7 +94,7 @@ class Scorer {
 
   /// Returns whether any block had keys.
   FOVEAL_DEVICE bool score_tile(const core::Tile& tile, const Queries& queries, float scale,
-                                tile::RowSoftmax<kType>& softmax) {
+                                tile::Softmax<kType>& softmax) {
     // Weights are held back until the next scores are issued, so that their product runs under the next
     // softmax.
     bool holds_weights = false;
@@ -108,8 +111,10 @@ class Scorer {
       }
       // For the loaders' copies. A block that is ready in time shares the fence of the weights before it.
       ptx::fence_async_proxy();
-      if (__all_sync(kAllLanes, (shared().header(position_).present == 0) & !follows_keys)) {
-        is_last = __any_sync(kAllLanes, shared().header(position_).facts.is_last);
+      if (Header& header = shared().header(position_);
+          __all_sync(kAllLanes, (header.some_readers(fresh_thread_index()) == 0) & !follows_keys)) {
+        is_last = __any_sync(kAllLanes, header.facts.is_last);
+        header.facts.mark = kNoProduct;
         release_weights();
         release(position_);
         position_.advance();
@@ -122,19 +127,20 @@ class Scorer {
       for (bool is_ready = true; is_ready; position_.advance()) {
         const Header& header = shared().header(position_);
         if constexpr (kRepertoire != Repertoire::k16Bit) expand_last_pass(header.facts.encoding);
-        const Header seen = header;
+        const uint32_t readers = header.some_readers(fresh_thread_index());
+        const pipeline::BlockFacts facts = header.facts;
         Scores scores;
         issue_scores(scores, queries, keys);
         release_weights();
-        const bool is_special =
-            __any_sync(kAllLanes, (seen.present != kAllPresent) | seen.facts.is_last | seen.facts.is_on_edge);
+        const bool is_special = __any_sync(kAllLanes, (readers != ~0U) | facts.is_last | facts.is_on_edge);
+        follows_keys = __any_sync(kAllLanes, readers != 0);
+        const uint32_t seen = is_special ? keys_seen(tile, header) : 0;
         ptx::wgmma_wait();
         ptx::pin(scores);
-        follows_keys = true;
         if (is_special) {
           is_last = __any_sync(kAllLanes, header.facts.is_last);
-          follows_keys = header.present != 0;
-          mask(scores, tile, header);
+          tile::hide<Layout>(scores, 0, seen);
+          tile::hide<Layout>(scores, 1, seen >> 16);
         }
         float rescale[2];
         softmax.update(scores, scale, rescale);
@@ -151,7 +157,7 @@ class Scorer {
   }
 
   FOVEAL_DEVICE void expand_last_pass(tile::Encoding encoding) const {
-    using RowLoader = tile::RowLoader<kType, kKeys, kKeyDim>;
+    using RowLoader = tile::RowLoader<typename Shared<kType, kKeyDim, kRepertoire>::Keys>;
     constexpr int kRowsAtOnce = kWarpgroupSize / RowLoader::kLanesPerRow;
     encoding = static_cast<tile::Encoding>(warp_uniform(static_cast<int>(encoding)));
     if (encoding == tile::Encoding::k16Bit) return;
@@ -170,28 +176,31 @@ class Scorer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kRegisterSteps; ++step) {
-      ptx::wgmma_from_registers<kType>(scores, queries[step], KeyBuffer::column_step(keys, step), step > 0);
+      ptx::wgmma_from_registers<kType>(scores, queries[step], tile::Swizzled<kKeys>::column_step(keys, step),
+                                       step > 0);
     }
 #pragma unroll
     for (int step = 0; step < kTailSteps; ++step) {
       ptx::wgmma<kType>(scores, query_tail().column_step(step),
-                        KeyBuffer::column_step(keys, kRegisterSteps + step));
+                        tile::Swizzled<kKeys>::column_step(keys, kRegisterSteps + step));
     }
     ptx::wgmma_commit();
   }
 
-  FOVEAL_DEVICE void mask(Scores& scores, const core::Tile& tile, const Header& header) const {
-    const uint64_t present = header.present >> 8 * (lane_index() % 4);
-#pragma unroll
-    for (int i = 0; i < kKeys / 2; ++i) {
-      if ((present >> (i / 4 % 2 * 32 + i / 8 * 2 + i % 2) & 1) == 0) scores[i] = -core::kInfinity;
+  /// The upper row's bits, and from bit 16 on the lower one's. A tile of shared lists starts at row 0.
+  FOVEAL_DEVICE uint32_t keys_seen(const core::Tile& tile, const Header& header) const {
+    const int row = fresh_first_row() + Layout::row(0);
+    uint32_t seen = header.listed_by<Layout, kOwnKeys>(problem_.group.quotient(row)) |
+                    header.listed_by<Layout, kOwnKeys>(problem_.group.quotient(row + 8)) << 16;
+    if (__any_sync(kAllLanes, header.facts.is_on_edge)) [[unlikely]] {
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t own = tile::keys_seen<Layout, kOwnKeys, kMasking>(
+            problem_, tile, tile.rows.begin + row + 8 * half, header.facts.first_key);
+        seen = seen >> 16 | (seen & own) << 16;
+      }
     }
-    if (!header.facts.is_on_edge) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      tile::mask_row(scores, half, header.facts.first_key,
-                     tile::visible_keys(problem_, tile, own_row(tile, half)));
-    }
+    return seen;
   }
 
   FOVEAL_DEVICE void store_weights(const Scores& weights) const {

@@ -37,12 +37,6 @@ FOVEAL_DEVICE void pack_fragment(uint32_t (&fragment)[4], const float (&sums)[kC
 }
 
 template <int kCount>
-FOVEAL_DEVICE void scale_rows(float (&sums)[kCount], const float (&factors)[2]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i] *= factors[half_of(i)];
-}
-
-template <int kCount>
 FOVEAL_DEVICE void fill(float (&sums)[kCount], float value) {
 #pragma unroll
   for (float& sum : sums) sum = value;

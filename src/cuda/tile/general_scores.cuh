@@ -1,20 +1,22 @@
-// Soft cap, ALiBi and dropout on a warp's fragment, for calls without `has_plain_scores`:
+// Soft cap, ALiBi and dropout, for calls without `has_plain_scores`:
 //
-//   modify_scores, mask_row, RowSoftmax::update with scale 1, drop_weights
+//   modify_scores, mask_scores, Softmax::update with scale 1, drop_weights
 //
-// `first_row` is the warp's first row, counted like `tile.rows`, and column 0 is key `first_key`. Nothing is
-// kept from block to block: registers are scarcer than the instructions that this costs.
+// `first_row` and `first_key` are as in mask.cuh. Nothing is kept from block to block: registers are scarcer
+// than the instructions that this costs.
 #pragma once
 
-#include "core/plan.h"
-#include "cuda/tile/fragment.cuh"
+#include <type_traits>
+
+#include "cuda/tile/mask.cuh"
 
 namespace foveal::cuda::tile {
 
 /// Turns dot products into base-2 scores.
-template <int kCount>
+template <class Layout, int kCount>
 FOVEAL_DEVICE void modify_scores(float (&scores)[kCount], const core::AttentionProblem& problem,
                                  const core::Tile& tile, int first_row, int first_key) {
+  constexpr int kOwnKeys = kCount / Layout::kOwnRows;
   core::RowScores modifier = problem.scores.of_kv_head(tile.request.index, tile.kv_head);
   if (problem.scores.softcap != 0) {
 #pragma unroll
@@ -24,18 +26,15 @@ FOVEAL_DEVICE void modify_scores(float (&scores)[kCount], const core::AttentionP
     for (float& score : scores) score *= modifier.scale;
   }
   if (!problem.scores.alibi_slopes.is_tensor()) return;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const core::QueryRow row = problem.query_row(tile.request, tile.kv_head, first_row + fragment_row(half));
+  for_each_own_row<Layout>(scores, [&](int own_row, float(&own)[kOwnKeys]) {
+    const core::QueryRow row = nearest_row(problem, tile, first_row + own_row);
     modifier.slope = problem.scores.slope(tile.request.index, row.head);
     const auto distance =
-        static_cast<float>(problem.alibi_origin(tile.request, row.query) - first_key - fragment_column(0));
+        static_cast<float>(problem.alibi_origin(tile.request, row.query) - first_key - Layout::key(0));
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (half_of(i) == half)
-        scores[i] = modifier.biased(scores[i], distance - static_cast<float>(8 * (i / 4) + i % 2));
-    }
-  }
+    for (int key = 0; key < kOwnKeys; ++key)
+      own[key] = modifier.biased(own[key], distance - static_cast<float>(Layout::key(key) - Layout::key(0)));
+  });
 }
 
 /// Bit i says whether dropout keeps weight i of the lane's first `count`, at most 32. By the whole warp.
@@ -66,19 +65,31 @@ FOVEAL_DEVICE uint32_t kept_weights(const core::AttentionProblem& problem, const
 }
 
 /// Zeroes the dropped weights, if there is dropout. By the whole warp.
-template <int kCount>
+template <class Layout, int kCount>
 FOVEAL_DEVICE void drop_weights(float (&weights)[kCount], const core::AttentionProblem& problem,
                                 const core::Tile& tile, int first_row, int first_key) {
   if (!problem.dropout.enabled()) return;
-  constexpr int kAtOnce = 32;
+  if constexpr (std::is_same_v<Layout, QuadLayout>) {
+    constexpr int kAtOnce = 32;
 #pragma unroll
-  for (int first = 0; first < kCount; first += kAtOnce) {
-    const int count = kCount - first < kAtOnce ? kCount - first : kAtOnce;
-    const uint32_t kept = kept_weights(problem, tile, first_row, first_key + 2 * first, count);
+    for (int first = 0; first < kCount; first += kAtOnce) {
+      const int count = kCount - first < kAtOnce ? kCount - first : kAtOnce;
+      const uint32_t kept = kept_weights(problem, tile, first_row, first_key + 2 * first, count);
 #pragma unroll
-    for (int i = 0; i < count; ++i) {
-      if ((kept >> i & 1) == 0) weights[first + i] = 0;
+      for (int i = 0; i < count; ++i) {
+        if ((kept >> i & 1) == 0) weights[first + i] = 0;
+      }
     }
+  } else {
+    constexpr int kOwnKeys = kCount / Layout::kOwnRows;
+    for_each_own_row<Layout>(weights, [&](int own_row, float(&own)[kOwnKeys]) {
+      const core::QueryRow row = nearest_row(problem, tile, first_row + own_row);
+#pragma unroll
+      for (int key = 0; key < kOwnKeys; ++key) {
+        if (!problem.dropout.keeps(tile.request.index, row.head, row.query, first_key + Layout::key(key)))
+          own[key] = 0;
+      }
+    });
   }
 }
 

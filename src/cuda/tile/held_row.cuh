@@ -32,14 +32,16 @@ class HeldRow {
     if constexpr (kLayout.codes < kWidth) ptx::load_global(tail_, row + kTailOffset + lane() * sizeof(tail_));
   }
 
+  /// As row `first_row + row`, of which the first is a multiple of 8.
   template <int kRows>
-  FOVEAL_DEVICE void store(Swizzled<kRows> matrix, int row) const {
+  FOVEAL_DEVICE void store(SharedTile<kType, kRows, kWidth> matrix, int first_row, int row) const {
 #pragma unroll
     for (int panel = 0; panel < kWidth / kPanelColumns; ++panel) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4 elements = panel < kCodePanels ? scale(panel).times(codes(panel, half)) : tail(half);
-        ptx::store_shared(matrix.from_panel(panel).chunk(row, 2 * lane() + half), elements);
+        ptx::store_shared(matrix.from_row(first_row).from_panel(panel).chunk(row, 2 * lane() + half),
+                          elements);
       }
       __syncwarp();  // Keeps ptxas from converting so far ahead that it spills.
     }

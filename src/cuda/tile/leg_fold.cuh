@@ -16,7 +16,7 @@ FOVEAL_RARE_DEVICE bool fold_leg(const core::AttentionProblem& problem, const co
   const int skipped = first_row - tile.rows.begin;
   const int rows = core::lesser(tile.rows.end - first_row, kWarpRows);
   const int own_rows = tile.partial_row + skipped;
-  const int earlier_rows = partials.slot(block_index(), tile.leg.turn_before()) + skipped;
+  const int earlier_rows = own_rows + (tile.leg.turn_before() - tile.leg.turn) * partials.slot_rows;
   __syncwarp();
 
   // Lane i works out row i's factors.

@@ -5,7 +5,7 @@
 
 #include "core/fp64_softmax.h"
 #include "core/plan.h"
-#include "cuda/tile/element.cuh"
+#include "cuda/ptx/convert.cuh"
 
 namespace foveal::cuda::tile {
 
@@ -37,6 +37,10 @@ FOVEAL_RARE_DEVICE float cache_element(const core::KvCache& cache, DType query_t
   return cache.element_as(query_type, place, head, column);
 }
 
+FOVEAL_RARE_DEVICE float row_element(const uint8_t* row, int column, DType type) {
+  return core::load_element(row, column, type);
+}
+
 /// One query row, by a warp. A lane scores every 32nd key, and sums every 32nd column.
 class Fp64Row {
  public:
@@ -52,23 +56,22 @@ class Fp64Row {
   /// Of up to 128 columns.
   FOVEAL_DEVICE void repair(core::Range columns) const {
     uint8_t* const out = problem_.out.row(own_.token, own_.head);
-    const auto is_spoilt = [&](const uint8_t* elements, int column) {
-      return !(fabsf(element(elements, column)) < core::kInfinity);
-    };
-    const auto has_spoilt = [&](const uint8_t* elements, core::Range range) {
+    const DType type = problem_.out.type;
+    const auto has_spoilt = [&](const core::TokenRows& rows, core::Range range) {
       bool found = false;
 #pragma unroll 1
       for (int column = range.begin + lane_index(); column < range.end; column += kWarpSize)
-        found |= is_spoilt(elements, column);
+        found |= is_spoilt(rows, column);
       return __any_sync(kAllLanes, found);
     };
+    const core::Range keys = problem_.mask.keys_of(request_, own_.query);
     // The padding of a batch may have any queries, and nothing would mend their results.
-    if (!has_spoilt(out, columns) || has_spoilt(problem_.q.row(own_.token, own_.head), {0, problem_.key_dim}))
+    if (!has_spoilt(problem_.out, columns) ||
+        (has_spoilt(problem_.q, {0, problem_.key_dim}) && !keys.empty()))
       return;
 
     core::Fp64Softmax softmax;
     double sums[kLaneColumns] = {};
-    const core::Range keys = problem_.mask.keys_of(request_, own_.query);
 #pragma unroll 1
     for (int left = keys.size(); __all_sync(kAllLanes, left > 0 && softmax.sum == softmax.sum);
          left -= kWarpSize) {
@@ -81,11 +84,11 @@ class Fp64Row {
     for (int column = columns.begin + lane_index(); column < columns.end; column += kWarpSize) {
       const double result = sums[0] * factor;
       const auto narrowed = static_cast<float>(result);
-      const float value = result - result == 0 ? fmaxf(fminf(narrowed, core::largest_of(problem_.q.type)),
-                                                       -core::largest_of(problem_.q.type))
-                                               : narrowed;
-      if (is_spoilt(out, column))
-        reinterpret_cast<uint16_t*>(out)[column] = problem_.q.type == DType::kBFloat16
+      const float value = result - result == 0
+                              ? fmaxf(fminf(narrowed, core::largest_of(type)), -core::largest_of(type))
+                              : narrowed;
+      if (is_spoilt(problem_.out, column))
+        reinterpret_cast<uint16_t*>(out)[column] = type == DType::kBFloat16
                                                        ? ptx::pack<DType::kBFloat16>(value, 0)
                                                        : ptx::pack<DType::kFloat16>(value, 0);
       rotate(sums);
@@ -113,8 +116,12 @@ class Fp64Row {
   }
 
   /// Of a query or a result.
-  FOVEAL_DEVICE float element(const uint8_t* row, int column) const {
-    return float_of_bits(reinterpret_cast<const uint16_t*>(row)[column], problem_.q.type);
+  FOVEAL_DEVICE float element(const core::TokenRows& rows, int column) const {
+    return row_element(rows.row(own_.token, own_.head), column, rows.type);
+  }
+
+  FOVEAL_DEVICE bool is_spoilt(const core::TokenRows& rows, int column) const {
+    return !(fabsf(element(rows, column)) < core::kInfinity);
   }
 
   FOVEAL_DEVICE const core::KvCache& cache_of(int key, const core::KvCache& main) const {
@@ -122,13 +129,12 @@ class Fp64Row {
   }
 
   FOVEAL_DEVICE double score(int key, core::Place place) const {
-    const uint8_t* const query = problem_.q.row(own_.token, own_.head);
     const core::KvCache& cache = cache_of(key, problem_.k);
     double dot = 0;
 #pragma unroll 1
     for (int column = 0; column < problem_.key_dim; ++column) {
-      dot += static_cast<double>(element(query, column)) *
-             cache_element(cache, problem_.q.type, place, kv_head_, column);
+      dot += static_cast<double>(element(problem_.q, column)) *
+             cache_element(cache, problem_.out.type, place, kv_head_, column);
     }
     return core::Fp64Softmax::score(problem_, request_, kv_head_, own_, key, dot);
   }
@@ -136,12 +142,15 @@ class Fp64Row {
   FOVEAL_DEVICE void add_keys(core::Range keys, core::Range columns, core::Fp64Softmax& softmax,
                               double (&sums)[kLaneColumns]) const {
     const int own_key = keys.begin + min(lane_index(), keys.size() - 1);
-    core::Place own_place = lane_index() < keys.size() ? problem_.place(request_, own_key) : core::Place{};
+    core::Place own_place =
+        lane_index() < keys.size() ? problem_.place(request_, own_key, own_.query) : core::Place{};
     const double own_score = own_place.exists() ? score(own_key, own_place) : -core::kInfinity;
     const double rescale = softmax.raise(over_warp(own_score, [](double a, double b) { return fmax(a, b); }));
     double own_weight = softmax.weight(own_score);
     softmax.sum += over_warp(own_weight, [](double a, double b) { return a + b; });
-    if (problem_.dropout.enabled() && !problem_.dropout.keeps(request_.index, own_.head, own_.query, own_key))
+    if (own_score == -core::kInfinity ||
+        (problem_.dropout.enabled() &&
+         !problem_.dropout.keeps(request_.index, own_.head, own_.query, own_key)))
       own_place = {};
 #pragma unroll
     for (double& sum : sums) sum *= rescale;
@@ -154,7 +163,7 @@ class Fp64Row {
       for (int i = 0; i < kLaneColumns; ++i) {
         const int column = columns.begin + i * kWarpSize + lane_index();
         if (place.exists() && column < columns.end) {
-          sums[0] += weight * cache_element(cache_of(keys.begin + lane, problem_.v), problem_.q.type, place,
+          sums[0] += weight * cache_element(cache_of(keys.begin + lane, problem_.v), problem_.out.type, place,
                                             kv_head_, column);
         }
         rotate(sums);

@@ -2,20 +2,26 @@
 #pragma once
 
 #include "core/plan.h"
+#include "cuda/tile/mask.cuh"
 #include "cuda/tile/repair.cuh"
-#include "cuda/tile/row_mask.cuh"
-#include "cuda/tile/row_softmax.cuh"
+#include "cuda/tile/softmax.cuh"
 
 namespace foveal::cuda::tile {
 
 /// A row that sees keys and has no maximum has only scores that overflowed downwards: it gets a huge one.
 /// `has_listed_keys` says whether a sparse tile has met a valid index.
+template <core::Masking kMasking = core::Masking::kAll>
 FOVEAL_DEVICE void note_overflow(const core::AttentionProblem& problem, const core::Tile& tile, int row,
                                  bool has_listed_keys, core::SoftmaxState& state) {
   if (state.max != -core::kInfinity) [[likely]]
     return;
-  if (problem.is_sparse ? has_listed_keys : !visible_keys(problem, tile, row).empty())
-    state.max = -core::largest_of(DType::kFloat32);
+  const core::Range keys = visible_keys<kMasking>(problem, tile, row);
+  bool sees_keys = problem.is_sparse ? has_listed_keys : !keys.empty();
+  if (problem.mask.has_matrix<kMasking>()) {
+    const core::QueryRow query = nearest_row(problem, tile, row);
+    sees_keys = problem.mask.matrix_row(tile.request, query.query, query.head).keeps_any(keys);
+  }
+  if (sees_keys) state.max = -core::largest_of(DType::kFloat32);
 }
 
 /// Stores a row's statistics if `writes`: final ones, or its state among those from `partial_row` on. Returns
@@ -36,16 +42,17 @@ FOVEAL_DEVICE float finish_row(const core::AttentionProblem& problem, const core
   return exists ? result.factor : 0;
 }
 
-/// `finish_row` for the warp's 16 rows from `first_row` on. `state` is a `RowSoftmax`'s. Of warps that
+/// `finish_row` for the warp's 16 rows from `first_row` on. `state` is a `Softmax`'s. Of warps that
 /// share rows, only the one with the first columns stores final statistics, as it may go on to repair them.
-template <DType kType>
+template <DType kWeights, core::Masking kMasking = core::Masking::kAll>
 FOVEAL_DEVICE void finish_rows(const core::AttentionProblem& problem, const core::Partials& partials,
                                const core::Tile& tile, int first_row, core::SoftmaxState state, float scale,
                                bool has_listed_keys, float (&factors)[2], int first_column = 0) {
   const int half = lane_index() % 2;
-  const float correction = RowSoftmax<kType>::peak_correction(state, scale);
+  float correction = 1;
+  if constexpr (kWeights != DType::kFloat8E4m3) correction = Softmax<kWeights>::peak_correction(state, scale);
   state.peak *= scale;
-  note_overflow(problem, tile, first_row + row_of_lane(), has_listed_keys, state);
+  note_overflow<kMasking>(problem, tile, first_row + row_of_lane(), has_listed_keys, state);
   const float own =
       correction * finish_row(problem, partials, tile, tile.partial_row, first_row + row_of_lane(), state,
                               (lane_index() % 4 < 2) & ((first_column == 0) | !tile.is_whole()));

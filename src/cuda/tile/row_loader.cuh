@@ -20,14 +20,18 @@ inline bool is_loadable(const core::KvCache& cache) {
          (cache.is_packed() || cache.width * core::element_bytes(cache.type) % 16 == 0);
 }
 
-/// For matrices of `kRows` x `kWidth`. Lanes [n kLanes, (n + 1) kLanes) of a warp share a row.
+/// For a `SharedTile`. Lanes [n kLanes, (n + 1) kLanes) of a warp share a row.
 /// A null source gives a row of zeros. `columns` is the source's width; zeros fill the rest.
-template <DType kType, int kRows, int kWidth, int kLanes = (kWidth > kPanelColumns ? 16 : 8)>
+template <class Tile, int kLanes = (Tile::kPanels > 1 ? 16 : 8)>
 class RowLoader {
+  static constexpr DType kType = Tile::kType;
+  static constexpr int kWidth = Tile::kColumns;
+  static_assert(core::element_bytes(kType) == 2 && kLanes % kLineChunks == 0);
+
  public:
   static constexpr int kLanesPerRow = kLanes;
 
-  FOVEAL_DEVICE RowLoader(Swizzled<kRows> matrix, int row, unsigned thread = threadIdx.x)
+  FOVEAL_DEVICE RowLoader(Tile matrix, int row, unsigned thread = threadIdx.x)
       : lane_(static_cast<int>(thread % kLanes)),
         lines_(matrix.line(row, 0)),
         chunks_(matrix.chunk(row, lane_)) {}
@@ -122,7 +126,7 @@ class RowLoader {
   }
 
  private:
-  static constexpr int kPanelBytes = Swizzled<kRows>::kPanelBytes;
+  static constexpr int kPanelBytes = Tile::kPanelBytes;
   static constexpr int kChunks = kWidth / 8;
   static constexpr int kSteps = core::ceil_div(kChunks, kLanes);
 

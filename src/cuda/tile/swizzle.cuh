@@ -5,6 +5,7 @@
 // the same.
 #pragma once
 
+#include "core/numbers.h"
 #include "cuda/ptx/common.cuh"
 
 namespace foveal::cuda::tile {
@@ -31,7 +32,7 @@ class Descriptor {
   uint32_t high_;
 };
 
-/// A matrix of `kRows` rows, at an address aligned to 1,024 bytes.
+/// The addresses of a matrix of `kRows` rows, at an address aligned to 1,024 bytes.
 template <int kRows>
 struct Swizzled {
   static_assert(kRows % 8 == 0);
@@ -70,6 +71,34 @@ struct Swizzled {
   FOVEAL_DEVICE uint64_t row_step(int step, int first_panel = 0) const {
     return Descriptor(base, kPanelBytes, 8 * kLineBytes, true)
         .at(first_panel * kPanelBytes + step * 16 * kLineBytes);
+  }
+};
+
+/// Such a matrix, whose type gives its element and its shape.
+template <DType kElement, int kRowCount, int kColumnCount>
+struct SharedTile : Swizzled<kRowCount> {
+  static constexpr DType kType = kElement;
+  static constexpr int kRows = kRowCount;
+  static constexpr int kColumns = kColumnCount;
+  static constexpr int kRowBytes = kColumns * core::element_bytes(kType);
+  static constexpr int kBytes = kRows * kRowBytes;
+  static constexpr int kPanels = kRowBytes / kLineBytes;
+  /// Of a product along the columns.
+  static constexpr int kColumnSteps = kRowBytes / kStepBytes;
+  static_assert(core::element_bytes(kType) <= 2, "tensor cores take 8 or 16 bits");
+  static_assert(kRowBytes % kLineBytes == 0, "a row is whole panels");
+
+  struct alignas(1024) Memory {
+    uint8_t bytes[kBytes];
+
+    FOVEAL_DEVICE SharedTile tile() const { return {{shared_address(bytes)}}; }
+  };
+
+  /// So many of its columns, from a panel on.
+  template <int kSome>
+  FOVEAL_DEVICE SharedTile<kType, kRows, kSome> part(int first_panel = 0) const {
+    static_assert(kSome <= kColumns);
+    return {this->from_panel(first_panel)};
   }
 };
 

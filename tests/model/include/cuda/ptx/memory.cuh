@@ -33,8 +33,6 @@ inline void load_global_if(bool wanted, int32_t& value, const void* address) {
   if (wanted) value = *static_cast<const int32_t*>(address);
 }
 
-inline void pair_registers(int32_t&, int32_t&, const void*) {}
-
 template <class T>
 T* opaque(T* address) {
   return address;

@@ -7,7 +7,7 @@
 #include "core/plan.h"
 #include "cuda/ptx/memory.cuh"
 
-namespace foveal::cuda::sm90 {
+namespace foveal::cuda::pipeline {
 
 class EarlyReads {
  public:
@@ -54,4 +54,4 @@ class EarlyReads {
   Region regions_[4];
 };
 
-}  // namespace foveal::cuda::sm90
+}  // namespace foveal::cuda::pipeline

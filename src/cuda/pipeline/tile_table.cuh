@@ -3,40 +3,37 @@
 #pragma once
 
 #include "core/runs.h"
+#include "cuda/pipeline/key_walk.cuh"
 #include "cuda/ptx/sync.cuh"
-#include "cuda/sm90/key_blocks.cuh"
 
-namespace foveal::cuda::sm90 {
+namespace foveal::cuda::pipeline {
 
-/// The kernels that gather their keys have one warpgroup that scores them and two that load them.
-inline constexpr int kBlockThreads = 3 * kWarpgroupSize;
-inline constexpr int kLoaderThreads = 2 * kWarpgroupSize;
-inline constexpr int kLoaderWarps = kLoaderThreads / kWarpSize;
-
-enum BarrierName : int { kWholeBlock, kScorers, kLoaders, kFirstFreeBarrier };
+enum BarrierName : int { kWholeBlock, kLoaders, kFirstKernelBarrier };
 
 /// Where a sparse tile ends without the invalid tail of its last list. By a whole warp.
 FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, const Gathers& gathers,
                                       const ListedTile& tile) {
   constexpr int kDepth = 4;
   const int list_begin = tile.keys.end > tile.request.extra_begin ? tile.request.extra_begin : 0;
-  const Stretch list(gathers, tile, max(tile.keys.begin, list_begin), core::kMaxInt);
+  const KeySpan list(gathers, tile, max(tile.keys.begin, list_begin), core::kMaxInt);
   int last = -1;
 #pragma unroll 1
   for (int end = warp_uniform(list.keys().size()); (end > 0) & (last < 0); end -= kDepth * kWarpSize) {
     const auto own_key = [&](int i) { return max(end - 1 - i * kWarpSize - lane_index(), 0); };
-    core::IndexEntry entries[kDepth];
+    int entries[kDepth];
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) entries[i] = list.fetch_entry(problem, own_key(i));
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) last = max(last, list.leads_to_row(entries[i]) ? own_key(i) : -1);
+    for (int i = 0; i < kDepth; ++i) last = max(last, list.may_lead_to_row(entries[i]) ? own_key(i) : -1);
     last = __reduce_max_sync(kAllLanes, last);
   }
   return list.keys().begin + last + 1;
 }
 
 /// With `kLegEndsRound`, a kernel can fold each leg between two rounds, when its registers are free.
-template <int kCapacity, bool kLegEndsRound = false>
+/// The loaders are neighbouring warps.
+template <int kCapacity, int kBlockThreads, int kLoaderThreads, core::Masking kMasking,
+          bool kLegEndsRound = false>
 class TileTable {
  public:
   FOVEAL_DEVICE const ListedTile& operator[](int index) const { return tiles_[index]; }
@@ -55,11 +52,14 @@ class TileTable {
       if constexpr (kIsLoader) fill(problem, gathers, plan, partials, round == 0);
       ptx::sync_threads(kWholeBlock, kBlockThreads);
       if (warp_uniform(size_) > 0) run();
-      if (__all_sync(kAllLanes, runs_.empty(plan))) return;
+      if (warp_uniform(rounds_) < 0) return;
     }
   }
 
  private:
+  static constexpr int kLoaderWarps = kLoaderThreads / kWarpSize;
+  static_assert(kCapacity < kLoaderThreads);
+
   /// Shorter lists are not worth searching for a tail of invalid indices.
   static constexpr int kLeastTrimmedKeys = 129;
 
@@ -73,17 +73,17 @@ class TileTable {
     const int index = lane_index() * kLoaderWarps + warp;
     int size = min(items.size(), kCapacity);
     const bool looks = (index >= kCapacity) & is_first & (plan.marks != nullptr);
-    core::WorkItem item{
-        .request = core::UnplannedItems::first_request(plan, worker) + (index - kCapacity) * plan.workers,
-        .rows = {0, 1}};
-    if (index < size) item = plan.items[items.begin + index];
+    core::WorkItem item{.request = core::UnplannedItems::first_request(plan, worker) +
+                                   (index - kCapacity) * core::UnplannedItems::step(plan),
+                        .rows = {0, 1}};
+    if (index < size) item = plan.item(worker, items.begin + index);
     // The last loader suspects all the requests that are left.
     bool is_stale = (is_first & !plan.is_written()) |
                     (looks & (index == kLoaderThreads - 1) & (item.request < plan.requests));
     bool has_legs = !is_first & items.empty();
     if ((index < size) | (looks & (item.request < plan.requests))) {
       core::Tile run;
-      core::resolve(problem, plan, item, run);
+      core::resolve<kMasking>(problem, plan, item, run);
       if (!looks) static_cast<core::Tile&>(tiles_[index]) = run;
       is_stale |= looks & run.rows.empty();
       has_legs |= !looks & (run.rows.empty() | core::may_have_legs(plan.rule, run));
@@ -92,7 +92,6 @@ class TileTable {
     if (index == 0) {
       runs_.items = {is_irregular ? items.begin : items.begin + size, items.end};
       size_ = size;
-      rounds_ = 1;
       if (is_first) {
         runs_.unplanned = {plan, worker, false};
         legs_done_ = turn_ = 0;
@@ -103,13 +102,14 @@ class TileTable {
       size = size_;
     }
 
+    if (index == 0) rounds_ = runs_.empty(plan) ? -1 : 1;
     bool ends_invalid = false;
     if (index < size) {
-      const ListedTile tile(problem, tiles_[index]);
+      const auto tile = ListedTile::of<kMasking>(problem, tiles_[index]);
       tiles_[index] = tile;
       if (problem.is_sparse & (tile.keys.size() >= kLeastTrimmedKeys)) {
-        const Stretch last(gathers, tile, tile.keys.end - 1, 1);
-        ends_invalid = !last.leads_to_row(last.fetch_entry(problem, 0));
+        const KeySpan last(gathers, tile, tile.keys.end - 1, 1);
+        ends_invalid = !last.may_lead_to_row(last.fetch_entry(problem, 0));
       }
     }
     __syncwarp();
@@ -170,7 +170,7 @@ class TileTable {
   int legs_done_;        ///< Of the next run.
   unsigned turn_;
   int size_;
-  int rounds_;  ///< Not 0 once there has been one.
+  int rounds_;  ///< Negative in the last one, else positive.
 };
 
-}  // namespace foveal::cuda::sm90
+}  // namespace foveal::cuda::pipeline

@@ -1,12 +1,12 @@
-// What the kernels that gather their keys share: cutting a tile's keys into blocks, and finding each row.
+// The walk over a tile's keys: cutting them into blocks, and finding each row.
 #pragma once
 
-#include "core/kernel.h"
 #include "core/plan.h"
-#include "cuda/sm90/early_reads.cuh"
+#include "cuda/pipeline/block_header.cuh"
+#include "cuda/pipeline/early_reads.cuh"
 #include "cuda/tile/row_loader.cuh"
 
-namespace foveal::cuda::sm90 {
+namespace foveal::cuda::pipeline {
 
 /// How the keys of one list lead to rows. Sparse, paged and contiguous calls all take this form, so that
 /// finding a row needs no branch: a loader's warps are few, and each branch costs them some thirty cycles.
@@ -15,6 +15,7 @@ struct Gather {
   int64_t entry_stride;  ///< In bytes, along the index list or the page table.
   core::Divisor keys_per_entry;
   unsigned entry_limit;
+  unsigned entry_bits;  ///< That hold the slot or the page. A shared list's readers lie above them.
   bool is_int64;
   tile::Encoding encoding;
 
@@ -25,10 +26,9 @@ struct Gather {
     entry_stride = entries.strides[problem.is_sparse ? 2 : 1];
     keys_per_entry = problem.is_sparse ? core::Divisor(1) : source.page_size;
     entry_limit = static_cast<unsigned>(problem.is_sparse ? source.slots : source.pages);
+    entry_bits = problem.has_shared_lists ? (1U << core::SharedEntry::kSlotBits) - 1 : ~0U;
   }
 };
-
-inline bool has_extra_cache(const core::AttentionProblem& problem) { return problem.extra_lists.count > 0; }
 
 /// For the keys before `Request::extra_begin`, and for the others.
 struct Gathers {
@@ -37,8 +37,8 @@ struct Gathers {
 
   Gathers(const core::AttentionProblem& problem, const core::PlanView& plan)
       : of_list{{problem, problem.k, problem.lists},
-                has_extra_cache(problem) ? Gather(problem, problem.extra, problem.extra_lists)
-                                         : Gather(problem, problem.k, problem.lists)},
+                problem.has_extra_cache() ? Gather(problem, problem.extra, problem.extra_lists)
+                                          : Gather(problem, problem.k, problem.lists)},
         early_reads(problem, plan) {}
 
   bool has_one_encoding() const { return of_list[0].encoding == of_list[1].encoding; }
@@ -59,27 +59,36 @@ struct ListedTile : core::Tile {
   const uint8_t* entries[2];  ///< Where each list's entry for key 0 is, or would be. Null if there is none.
   core::Range unmasked;       ///< The keys that all rows see.
 
-  ListedTile() = default;
-  FOVEAL_DEVICE ListedTile(const core::AttentionProblem& problem, const core::Tile& tile) : core::Tile(tile) {
-    unmasked = keys.empty() ? keys : problem.mask.keys_of_all(request, problem.queries_of(rows));
-    if (problem.mask.window.is_unbounded()) unmasked = keys;
+  template <core::Masking kMasking = core::Masking::kAll>
+  static FOVEAL_DEVICE ListedTile of(const core::AttentionProblem& problem, const core::Tile& tile) {
+    const core::Request& request = tile.request;
+    ListedTile listed{tile, {}, tile.keys};
+    if (!problem.is_sparse & !tile.keys.empty())
+      listed.unmasked = problem.mask.keys_of_all<kMasking>(request, problem.queries_of(tile.rows));
     if (problem.is_sparse) {
       const int outer = problem.q.batch_tokens.quotient(request.index);
       const int inner = problem.q.batch_tokens.remainder(request.index);
-      entries[0] = problem.lists.indices.address(outer, inner);
-      entries[1] = problem.extra_lists.indices.address(outer, inner, -request.extra_begin);
-    } else {
-      const core::IndexArray& table = problem.batch.page_table;
-      entries[0] = entries[1] = table.present() ? table.address(request.index) : nullptr;
+      listed.entries[0] = problem.lists.indices.address(outer, inner);
+      listed.entries[1] = problem.extra_lists.indices.address(outer, inner, -request.extra_begin);
+    } else if (problem.batch.page_table.present()) {
+      listed.entries[0] = listed.entries[1] = problem.batch.page_table.address(request.index);
     }
+    return listed;
   }
 };
 
+inline constexpr int kNoEntry = -1;
+
+struct FoundKey {
+  core::Place place;
+  uint8_t readers;  ///< For its block's header.
+};
+
 /// Some of a tile's keys. They stay within one index list, so they have one format.
-class Stretch {
+class KeySpan {
  public:
-  /// At most `most` keys from `first` on. A tile without keys still has one, empty, stretch.
-  FOVEAL_DEVICE Stretch(const Gathers& gathers, const ListedTile& tile, int first, int most) : tile_(tile) {
+  /// At most `most` keys from `first` on. A tile without keys still has one, empty, span.
+  FOVEAL_DEVICE KeySpan(const Gathers& gathers, const ListedTile& tile, int first, int most) : tile_(tile) {
     const core::Request& request = tile.request;
     const bool is_second = first >= request.extra_begin;
     gather_ = &gathers.of_list[is_second ? 1 : 0];
@@ -99,21 +108,20 @@ class Stretch {
     return {begin, begin + min(size, keys_.end - begin)};
   }
 
-  /// Whether some of the tile's rows don't see all of `block`.
-  FOVEAL_DEVICE bool is_on_edge(core::Range block) const {
-    return (block.begin < tile_.unmasked.begin) | (block.end > tile_.unmasked.end);
+  FOVEAL_DEVICE BlockFacts facts(int n, int size) const {
+    const core::Range keys = block(n, size);
+    return {keys.begin, keys.end == tile_.keys.end,
+            static_cast<bool>((keys.begin < tile_.unmasked.begin) | (keys.end > tile_.unmasked.end)),
+            encoding()};
   }
 
-  /// Starts reading what `place` needs for the `n`th key. A contiguous cache counts as one page.
-  template <bool kPaired = false>
-  FOVEAL_DEVICE core::IndexEntry fetch_entry(const core::AttentionProblem& problem, int n) const {
+  /// Starts reading what `find` needs for the `n`th key: its entry's low word. A contiguous cache counts as
+  /// one page.
+  FOVEAL_DEVICE int fetch_entry(const core::AttentionProblem& problem, int n) const {
     const bool is_listed = n < listed_keys_;
     const int only_page = problem.batch.cu_seqlens_k.present() ? 0 : tile_.request.index;
-    core::IndexEntry entry{is_listed ? only_page : -1, 0};
-    const uint8_t* const address = entry_address(n);
-    if constexpr (kPaired) ptx::pair_registers(entry.low, entry.high, address);
-    ptx::load_global_if(is_listed & (entries_ != nullptr), entry.low, address);
-    ptx::load_global_if(is_listed & gather_->is_int64, entry.high, address + 4);
+    int entry = is_listed ? only_page : kNoEntry;
+    ptx::load_global_if(is_listed & (entries_ != nullptr), entry, entry_address(n));
     return entry;
   }
 
@@ -121,19 +129,27 @@ class Stretch {
     ptx::prefetch_to_l2_if((n < listed_keys_) & (entries_ != nullptr), entry_address(n));
   }
 
-  FOVEAL_DEVICE bool leads_to_row(core::IndexEntry entry) const {
-    return (static_cast<unsigned>(entry.low) < gather_->entry_limit) & (entry.high == 0);
+  FOVEAL_DEVICE bool may_lead_to_row(int entry) const {
+    return (entry & gather_->entry_bits) < gather_->entry_limit;
   }
 
-  FOVEAL_DEVICE core::Place place(const core::AttentionProblem& problem, int n,
-                                  core::IndexEntry entry) const {
-    const int position = problem.is_sparse ? entry.low : key(n, tile_.request.first_key);
-    const int page = problem.is_sparse ? cache().page_size.quotient(position) : entry.low;
-    return {leads_to_row(entry) ? page : -1, cache().page_size.remainder(position)};
+  FOVEAL_DEVICE FoundKey find(const core::AttentionProblem& problem, int n, int entry) const {
+    bool exists = may_lead_to_row(entry);
+    // The high word came into the cache with the low one, and has held no register since.
+    if (gather_->is_int64) {
+      int high = 0;
+      ptx::load_global_if(exists, high, entry_address(n) + sizeof(entry));
+      exists &= high == 0;
+    }
+    const int position =
+        problem.is_sparse ? static_cast<int>(entry & gather_->entry_bits) : key(n, tile_.request.first_key);
+    const int page = problem.is_sparse ? cache().page_size.quotient(position) : entry;
+    return {{exists ? page : -1, cache().page_size.remainder(position)},
+            static_cast<uint8_t>(exists ? core::SharedEntry{entry | gather_->entry_bits}.readers() : 0)};
   }
 
  private:
-  /// Past the stretch's end it may wrap round; such keys are never read.
+  /// Past the span's end it may wrap round; such keys are never read.
   FOVEAL_DEVICE int key(int n, int offset = 0) const {
     return static_cast<int>(static_cast<unsigned>(keys_.begin) + n + offset);
   }
@@ -197,24 +213,16 @@ FOVEAL_DEVICE RowSource query_source(const core::AttentionProblem& problem, cons
   return RowSource(problem.q.row(query.token, query.head));
 }
 
-/// The most dynamic shared memory that a Hopper block can have.
-inline constexpr int kSharedLimit = 227 * 1024;
-
-/// Why the loaders can't read this call's caches, or null.
-inline const char* loading_refusal(const core::AttentionProblem& problem, const core::Target& target) {
-  if (problem.q.type == DType::kFloat32) return "takes bf16 and fp16";
-  if (target.shared_bytes < kSharedLimit) return "needs all of Hopper's shared memory";
+/// Why `RowLoader` can't read this call's caches, or null.
+inline const char* gathering_refusal(const core::AttentionProblem& problem) {
   const auto is_readable = [&](const core::KvCache& cache) {
-    const bool known = cache.is_packed() ? problem.is_latent && cache.format != KvFormat::kIndexFp8
-                                         : cache.is_e4m3() || cache.type == problem.q.type;
-    return known && tile::is_loadable(cache) && cache.scales_offset <= core::kMaxInt;
+    return tile::is_loadable(cache) && cache.scales_offset <= core::kMaxInt;
   };
   if (!is_readable(problem.k) || !is_readable(problem.v) ||
-      (has_extra_cache(problem) && !is_readable(problem.extra))) {
+      (problem.has_extra_cache() && !is_readable(problem.extra))) {
     return "needs cache rows that start and end at multiples of 16 bytes";
   }
-  if (problem.k.is_e4m3() != problem.v.is_e4m3()) return "needs keys and values of one type";
   return nullptr;
 }
 
-}  // namespace foveal::cuda::sm90
+}  // namespace foveal::cuda::pipeline

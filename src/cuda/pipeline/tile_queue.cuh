@@ -4,7 +4,7 @@
 #include "core/runs.h"
 #include "cuda/ptx/common.cuh"
 
-namespace foveal::cuda::tile {
+namespace foveal::cuda::pipeline {
 
 /// A block's items, in the plan's order.
 class ListedItems {
@@ -13,14 +13,16 @@ class ListedItems {
   explicit FOVEAL_DEVICE ListedItems(const core::PlanView& plan) : left_(plan.items_of(block_index())) {}
 
   FOVEAL_DEVICE bool empty() const { return left_.empty(); }
-  FOVEAL_DEVICE const core::WorkItem& next(const core::PlanView& plan) { return plan.items[left_.begin++]; }
+  FOVEAL_DEVICE core::WorkItem next(const core::PlanView& plan) {
+    return plan.item(block_index(), left_.begin++);
+  }
 
  private:
   core::Range left_;
 };
 
 /// Lies in shared memory, like the tiles that it fills in.
-template <class Items = ListedItems>
+template <class Items = ListedItems, core::Masking kMasking = core::Masking::kAll>
 class TileQueue {
  public:
   /// By a whole warp, whose first lane then takes the tiles.
@@ -47,7 +49,7 @@ class TileQueue {
       } else if (empty(plan)) {
         return false;
       } else if (legs_left_ == 0) {
-        unplanned_.next(problem, plan, block_index(), run_);
+        unplanned_.next<kMasking>(problem, plan, block_index(), run_);
         if (!run_.rows.empty()) legs_left_ = kUncut;
       }
     }
@@ -60,7 +62,7 @@ class TileQueue {
   FOVEAL_DEVICE bool next_plain(const core::AttentionProblem& problem, const core::PlanView& plan,
                                 core::Tile& tile) {
     while (!items_.empty()) {
-      core::resolve(problem, plan, items_.next(plan), tile);
+      core::resolve<kMasking>(problem, plan, items_.next(plan), tile);
       if (tile.rows.empty()) continue;
       if (!core::may_have_legs(plan.rule, tile)) [[likely]]
         return true;
@@ -86,4 +88,4 @@ class TileQueue {
   int turn_;
 };
 
-}  // namespace foveal::cuda::tile
+}  // namespace foveal::cuda::pipeline
