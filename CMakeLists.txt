@@ -25,6 +25,7 @@ set(FOVEAL_BUILD_DEFINITIONS
     FOVEAL_VERSION="${PROJECT_VERSION}"
     FOVEAL_WITH_CUDA=${FOVEAL_WITH_CUDA}
     FOVEAL_WITH_SM90=${FOVEAL_WITH_SM90}
+    FOVEAL_WITH_SM100=${FOVEAL_WITH_SM100}
     FOVEAL_CUDA_ARCHITECTURES="${FOVEAL_CUDA_ARCHITECTURES}")
 set_property(SOURCE ${api_sources} APPEND PROPERTY COMPILE_DEFINITIONS ${FOVEAL_BUILD_DEFINITIONS})
 
@@ -32,11 +33,12 @@ if(FOVEAL_WITH_CUDA)
   file(GLOB_RECURSE cuda_host_sources CONFIGURE_DEPENDS src/cuda/*.cc)
   file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS src/cuda/*.cu)
   file(GLOB_RECURSE sm90_sources CONFIGURE_DEPENDS src/cuda/sm90/*.cu)
-  list(REMOVE_ITEM portable_sources ${sm90_sources} "")
+  file(GLOB_RECURSE sm100_sources CONFIGURE_DEPENDS src/cuda/sm100/*.cu)
+  list(REMOVE_ITEM portable_sources ${sm90_sources} ${sm100_sources} "")
   target_sources(foveal PRIVATE ${cuda_host_sources})
   set_property(SOURCE ${cuda_host_sources} APPEND PROPERTY COMPILE_DEFINITIONS
                                                            ${FOVEAL_BUILD_DEFINITIONS})
-  foveal_add_cuda_sources(foveal PORTABLE ${portable_sources} SM90 ${sm90_sources})
+  foveal_add_cuda_sources(foveal PORTABLE ${portable_sources} SM90 ${sm90_sources} SM100 ${sm100_sources})
 endif()
 
 if(FOVEAL_PYTHON OR FOVEAL_MODEL OR SKBUILD)

@@ -1,7 +1,8 @@
-# Finds nvcc and chooses the architectures. Sets FOVEAL_WITH_CUDA and FOVEAL_WITH_SM90 to 0 or 1,
+# Finds nvcc and chooses the architectures. Sets FOVEAL_WITH_CUDA, _SM90 and _SM100 to 0 or 1,
 # and FOVEAL_CUDA_ARCHITECTURES to the names of what is built, such as "sm_80 sm_90a compute_90".
 set(FOVEAL_WITH_CUDA 0)
 set(FOVEAL_WITH_SM90 0)
+set(FOVEAL_WITH_SM100 0)
 set(FOVEAL_CUDA_ARCHITECTURES "")
 
 string(TOUPPER "${FOVEAL_CUDA}" cuda_wanted)
@@ -36,7 +37,10 @@ set(CMAKE_CUDA_STANDARD_REQUIRED ON)
 
 set(archs "${FOVEAL_CUDA_ARCHS}")
 if(archs STREQUAL "")
-  set(archs 80 87 89 90a 100 120 90-virtual)
+  set(archs 80 87 89 90a 100f 120 90-virtual)
+  if(CUDAToolkit_VERSION VERSION_LESS 12.9)  # It has no families of architectures.
+    list(TRANSFORM archs REPLACE "f$" "")
+  endif()
 endif()
 string(REGEX REPLACE "[ ,]+" ";" archs "${archs}")
 
@@ -44,9 +48,9 @@ string(REGEX REPLACE "[ ,]+" ";" archs "${archs}")
 # conversions, and from Hopper on. Only ptxas runs for each architecture.
 set(FOVEAL_PORTABLE_GENCODE "")
 foreach(arch IN LISTS archs)
-  if(NOT arch MATCHES "^([0-9]+)(a|-virtual)?$" OR CMAKE_MATCH_1 LESS 80)
+  if(NOT arch MATCHES "^([0-9]+)(a|f|-virtual)?$" OR CMAKE_MATCH_1 LESS 80)
     message(FATAL_ERROR "FOVEAL_CUDA_ARCHS holds \"${arch}\"; expected architectures from 80 on, "
-                        "such as 89, 90a, or 80-virtual for PTX")
+                        "such as 89, 90a, 100f, or 80-virtual for PTX")
   endif()
   if(CMAKE_MATCH_2 STREQUAL "-virtual")
     set(code compute_${CMAKE_MATCH_1})
@@ -61,12 +65,16 @@ foreach(arch IN LISTS archs)
     set(code sm_${arch})
     set(front_end compute_90)
   endif()
-  list(APPEND FOVEAL_PORTABLE_GENCODE -gencode=arch=${front_end},code=${code})
+  string(REGEX REPLACE "f$" "" portable_code ${code})
+  list(APPEND FOVEAL_PORTABLE_GENCODE -gencode=arch=${front_end},code=${portable_code})
   list(APPEND FOVEAL_CUDA_ARCHITECTURES ${code})
 endforeach()
 list(JOIN FOVEAL_CUDA_ARCHITECTURES " " FOVEAL_CUDA_ARCHITECTURES)
 if("90a" IN_LIST archs)
   set(FOVEAL_WITH_SM90 1)
+endif()
+if("100f" IN_LIST archs)
+  set(FOVEAL_WITH_SM100 1)
 endif()
 message(STATUS "Foveal: CUDA kernels for ${FOVEAL_CUDA_ARCHITECTURES}")
 
@@ -79,15 +87,20 @@ if(FOVEAL_STRICT)
   list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_LIST_DIR}/strict_nvcc.sh)
 endif()
 
-# Adds PORTABLE sources for every chosen architecture, and SM90 sources if 90a is among them.
+# Adds PORTABLE sources for every chosen architecture, SM90 sources if 90a is among them, and SM100
+# sources if 100f is.
 function(foveal_add_cuda_sources target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PORTABLE;SM90")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PORTABLE;SM90;SM100")
   target_link_libraries(${target} PRIVATE CUDA::cudart_static)
   target_sources(${target} PRIVATE ${arg_PORTABLE})
   set_property(SOURCE ${arg_PORTABLE} PROPERTY COMPILE_OPTIONS ${FOVEAL_PORTABLE_GENCODE})
   if(FOVEAL_WITH_SM90)
     target_sources(${target} PRIVATE ${arg_SM90})
     set_property(SOURCE ${arg_SM90} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
+  endif()
+  if(FOVEAL_WITH_SM100)
+    target_sources(${target} PRIVATE ${arg_SM100})
+    set_property(SOURCE ${arg_SM100} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_100f,code=sm_100f)
   endif()
   set_property(SOURCE ${arg_PORTABLE} ${arg_SM90} PROPERTY COMPILE_DEFINITIONS
                                                            FOVEAL_WITH_SM90=${FOVEAL_WITH_SM90})

@@ -4,6 +4,7 @@
 #include "bindings.h"
 #include "cuda/backend.h"
 #include "cuda/device.h"
+#include "cuda/sm100/probes.h"
 #include "dlpack.h"
 #include "tensors.h"
 
@@ -37,6 +38,25 @@ nb::list run_probes(int index) {
   return verdicts;
 }
 
+std::span<const cuda::sm100::NativeProbe> blackwell_probes() {
+  if constexpr (FOVEAL_WITH_SM100 != 0) return cuda::sm100::probes();
+  return {};
+}
+
+nb::list native_probes() {
+  nb::list names;
+  for (const auto& probe : blackwell_probes()) names.append(probe.name);
+  return names;
+}
+
+nb::tuple run_native_probe(int index, size_t number) {
+  if (number >= blackwell_probes().size()) throw nb::index_error("there is no such probe");
+  const Device device{DeviceKind::kCuda, index};
+  const api::DeviceGuard guard(device);
+  const cuda::sm100::Finding finding = blackwell_probes()[number].run(api::target_of(device));
+  return nb::make_tuple(finding.passed, finding.seen.c_str());
+}
+
 }  // namespace
 
 void bind_devices(nb::module_& module) {
@@ -56,6 +76,8 @@ void bind_devices(nb::module_& module) {
       });
   module.def("synchronize", [](int index) { api::synchronize({DeviceKind::kCuda, index}); });
   module.def("run_probes", run_probes);
+  module.def("native_probes", native_probes);
+  module.def("run_native_probe", run_native_probe);
   module.def("time_on_device", time_on_device);
   module.def("wait_for_default_stream", wait_for_default_stream);
   module.def("make_capsule", [](nb::handle description, nb::object owner) {

@@ -93,18 +93,20 @@ Refusal refusal_of(const Kernel& kernel, const Problem& problem, const core::Tar
   return {reason != nullptr ? reason : ""};
 }
 
-bool is_candidate(const core::KernelInfo& kernel, const core::Target& target, bool only_portable) {
-  return kernel.device == target.device.kind &&
-         (!only_portable || kernel.device != DeviceKind::kCuda || kernel.last_architecture == core::kMaxInt);
+KernelChoice choice_for(const core::Target& target) {
+  return target.device.kind == DeviceKind::kCuda ? kernel_choice() : KernelChoice::kAuto;
+}
+
+bool is_candidate(const core::KernelInfo& kernel, const core::Target& target, KernelChoice choice) {
+  return kernel.device == target.device.kind && least_choice_for(kernel) <= choice;
 }
 
 template <class Kernel, class Problem>
 const Kernel* first_taker(std::span<const Kernel* const> table, const Problem& problem,
                           const core::Target& target) {
-  const bool only_portable = target.device.kind == DeviceKind::kCuda && only_portable_kernels();
+  const KernelChoice choice = choice_for(target);
   for (const Kernel* kernel : table) {
-    if (is_candidate(kernel->info, target, only_portable) &&
-        refusal_of(*kernel, problem, target).reason.empty())
+    if (is_candidate(kernel->info, target, choice) && refusal_of(*kernel, problem, target).reason.empty())
       return kernel;
   }
   return nullptr;
@@ -116,7 +118,7 @@ const Kernel& choose(std::span<const Kernel* const> table, const Problem& proble
   if (const Kernel* const kernel = first_taker(table, problem, target)) return *kernel;
   std::string reasons;
   for (const Kernel* kernel : table) {
-    if (!is_candidate(kernel->info, target, only_portable_kernels())) continue;
+    if (!is_candidate(kernel->info, target, choice_for(target))) continue;
     const Refusal refusal = refusal_of(*kernel, problem, target);
     reasons += text("\n  ", kernel->info.name, ": ", refusal.reason, refusal.feature);
   }

@@ -26,7 +26,19 @@ bool is_on(const char* name, std::string_view off, std::string_view on) {
 
 bool checks_on_gpu() { return is_on("FOVEAL_CHECK", "0", "1"); }
 
-bool only_portable_kernels() { return is_on("FOVEAL_KERNELS", "auto", "portable"); }
+KernelChoice kernel_choice() {
+  const std::string_view value = setting("FOVEAL_KERNELS");
+  if (value.empty() || value == "auto") return KernelChoice::kAuto;
+  if (value == "portable") return KernelChoice::kPortable;
+  if (value == "native") return KernelChoice::kNative;
+  fail("FOVEAL_KERNELS: got '", value, "'; expected auto, portable or native");
+}
+
+KernelChoice least_choice_for(const core::KernelInfo& kernel) {
+  constexpr int kNewestTriedArchitecture = 90;
+  if (kernel.last_architecture == core::kMaxInt) return KernelChoice::kPortable;
+  return kernel.first_architecture <= kNewestTriedArchitecture ? KernelChoice::kAuto : KernelChoice::kNative;
+}
 
 int shared_bytes_limit() {
   const std::string_view value = setting("FOVEAL_MAX_SHARED_KB");

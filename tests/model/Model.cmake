@@ -1,7 +1,8 @@
 # Stands in for cmake/Cuda.cmake: the host compiler builds the kernels against the model.
 set(FOVEAL_WITH_CUDA 1)
 set(FOVEAL_WITH_SM90 1)
-set(FOVEAL_CUDA_ARCHITECTURES "sm_80 sm_89 sm_90a")
+set(FOVEAL_WITH_SM100 1)
+set(FOVEAL_CUDA_ARCHITECTURES "sm_80 sm_89 sm_90a sm_100f")
 
 if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR FOVEAL_SANITIZE)
   message(FATAL_ERROR "FOVEAL_MODEL needs GCC, and does not go with FOVEAL_SANITIZE")
@@ -30,8 +31,8 @@ function(foveal_add_model_kernels name)
 endfunction()
 
 function(foveal_add_cuda_sources target)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PORTABLE;SM90")
-  foveal_add_model_kernels(foveal_kernels ${arg_SM90} ${arg_PORTABLE})
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PORTABLE;SM90;SM100")
+  foveal_add_model_kernels(foveal_kernels ${arg_SM90} ${arg_SM100} ${arg_PORTABLE})
   # Of an inline function the linker keeps the first copy. The model's must not be checked; the kernels' must.
   target_link_libraries(${target} INTERFACE foveal_card)
   target_sources(${target} INTERFACE $<TARGET_OBJECTS:foveal_card> $<TARGET_OBJECTS:foveal_kernels>)

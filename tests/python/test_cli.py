@@ -59,7 +59,7 @@ def test_info(capsys):
     assert main(["info", "--json"]) == 0
     info = json.loads(capsys.readouterr().out)
     assert info["cuda_architectures"] == foveal.cuda_architectures()
-    assert all(re.fullmatch(r"(sm|compute)_\d+a?", name) for name in info["cuda_architectures"])
+    assert all(re.fullmatch(r"(sm|compute)_\d+[af]?", name) for name in info["cuda_architectures"])
     assert "cpu" in [device["kind"] for device in info["devices"]]
 
     assert main(["info"]) == 0

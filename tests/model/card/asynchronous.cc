@@ -1,6 +1,7 @@
 #include "card/asynchronous.h"
 
 #include "card/dice.h"
+#include "card/tensor_memory.h"
 
 namespace foveal::model {
 namespace {
@@ -25,8 +26,9 @@ bool land_from_a_warp(Cluster& cluster, bool (*land)(Warp&)) {
 bool land_something(Cluster& cluster) {
   // Nobody sleeps until a wgmma is done, so it can always be left to the wait.
   if (cluster.haste > 0 && dice.one_in(4) && land_from_a_warp(cluster, finish_product_group)) return true;
+  if (!cluster.tensor_work.empty() && dice.one_in(2)) return finish_tensor_work(cluster);
   return (dice.one_in(2) && land_transfer(cluster)) || land_from_a_warp(cluster, land_copies) ||
-         land_transfer(cluster);
+         land_transfer(cluster) || finish_tensor_work(cluster);
 }
 
 }  // namespace foveal::model

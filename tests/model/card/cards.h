@@ -1,4 +1,4 @@
-// The cards that the model poses as. They are cuda:0, cuda:1 and cuda:2 of one machine.
+// The cards that the model poses as. They are cuda:0 to cuda:3 of one machine.
 #pragma once
 
 #include <array>
@@ -12,8 +12,11 @@ struct Card {
   int shared_bytes;  ///< That one block may have.
 };
 
-inline constexpr std::array<Card, 3> kCards{{{"Host model of sm_90", 90, 6, 227 * 1024},
+inline constexpr std::array<Card, 4> kCards{{{"Host model of sm_90", 90, 6, 227 * 1024},
                                              {"Host model of sm_80", 80, 5, 163 * 1024},
-                                             {"Host model of sm_89", 89, 3, 99 * 1024}}};
+                                             {"Host model of sm_89", 89, 3, 99 * 1024},
+                                             {"Host model of sm_100", 100, 6, 227 * 1024}}};
+
+constexpr bool has_tensor_memory(int architecture) { return architecture / 10 == 10; }
 
 }  // namespace foveal::model

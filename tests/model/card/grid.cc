@@ -20,7 +20,7 @@ uint3 position(unsigned index, dim3 size) {
 void start_warp(Warp& warp, const Launch& launch) {
   Cluster& cluster = *warp.block->cluster;
   warp.writer = 2 * static_cast<int>(cluster.warps.size());
-  warp.clock = Clock(cluster.writers);
+  warp.clock = warp.tensor.ordered = Clock(cluster.writers);
   warp.clock.tick(warp.writer);
   cluster.warps.push_back(&warp);
   for (int lane = 0; lane < std::min<int>(kLanes, volume(launch.block) - warp.index * kLanes); ++lane) {
@@ -42,7 +42,9 @@ std::unique_ptr<Cluster> start_cluster(const Launch& launch, uint3 place) {
   cluster->haste = kHastes[dice.below(std::size(kHastes))];
   cluster->blocks = std::vector<Block>(volume(launch.cluster));
   cluster->live_warps = warps * static_cast<int>(cluster->blocks.size());
-  cluster->writers = 2 * cluster->live_warps;
+  const bool is_blackwell = has_tensor_memory(kCards[launch.device].architecture);
+  cluster->writers = (is_blackwell ? 2 + kTensorStreams : 2) * cluster->live_warps;
+  if (is_blackwell) cluster->first_tensor_place = dice.below(16);
   cluster->barrier.clock = cluster->barrier_released = Clock(cluster->writers);
   for (int rank = 0; Block & block : cluster->blocks) {
     const uint3 within = position(rank, launch.cluster);

@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "card/cards.h"
@@ -27,6 +28,7 @@ struct Thread;
 struct Warp;
 struct Block;
 struct Cluster;
+struct TensorMemory;
 
 /// An instruction that runs once all its lanes have reached it.
 struct Collective {
@@ -107,6 +109,17 @@ struct Thread {
 /// Each stack starts at another place in its page, or all would compete for the same cache sets.
 inline constexpr size_t kStackBytes = 128 * 1024 + 7 * 64;
 
+/// How many writers in the clocks stand for a warp's accesses to tensor memory.
+inline constexpr int kTensorStreams = 4;
+
+/// What a warp has done with tensor memory, as tensor_memory.h explains.
+struct TensorState {
+  uint32_t time = 0;                           ///< Of its last access.
+  Clock ordered;                               ///< What its next access cannot overtake.
+  uint32_t issuing_lanes = 0;                  ///< Since the last commit.
+  std::array<uint32_t, 2> lanes_past_fence{};  ///< Of each kind, since the last collective.
+};
+
 struct Warp {
   Block* block = nullptr;
   int index = 0;
@@ -135,6 +148,8 @@ struct Warp {
   size_t committed_products = 0;
   uint64_t product_history = 0;  ///< A hash, on which a warpgroup must agree.
   bool has_fenced_products = false;
+
+  TensorState tensor;
 
   bool can_run() const { return ready != 0 && parked_at == nullptr; }
 
@@ -171,6 +186,14 @@ struct Block {
   std::array<NamedBarrier, 16> named_barriers;
   std::deque<MBarrier> mbarriers;
   int arriving_transfers = 0;
+  std::shared_ptr<TensorMemory> tensor_memory;  ///< Null until it is first used.
+};
+
+/// Shared memory that was written while a tcgen05 instruction could read it. It shows on no thread's stack.
+struct LostOperand {
+  int byte;
+  const char* instruction;
+  int issuer;
 };
 
 struct Cluster {
@@ -183,6 +206,11 @@ struct Cluster {
   Clock barrier_released;
   std::vector<std::function<void()>> transfers;  ///< In flight; they land in any order.
   uint32_t haste = 0;  ///< The chance in 16 that something lands whenever the warp changes.
+
+  std::deque<std::function<void()>> tensor_work;  ///< Products, copies and commits, in the order of issue.
+  int tensor_group = 0;                           ///< The kernel's `cta_group`, once it has used one.
+  uint32_t first_tensor_place = 0;
+  std::optional<LostOperand> lost_operand;
 };
 
 struct Launch {

@@ -29,4 +29,16 @@ inline void require_hopper(const char* instruction) {
   if (architecture() < 90) fault("runs ", instruction, ", which sm_", architecture(), " lacks");
 }
 
+/// The operands of an `.aligned` collective, which must be the same in all 32 lanes.
+template <class Operands>
+Operands agreed_operands(Warp& warp, uint32_t lanes) {
+  const char* const name = warp.threads[__builtin_ctz(lanes)].collective->name;
+  if (lanes != kWholeWarp) fault("runs ", name, " after some of its warp's lanes have exited");
+  const Operands first = warp.operands_of<Operands>(0);
+  for_each_lane(lanes, [&](int lane) {
+    if (warp.operands_of<Operands>(lane) != first) fault("is in a warp whose lanes disagree about ", name);
+  });
+  return first;
+}
+
 }  // namespace foveal::model

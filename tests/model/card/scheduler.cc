@@ -9,6 +9,7 @@
 #include "card/barriers.h"
 #include "card/dice.h"
 #include "card/reports.h"
+#include "card/tensor_memory.h"
 
 namespace foveal::model {
 namespace {
@@ -76,6 +77,7 @@ bool try_collective(const Thread& thread) {
   warp.converged &= ~lanes;
   warp.ready |= lanes;
   warp.fenced_lanes = 0;
+  warp.tensor.lanes_past_fence = {};
   thread.collective->run(warp, lanes);
   return true;
 }
@@ -98,6 +100,7 @@ void exit_thread() {
   if (warp.block->live_warps == 0) {
     if (warp.block->arriving_transfers > 0) fault("ends a block to which a transfer is still in flight");
     require_agreeing_warpgroups(*warp.block);
+    require_freed_tensor_memory(*warp.block);
   }
   note_progress();
   sleep_until_woken();
@@ -119,9 +122,14 @@ void start_fibre(Thread& thread) {
 
 std::optional<std::string> run_slice(Cluster& cluster) {
   Thread* const first = next_thread(cluster);
+  if (first != nullptr) jump_to(first);
+  std::optional<std::string> report = std::exchange(verdict, std::nullopt);
+  if (const std::optional<LostOperand> lost = cluster.lost_operand) {
+    return text("byte ", lost->byte, " of shared memory was overwritten while a ", lost->instruction,
+                " of warp ", lost->issuer, " could still read it");
+  }
   if (first == nullptr) return describe_deadlock(cluster);
-  jump_to(first);
-  return std::exchange(verdict, std::nullopt);
+  return report;
 }
 
 void abandon_launch(std::string report) {

@@ -31,27 +31,34 @@ float widen(uint32_t code) {
                               code >> kSignBit << 31);
 }
 
-template <DType kType, class Code, bool kIsMnMajor>
-void multiply(float (*sums)[kWarpRows], int columns, const LeftWords& left_words, const void* right_codes) {
-  constexpr int kDepth = kDepthBytes / sizeof(Code);
-  constexpr int kPerWord = sizeof(uint32_t) / sizeof(Code);
+template <DType kType>
+using Code = std::conditional_t<kType == DType::kFloat8E4m3, uint8_t, uint16_t>;
+
+template <DType kType>
+void widen_codes(const void* codes, int count, float* values) {
+  for (int i = 0; i < count; ++i) values[i] = widen<kType>(static_cast<const Code<kType>*>(codes)[i]);
+}
+
+template <DType kType, bool kIsMnMajor>
+void multiply(const LeftWords& left_words, const float* right, int columns, float* sums, ptrdiff_t stride) {
+  constexpr int kDepth = kDepthBytes / sizeof(Code<kType>);
+  constexpr int kPerWord = sizeof(uint32_t) / sizeof(Code<kType>);
   alignas(64) static float left[kDepth][kWarpRows];
-  alignas(64) static float right[kDepth * kMostColumns];
   for (int k = 0; k < kDepth; ++k) {
-    const int shift = 8 * sizeof(Code) * (k % kPerWord);
+    const int shift = 8 * sizeof(Code<kType>) * (k % kPerWord);
 #pragma GCC unroll 1
     for (int row = 0; row < kWarpRows; ++row)
       left[k][row] = widen<kType>(left_words[k / kPerWord][row] >> shift);
   }
-  for (int i = 0; i < kDepth * columns; ++i)
-    right[i] = widen<kType>(static_cast<const Code*>(right_codes)[i]);
 
   for (int first = 0; first < columns; first += kColumnsAtOnce) {
     constexpr int kVectors = kWarpRows / kVectorRows;
-    auto* const stored = reinterpret_cast<Vector*>(sums[first]);
+    const auto stored = [&](int i) -> Vector& {
+      return reinterpret_cast<Vector*>(sums + (first + i / kVectors) * stride)[i % kVectors];
+    };
     Vector own[kColumnsAtOnce * kVectors];
 #pragma GCC unroll 8
-    for (int i = 0; i < kColumnsAtOnce * kVectors; ++i) own[i] = stored[i];
+    for (int i = 0; i < kColumnsAtOnce * kVectors; ++i) own[i] = stored(i);
     for (int k = 0; k < kDepth; ++k) {
 #pragma GCC unroll 8
       for (int i = 0; i < kColumnsAtOnce * kVectors; ++i) {
@@ -61,8 +68,16 @@ void multiply(float (*sums)[kWarpRows], int columns, const LeftWords& left_words
       }
     }
 #pragma GCC unroll 8
-    for (int i = 0; i < kColumnsAtOnce * kVectors; ++i) stored[i] = own[i];
+    for (int i = 0; i < kColumnsAtOnce * kVectors; ++i) stored(i) = own[i];
   }
+}
+
+template <bool kIsMnMajor>
+auto multiplier_of(DType type) {
+  using enum DType;
+  return type == kFloat8E4m3 ? multiply<kFloat8E4m3, kIsMnMajor>
+         : type == kFloat16  ? multiply<kFloat16, kIsMnMajor>
+                             : multiply<kBFloat16, kIsMnMajor>;
 }
 
 /// Calls `visit(register, row, column)` for each sum.
@@ -93,14 +108,23 @@ void Sums::store(const Registers& registers) const {
 }
 
 void Sums::add_product(DType type, const LeftWords& left, const void* right, bool is_mn_major) {
+  alignas(64) static float widened[kMostColumns * kDepthBytes];
+  widen_all(type, right, columns_ * kDepthBytes / (type == DType::kFloat8E4m3 ? 1 : 2), widened);
+  const auto run = is_mn_major ? multiplier_of<true>(type) : multiplier_of<false>(type);
+  run(left, widened, columns_, sums_[0], kWarpRows);
+}
+
+void widen_all(DType type, const void* codes, int count, float* values) {
   using enum DType;
-  const auto run =
-      type == kFloat8E4m3 ? multiply<kFloat8E4m3, uint8_t, false>
-      : type == kFloat16
-          ? (is_mn_major ? multiply<kFloat16, uint16_t, true> : multiply<kFloat16, uint16_t, false>)
-      : is_mn_major ? multiply<kBFloat16, uint16_t, true>
-                    : multiply<kBFloat16, uint16_t, false>;
-  run(sums_, columns_, left, right);
+  const auto run = type == kFloat8E4m3 ? widen_codes<kFloat8E4m3>
+                   : type == kFloat16  ? widen_codes<kFloat16>
+                                       : widen_codes<kBFloat16>;
+  run(codes, count, values);
+}
+
+void add_widened_product(DType type, const LeftWords& left, const float* right, int columns, float* sums,
+                         int stride) {
+  multiplier_of<false>(type)(left, right, columns, sums, stride);
 }
 
 }  // namespace foveal::model

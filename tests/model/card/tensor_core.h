@@ -1,4 +1,4 @@
-// The arithmetic of mma.sync and wgmma: a warp's 16 rows, in fp32.
+// The arithmetic of mma.sync, wgmma and tcgen05.mma: 16 rows at a time, in fp32.
 #pragma once
 
 #include <array>
@@ -19,6 +19,12 @@ using LeftWords = std::array<std::array<uint32_t, kWarpRows>, kDepthBytes / 4>;
 inline void place_fragment(LeftWords& left, int lane, const uint32_t* fragment) {
   for (int i = 0; i < 4; ++i) left[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = fragment[i];
 }
+
+void widen_all(DType type, const void* codes, int count, float* values);
+
+/// `right` holds K elements for each column. A column's 16 sums lie `stride` floats after those before.
+void add_widened_product(DType type, const LeftWords& left, const float* right, int columns, float* sums,
+                         int stride);
 
 /// The sums of a warp, out of its lanes' registers while products are added.
 class Sums {

@@ -2,9 +2,11 @@
 #include <cuda.h>
 
 #include <cstring>
+#include <utility>
 
 #include "card/global_memory.h"
 #include "card/reports.h"
+#include "card/tensor_memory.h"
 #include "card/transfer.h"
 
 namespace foveal::model {
@@ -83,11 +85,9 @@ struct Box {
   }
 };
 
-}  // namespace
-
-void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, const int* corner,
-              int axes) {
-  require_hopper("a TMA copy");
+/// Only the first row of a gather need be aligned.
+void start_box(SharedAddress target, size_t alignment, const CUtensorMap& map, SharedAddress barrier,
+               const int* corner, int axes) {
   Box box{};
   std::memcpy(&box.map, &map, sizeof(box.map));
   if (box.map.axes != axes) fault("gives ", axes, " coordinates to a tensor map of ", box.map.axes, " axes");
@@ -96,7 +96,7 @@ void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrie
 
   const uint32_t rows = box.map.rows();
   const SharedPlace first =
-      checked_place(this_block(), target, rows * box.map.row_pitch(), kTargetAlignment, "a TMA copy");
+      checked_place(this_block(), target, rows * box.map.row_pitch(), alignment, "a TMA copy");
   for (uint32_t row = 0; row < rows; ++row) {
     if (const Box::Run inside = box.run(row); inside.bytes > 0)
       check_global(inside.source, inside.bytes, Access::kRead);
@@ -104,6 +104,27 @@ void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrie
   }
   start_transfer(*first.block, barrier, static_cast<int>(rows * box.map.row_bytes()), Proxy::kAsync,
                  [box, first](Stamp stamp) { box.land(first, stamp); });
+}
+
+}  // namespace
+
+void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, const int* corner,
+              int axes) {
+  require_hopper("a TMA copy");
+  start_box(target, kTargetAlignment, map, barrier, corner, axes);
+}
+
+void gather_rows(SharedAddress target, const CUtensorMap& map, SharedAddress barrier, int column, int4 rows) {
+  require_blackwell("a gather4");
+  TensorMap decoded;
+  std::memcpy(&decoded, &map, sizeof(decoded));
+  if (decoded.rows() != 1) fault("gives gather4 a map whose box has ", decoded.rows(), " rows");
+  size_t alignment = kTargetAlignment;
+  for (const int row : {rows.x, rows.y, rows.z, rows.w}) {
+    const int corner[] = {column, row};
+    start_box(target, std::exchange(alignment, kChunkBytes), map, barrier, corner, 2);
+    target += decoded.row_pitch();
+  }
 }
 
 }  // namespace foveal::model

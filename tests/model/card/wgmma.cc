@@ -107,7 +107,7 @@ constexpr Collective kWait{"wgmma.wait_group", wait};
 }  // namespace
 
 void fence_products() {
-  require_hopper("wgmma");
+  if (architecture() != 90) fault("runs wgmma, which sm_", architecture(), " lacks");
   this_warp().has_fenced_products = true;
 }
 

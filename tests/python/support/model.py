@@ -10,6 +10,7 @@ import foveal
 from foveal import _core
 from foveal._device import DeviceArray
 
+BLACKWELL = "sm_100"
 DLPACK_CUDA = 2
 DLPACK_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "bfloat16": 4, "c": 5, "b": 6, "float8_e4m3fn": 10}
 

@@ -21,6 +21,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "model: runs on the host model of the card")
     config.addinivalue_line("markers", "not_on_model: too large for the host model, or needs a real card")
     config.addinivalue_line("markers", "sampled_on_model(n): slow, so the host model runs one case in n")
+    config.addinivalue_line("markers", "on_blackwell: also runs on the modelled sm_100, with its own kernels")
     config.stash[LAUNCHES] = collections.Counter()
     if config.getoption("every_kernel") and not model.cards():
         raise pytest.UsageError("--every-kernel needs the model's build of Foveal on PYTHONPATH")
@@ -46,6 +47,13 @@ def pytest_runtest_setup(item):
     """A test gets the same schedules alone as in a whole run."""
     if item.get_closest_marker("model"):
         model.seed(item.config.getoption("model_seed") << 32 | zlib.crc32(item.nodeid.encode()))
+
+
+@pytest.fixture(autouse=True)
+def _native_kernels_on_the_modelled_blackwell(request):
+    parameters = request.node.callspec.params if request.node.get_closest_marker("model") else {}
+    if parameters.get("device", parameters.get("gpu")) == model.BLACKWELL:
+        request.getfixturevalue("monkeypatch").setenv("FOVEAL_KERNELS", "native")
 
 
 @pytest.hookimpl(optionalhook=True)
