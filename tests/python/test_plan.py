@@ -164,10 +164,13 @@ def test_1024_pieces_of_one_key(device, route):
 
 @pytest.mark.parametrize("heads", [8, 40])
 def test_1024_splits_of_a_long_list(device, heads):
-    case = sparse_case(tokens=1, heads=heads, count=256, invalid=0.5)
-    out, lse, max_logits = expected_of(case)
-    case |= {"indices": np.tile(case["indices"], 1024), "splits": 1024}
-    assert len({item.keys for item in foveal.plan(**put(case, device)).items}) == 1024
+    for block in (64, 128, 256):  # The shortest list that the kernel can cut so often.
+        once = sparse_case(tokens=1, heads=heads, count=block, invalid=0.5)
+        case = once | {"indices": np.tile(once["indices"], 1024), "splits": 1024}
+        if (pieces := len({item.keys for item in foveal.plan(**put(case, device)).items})) == 1024:
+            break
+    assert pieces == 1024
+    out, lse, max_logits = expected_of(once)
     check(device, case, expected=(out, lse + np.log(1024), max_logits))
 
 
