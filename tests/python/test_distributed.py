@@ -4,6 +4,7 @@ Each rank runs this file as a script.
 """
 
 import datetime
+import faulthandler
 import itertools
 import os
 import subprocess
@@ -147,6 +148,7 @@ def check_errors(rank, ranks):
 
 
 def run_rank(rank, ranks, store):
+    faulthandler.dump_traceback_later(150)
     limit = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", limit, ranks, rank)
     torch.manual_seed(0)
@@ -154,7 +156,8 @@ def run_rank(rank, ranks, store):
     for layout, check in itertools.product(("padded", "ragged", "paged"), (check_dense, check_sparse)):
         check(Shard(layout, ranks, rank), Shard(layout, ranks))
     check_errors(rank, ranks)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # Tearing Gloo down is no part of the test, and can hang on a busy machine.
 
 
 @pytest.mark.parametrize("ranks", CUTS)
