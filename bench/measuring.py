@@ -54,14 +54,15 @@ def _variants(name: str, contest: Contest) -> Iterator[tuple[str, Call]]:
             yield variant, contest.ours(schedule=variant)
 
 
-def _run(row: Row, contest: Contest, machine: Machine, quick: bool) -> None:
-    calls = [contest.ours()]  # They keep the graphs' inputs alive.
-    repeatable, expected = machine.prepare(calls[0])
+def _prepare(row: Row, contest: Contest, machine: Machine) -> tuple[dict[str, Call], dict[str, Call]]:
+    """Each contender's call, which keeps its inputs alive, and what to repeat. Compares their results."""
+    calls = {OURS: contest.ours()}
+    repeatable, expected = machine.prepare(calls[OURS])
     expected = expected if expected is None else expected.clone()
     repeatables = {OURS: repeatable}
 
     def enter(name: str, call: Call) -> None:
-        calls.append(call)
+        calls[name] = call
         repeatables[name], result = machine.prepare(call)
         if expected is not None:
             row.differences[name] = difference(expected, result)
@@ -73,11 +74,7 @@ def _run(row: Row, contest: Contest, machine: Machine, quick: bool) -> None:
             enter(name, peer())
         except (RuntimeError, AssertionError) as error:
             row.refusals[name] = describe(error)
-
-    times = _time_in_turns(machine, repeatables, quick)
-    row.time_us = times.pop(OURS)
-    for name, time_us in times.items():
-        (row.peers_us if name in contest.peers else row.variants_us)[name] = time_us
+    return calls, repeatables
 
 
 def measure(name: str, machine: Machine, quick: bool = False) -> Row:
@@ -88,10 +85,14 @@ def measure(name: str, machine: Machine, quick: bool = False) -> Row:
         with torch.device("cuda" if isinstance(machine, Gpu) else "cpu"):
             contest = CASES[name].make()
             row.kernel, row.flops, row.cache_bytes = contest.kernel, contest.flops, contest.cache_bytes
-            _run(row, contest, machine, quick)
-            call = contest.ours()
+            calls, repeatables = _prepare(row, contest, machine)
+        # A default device would slow down each of PyTorch's functions.
+        times = _time_in_turns(machine, repeatables, quick)
+        row.time_us = times.pop(OURS)
+        for other, time_us in times.items():
+            (row.peers_us if other in contest.peers else row.variants_us)[other] = time_us
         if name in HOST_TIMED and isinstance(machine, Gpu):
-            row.host_us = machine.host_microseconds(call)
+            row.host_us = machine.host_microseconds(calls[OURS])
     except Exception as error:
         row.failure = describe(error)
     for other, distance in row.differences.items():
