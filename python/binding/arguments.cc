@@ -42,8 +42,6 @@ double to_real(const char* name, nb::handle value, const char* expected = "a num
   fail<TypeError>(name, ": got ", class_name(value), "; expected ", expected);
 }
 
-bool is_list(nb::handle value) { return PyList_Check(value.ptr()) != 0 || PyTuple_Check(value.ptr()) != 0; }
-
 size_t position_among(const char* name, nb::handle value, std::span<const std::string_view> names) {
   if (PyUnicode_Check(value.ptr()) == 0) {
     fail<TypeError>(name, ": got ", class_name(value), "; expected a string: ", api::list_of(names));
@@ -88,6 +86,16 @@ void Arguments::report_missing(const char* name) const {
   fail<TypeError>(function_, "() missing required argument '", name, "'");
 }
 
+bool Arguments::is_list(nb::handle value) {
+  return PyList_Check(value.ptr()) != 0 || PyTuple_Check(value.ptr()) != 0;
+}
+
+nb::tuple Arguments::kept_items(nb::handle list) {
+  nb::tuple items(list);
+  tensors_.keep_alive(items);
+  return items;
+}
+
 void Arguments::require_all_read() const {
   if (positional_count_ > position_) {
     fail<TypeError>(function_, "() takes at most ", position_, " positional arguments but ",
@@ -109,8 +117,7 @@ void Arguments::convert(const char* name, nb::handle value, Written& target) {
 void Arguments::convert(const char* name, nb::handle value, std::vector<Tensor>& target) {
   if (value.is_none()) return;
   if (is_list(value)) {
-    const nb::tuple items(value);  // Another thread may change a list during the call.
-    tensors_.keep_alive(items);
+    const nb::tuple items = kept_items(value);
     api::require_between(name, static_cast<int64_t>(items.size()), 1, core::kMaxSplits, " parts");
     for (const nb::handle item : items) target.push_back(tensors_.view(name, item));
     return;

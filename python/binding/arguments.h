@@ -18,6 +18,13 @@ struct Written {
   Tensor view;
 };
 
+/// One value, or a list of them.
+template <class Value>
+struct OneOrMore {
+  std::vector<Value> values;
+  bool is_list = false;
+};
+
 class Arguments {
  public:
   Arguments(const char* function, nb::handle positional, nb::handle keywords);
@@ -61,6 +68,9 @@ class Arguments {
   nb::handle take_next(const char* name);
   nb::handle take_keyword(std::string_view name);
   [[noreturn]] void report_missing(const char* name) const;
+  static bool is_list(nb::handle value);
+  /// Another thread may change a list during the call.
+  nb::tuple kept_items(nb::handle list);
 
   template <class Value>
   Value converted(const char* name, nb::handle value) {
@@ -72,6 +82,12 @@ class Arguments {
   template <class Value>
   void convert(const char* name, nb::handle value, std::optional<Value>& target) {
     if (!value.is_none()) target = converted<Value>(name, value);
+  }
+  template <class Value>
+  void convert(const char* name, nb::handle value, OneOrMore<Value>& target) {
+    target.is_list = is_list(value);
+    if (!target.is_list) return target.values.push_back(converted<Value>(name, value));
+    for (const nb::handle item : kept_items(value)) target.values.push_back(converted<Value>(name, item));
   }
   void convert(const char* name, nb::handle value, Tensor& target);
   void convert(const char* name, nb::handle value, Written& target);

@@ -158,26 +158,41 @@ nb::object merge(Arguments& in, Purpose purpose) {
   return finish(call, purpose, in.tensors(), memory);
 }
 
-CacheOptions cache_options(Arguments& in) {
-  CacheOptions options;
-  FOVEAL_CACHE_OPTIONS(FOVEAL_READ_OPTION)
-  return options;
+/// An option that is given once holds for all caches.
+template <class Value>
+Value for_cache(const char* name, const OneOrMore<Value>& given, size_t index, size_t caches) {
+  if (!given.is_list) return given.values.empty() ? Value{} : given.values[0];
+  if (given.values.size() != caches)
+    fail(name, ": got a list of ", given.values.size(), "; expected ", caches, ", one for each cache");
+  return given.values[index];
 }
 
 nb::object write_cache(Arguments& in, Purpose purpose) {
-  const auto cache = in.required<Written>("cache");
-  const auto rows = in.required<Tensor>("rows");
+  const auto caches = in.required<OneOrMore<Written>>("cache");
+  const auto rows = in.required<OneOrMore<Tensor>>("rows");
   const auto slots = in.required<Tensor>("slots");
-  const CacheOptions options = cache_options(in);
+  if (rows.is_list != caches.is_list) {
+    fail<TypeError>("rows: got ", rows.is_list ? "a list; expected a tensor" : "a tensor; expected a list",
+                    ", like cache");
+  }
+  std::vector<CacheWrite> writes(caches.values.size());
+  for (size_t index = 0; index < writes.size(); ++index)
+    writes[index] = {caches.values[index].view, for_cache("rows", rows, index, writes.size())};
+#define FOVEAL_READ_FOR_EACH(type, name)                 \
+  const auto name = in.keyword<OneOrMore<type>>(#name);  \
+  for (size_t index = 0; index < writes.size(); ++index) \
+    writes[index].options.name = for_cache(#name, name, index, writes.size());
+  FOVEAL_CACHE_OPTIONS(FOVEAL_READ_FOR_EACH)
   in.require_all_read();
-  api::WriteCacheCall call(cache.view, rows, slots, options);
+  api::WriteCacheCall call(writes, slots);
   return finish(call, purpose, in.tensors());
 }
 
 nb::object read_cache(Arguments& in, Purpose purpose) {
   const auto cache = in.required<Tensor>("cache");
   const auto slots = in.required<Tensor>("slots");
-  const CacheOptions options = cache_options(in);
+  CacheOptions options;
+  FOVEAL_CACHE_OPTIONS(FOVEAL_READ_OPTION)
   auto dtype = in.keyword<std::optional<DType>>("dtype");
   const Memory memory = read_out(in);
   if (memory.out && !dtype) dtype = memory.out->view.dtype;

@@ -4,20 +4,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from foveal._operation import operation
 from foveal._types import DType, T, Tensor
 
 
 @operation
 def write_cache(
-    cache: Tensor,
-    rows: Tensor,
+    cache: Tensor | Sequence[Tensor],
+    rows: Tensor | Sequence[Tensor],
     slots: Tensor,
     *,
-    kv_format: str | None = None,
-    scale: float | Tensor | None = None,
+    kv_format: str | Sequence[str | None] | None = None,
+    scale: float | Tensor | Sequence[float | Tensor | None] | None = None,
 ) -> None:
     """Quantises `rows` and scatters them into `cache`.
+
+    Several caches that share their slots, such as `(k_cache, v_cache)`, take one launch. Then `rows` is a
+    sequence too, and each option is one for all of them, or a sequence.
 
     Args:
         cache: `[N, D]`, `[pages, page, D]` or `[pages, page, H, D]`; a packed one has bytes in place of `D`.

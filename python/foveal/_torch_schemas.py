@@ -21,6 +21,8 @@ _TYPES = {
     "int": ("SymInt",),
     "float": ("float",),
     "str": ("str",),
+    "str | Sequence[str | None]": ("str",),
+    "float | Tensor | Sequence[float | Tensor | None]": ("float", "Tensor"),
     "int | Tensor": ("SymInt", "Tensor"),
     "float | Tensor": ("float", "Tensor"),
     "tuple[int | None, int | None]": ("SymInt[]",),
@@ -44,8 +46,7 @@ class Parameters:
         kind = self.types[name] + (f"({name}!)" if is_written else "")
         return f"{kind} {name}" if is_required or name in self.required else f"{kind}? {name}=None"
 
-    def to_operator(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """A call's arguments by name, in the schema's types and without those that are None."""
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if len(args) > len(self.positional):
             raise TypeError(f"{self.function}() takes at most {len(self.positional)} positional arguments")
         given = dict(zip(self.positional, args, strict=False))
@@ -55,7 +56,11 @@ class Parameters:
             if name not in self.types or name.endswith(_AS_TENSOR):
                 raise TypeError(f"{self.function}() got an unexpected keyword argument '{name}'")
             given[name] = value
+        return given
 
+    def to_operator(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name, in the schema's types and without those that are None."""
+        given = self.by_name(args, kwargs)
         arguments = {}
         for name, value in given.items():
             if value is not None:

@@ -100,6 +100,8 @@ def _define_planner(name: str, required: list[str], options: list[str]) -> None:
 
 def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls the operator of `foveal.<name>(*args, **kwargs)`."""
+    if name == "write_cache":
+        return _record_writes(_PARAMETERS[name].by_name(args, kwargs))
     arguments = _PARAMETERS[name].to_operator(args, kwargs)
     overloads = getattr(torch.ops.foveal, name)
     if not any(key in arguments for key in _MEMORY):
@@ -112,6 +114,44 @@ def record(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     required = [arguments.pop(key) for key in _PARAMETERS[name].required]
     rest = overloads.into(*required, out, **arguments)
     return out if rest is None else (out, rest) if isinstance(rest, Tensor) else (out, *rest)
+
+
+def _record_writes(given: dict[str, Any]) -> None:
+    """A schema's lists hold no None but for tensors, so several caches have an overload of their own."""
+    parameters, overloads = _PARAMETERS["write_cache"], torch.ops.foveal.write_cache
+    is_several = isinstance(given.get("cache"), (list, tuple))
+    count = len(given["cache"]) if is_several else 1
+    lists = {name: value for name, value in given.items() if isinstance(value, (list, tuple))}
+    if ("rows" in lists) != is_several or "slots" in lists:
+        raise TypeError("rows or slots: expected a list of rows for a list of caches, and else tensors")
+    for name, values in lists.items():
+        if len(values) != count:
+            raise ValueError(f"{name}: got a list of {len(values)}; expected {count}, one for each cache")
+    writes = [
+        parameters.to_operator((), given | {name: values[index] for name, values in lists.items()})
+        for index in range(count)
+    ]
+    if count == 1:
+        overloads.default(**writes[0])
+        return
+    overloads.several(
+        [write["cache"] for write in writes],
+        [write["rows"] for write in writes],
+        given["slots"],
+        [write.get("kv_format", "") for write in writes],
+        ["scale" in write for write in writes],
+        [float(write.get("scale", 1)) for write in writes],
+        [write.get("scale_tensor") for write in writes],
+    )
+
+
+def _write_several(given: dict[str, Any]) -> None:
+    scales = zip(given["has_number"], given["numbers"], given["tensors"], strict=True)
+    options = {
+        "kv_format": [name or None for name in given["kv_format"]],
+        "scale": [number if has_number else tensor for has_number, number, tensor in scales],
+    }
+    _core.write_cache((given["cache"], given["rows"], given["slots"]), options)
 
 
 def record_plan(args: tuple[Any, ...], options: dict[str, Any], schedule: str, earlier: Plan | None) -> Plan:
@@ -162,6 +202,23 @@ def _merge(outs: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
 @_operator(foveal.write_cache, results=0, writes="cache")
 def _write_cache(**_: Any) -> None:
     return None
+
+
+_define(
+    "write_cache.several",
+    [
+        "Tensor(cache!)[] cache",
+        "Tensor[] rows",
+        "Tensor slots",
+        "str[] kv_format",
+        "bool[] has_number",
+        "float[] numbers",
+        "Tensor?[] tensors",
+    ],
+    0,
+    _write_several,
+    lambda given: None,
+)
 
 
 @_operator(foveal.read_cache, results=1)

@@ -19,15 +19,6 @@ void require_planned(const char* name, int planned, int asked) {
   }
 }
 
-/// Under `batch_invariant` a ragged call must not be judged by its average.
-int usual_rows(const core::AttentionProblem& problem) {
-  const core::Batch& batch = problem.batch;
-  if (batch.is_ragged() && problem.batch_invariant) return core::kMaxInt;
-  const int64_t queries =
-      batch.is_ragged() ? core::ceil_div(batch.tokens, core::greater(batch.requests, 1)) : batch.queries;
-  return core::clamp_to_int(queries * problem.group.value(), 0, core::kMaxInt);
-}
-
 /// Plans in the caller's memory share a stamp if one can stand for the other, since planning again there
 /// keeps the earlier `Plan` in use. New memory may hold the remains of a plan just like this one.
 uint64_t stamp_for(const PlanShape& shape, const core::PlanLayout& layout, bool has_new_memory) {
@@ -37,10 +28,14 @@ uint64_t stamp_for(const PlanShape& shape, const core::PlanLayout& layout, bool 
     stamp = (std::rotl(stamp, 23) + static_cast<uint64_t>(value) + 1) * 0x9E3779B97F4A7C15;
   };
   shape.for_each_value(mix);
-  for (const int value : {layout.teams, layout.row_lanes, layout.head_lanes, layout.unit_capacity,
-                          layout.merge_capacity, layout.tiling.tile_rows, layout.tiling.key_block,
-                          static_cast<int>(layout.rule.splitting), layout.rule.value}) {
-    mix(value);
+  mix(layout.part_count);
+  mix(layout.thin.most_rows);
+  for (const core::PartLayout& part : layout.parts) {
+    for (const int value : {part.teams, part.row_lanes, part.head_lanes, part.unit_capacity,
+                            part.merge_capacity, part.tiling.tile_rows, part.tiling.key_block,
+                            static_cast<int>(part.rule.splitting), part.rule.value}) {
+      mix(value);
+    }
   }
   mix(has_new_memory ? ++new_plans : 0);
   return stamp | 1;
@@ -62,15 +57,14 @@ PlannedCall::PlannedCall(const Tensor& q, const Tensor& kv, const Tensor& indice
 
 void PlannedCall::read_plan_options(std::optional<int64_t> splits, std::optional<int64_t> split_size,
                                     const Plan* plan) {
-  problem_.usual_rows = usual_rows(problem_);
   if (splits && split_size) fail("splits: got it together with split_size; expected at most one of them");
   if (splits) options_.splits = require_between("splits", *splits, 1, core::kMaxSplits);
   if (split_size) options_.split_size = require_between("split_size", *split_size, 1, core::kMaxInt);
   if (plan == nullptr) return;
 
   given_plan_ = &plan->state();
-  if (given_plan_->device != device()) {
-    fail("plan: got one on device ", given_plan_->device, "; expected ", device(), ", like q");
+  if (given_plan_->target.device != device()) {
+    fail("plan: got one on device ", given_plan_->target.device, "; expected ", device(), ", like q");
   }
   given_plan_->shape.require_same(PlanShape(problem_));
   require_planned("splits", given_plan_->options.splits, options_.splits);
@@ -88,17 +82,16 @@ Dims PlannedCall::out_shape() const { return leading(q_.shape, q_.rank() - 1, {p
 void PlannedCall::lay_out_rows(const Tensor& out) {
   problem_.q = query_layout(q_, q_.dtype);
   problem_.out = token_rows("out", out, q_.rank() - 2, true);
-  if (q_.dtype != DType::kFloat8E4m3 || !has_work() || has_kernel(problem_, target())) return;
+  if (q_.dtype != DType::kFloat8E4m3 || !has_work() || Route::exists(problem_, options_, target())) return;
   const DType type = unquantised_type(problem_).value_or(out.dtype);
   problem_.q = query_layout(q_, type);
   // A GPU's 16-bit kernels write the type of their queries.
   if (type != out.dtype && device().kind != DeviceKind::kCpu) problem_.out = scratch_rows(out.shape, type);
 }
 
-void PlannedCall::choose_kernel_and_layout() {
-  kernel_ = &choose_kernel(problem_, target());
-  set_kernel_name(kernel_->info.name);
-  layout_ = core::lay_out_plan(problem_, kernel_->tiling(problem_, target()), options_);
+void PlannedCall::choose_route() {
+  route_ = Route(problem_, options_, target());
+  set_kernel_name(route_.kernel().info.name);
 }
 
 void AttentionCall::add_results() {
@@ -127,14 +120,12 @@ void AttentionCall::prepare() {
   if (problem_.is_sparse) problem_.max_logits = reinterpret_cast<float*>(address_of(result(2).data));
   if (!has_work()) return;
 
-  choose_kernel_and_layout();
+  choose_route();
   // This layer may need another kernel than the plan's, with other tiles.
-  if (given_plan_ == nullptr || given_plan_->memory == nullptr || given_plan_->layout != layout_) {
-    plan_offset_ = reserve(layout_.plan_bytes());
-  }
-  partials_offset_ = reserve(layout_.partial_bytes());
-  if (kernel_->scratch_bytes != nullptr)
-    scratch_offset_ = reserve(kernel_->scratch_bytes(problem_, target()));
+  const bool is_planned =
+      given_plan_ != nullptr && given_plan_->has_work && given_plan_->route.layout() == route_.layout();
+  if (route_.needs_planner() && !is_planned) plan_offset_ = reserve(route_.layout().plan_bytes());
+  route_offset_ = reserve(route_.workspace_bytes(problem_, target()));
 }
 
 void AttentionCall::launch(uint8_t* workspace) {
@@ -147,11 +138,10 @@ void AttentionCall::launch(uint8_t* workspace) {
   }
   fetch_queries(problem_.q, workspace);
   if (out_offset_) problem_.out.data = workspace + *out_offset_;
-  const core::PlanView plan = plan_offset_ ? layout_.view(workspace + *plan_offset_, 0) : given_plan_->view();
-  if (plan_offset_) backend().plan(problem_, layout_, plan, target());
-  const core::Partials partials = layout_.partials(workspace + partials_offset_);
-  kernel_->run(problem_, plan, partials, workspace + scratch_offset_, target());
-  if (plan.merge_capacity > 0) backend().merge_partials(problem_, plan, partials, target());
+  const bool takes_given_plan = given_plan_ != nullptr && !plan_offset_;
+  void* const plan = takes_given_plan ? given_plan_->memory : workspace + plan_offset_.value_or(0);
+  if (plan_offset_) backend().plan(problem_, route_.layout(), plan, 0, target());
+  route_.run(problem_, plan, takes_given_plan ? given_plan_->stamp : 0, workspace + route_offset_, target());
   if (out_offset_) backend().copy_rows(conversion_of_out(), target());
 }
 
@@ -161,42 +151,45 @@ void PlanCall::prepare() {
   }
   // The kernel is the one that a contiguous `out` would get. Planning reads no query, so it copies none.
   lay_out_rows(Tensor(nullptr, out_type(), out_shape()));
-  if (options_.schedule != Schedule::kAuto) layout_.schedule = options_.schedule;
   if (!has_work()) return;
 
-  choose_kernel_and_layout();
-  if (given_plan_ != nullptr && given_plan_->layout != layout_) {
-    fail("plan: got one for ", given_plan_->kernel, " with schedule ", given_plan_->layout.schedule, " and ",
-         given_plan_->layout.workers(), " workers; expected one laid out for ", kernel_->info.name,
-         " with schedule ", layout_.schedule, " and ", layout_.workers(), " workers");
+  choose_route();
+  if (given_plan_ != nullptr && given_plan_->route.layout() != route_.layout()) {
+    const auto describe = [](const char* kernel, const core::PlanLayout& layout) {
+      return text(kernel, " with schedule ", layout.parts[0].schedule, " and ", layout.parts[0].workers(),
+                  " workers");
+    };
+    fail("plan: got one for ", describe(given_plan_->kernel, given_plan_->route.layout()),
+         "; expected one laid out for ", describe(route_.kernel().info.name, route_.layout()));
   }
-  reserve(layout_.plan_bytes());
+  reserve(route_.layout().plan_bytes());
 }
 
 void PlanCall::launch(uint8_t* workspace) {
-  if (!has_work()) return;
+  if (!has_work() || route_.layout().is_even()) return;
   memory_ = workspace;
   stamp_ = given_plan_ != nullptr && given_plan_->memory == memory_
                ? given_plan_->stamp
-               : stamp_for(PlanShape(problem_), layout_, has_new_memory_);
-  backend().plan(problem_, layout_, layout_.view(memory_, stamp_), target());
+               : stamp_for(PlanShape(problem_), route_.layout(), has_new_memory_);
+  backend().plan(problem_, route_.layout(), memory_, stamp_, target());
 }
 
 Plan PlanCall::make_plan(Context context, bool has_new_memory) {
   has_new_memory_ = has_new_memory || !context.workspace;
   auto state = std::make_shared<PlanState>();
-  if (!context.workspace) {
+  if (!context.workspace && workspace_bytes() > 0) {
     // Not in stream order: the plan may outlive the stream.
     state->own_memory = std::make_unique<Buffer>(device(), workspace_bytes(), std::nullopt);
     context.workspace = {state->own_memory->data(), state->own_memory->bytes()};
   }
   run(context);
-  state->device = device();
+  state->target = target();
+  state->problem = problem_;
+  state->has_work = has_work();
   state->shape = PlanShape(problem_);
   state->options = options_;
-  state->layout = layout_;
+  state->route = route_;
   state->kernel = kernel_name();
-  state->requests = problem_.batch.requests;
   state->memory = memory_;
   state->stamp = stamp_;
   return Plan(std::move(state));

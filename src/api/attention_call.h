@@ -1,4 +1,4 @@
-// Attention: choose a kernel, plan, run it, and merge what the plan split.
+// Attention: choose the kernels, plan, and run them.
 #pragma once
 
 #include <optional>
@@ -9,7 +9,7 @@
 
 namespace foveal::api {
 
-/// What attention and planning share: the problem, its kernel and the layout of its plan.
+/// What attention and planning share: the problem and its route.
 class PlannedCall : public Call {
  public:
   PlannedCall(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
@@ -26,14 +26,13 @@ class PlannedCall : public Call {
   DType out_type() const { return q_.dtype == DType::kFloat8E4m3 ? DType::kBFloat16 : q_.dtype; }
   /// Sets the rows of `q` and `out` as the kernel gets them, which may be copies without memory yet.
   void lay_out_rows(const Tensor& out);
-  void choose_kernel_and_layout();
+  void choose_route();
 
   const Tensor& q_;
   core::AttentionProblem problem_;
   core::PlanOptions options_;
   const PlanState* given_plan_ = nullptr;
-  const core::AttentionKernel* kernel_ = nullptr;
-  core::PlanLayout layout_;
+  Route route_;
 
  private:
   void read_plan_options(std::optional<int64_t> splits, std::optional<int64_t> split_size, const Plan* plan);
@@ -54,9 +53,8 @@ class AttentionCall final : public PlannedCall {
   void prepare() override;
   void launch(uint8_t* workspace) override;
 
-  std::optional<size_t> plan_offset_;  ///< None if the given plan serves.
-  size_t partials_offset_ = 0;
-  size_t scratch_offset_ = 0;
+  std::optional<size_t> plan_offset_;  ///< None if the given plan serves, or none is needed.
+  size_t route_offset_ = 0;
   std::optional<size_t> out_offset_;  ///< If the kernel writes another type than that of `out`.
 };
 

@@ -43,16 +43,18 @@ void copy_rows_on_cpu(const core::RowCopy& copy, const core::Target& target) {
 
 constexpr Backend kCpuBackend = {
     .copy_rows = copy_rows_on_cpu,
-    .plan = [](const core::AttentionProblem& problem, const core::PlanLayout& layout,
-               const core::PlanView& plan,
-               const core::Target&) { core::plan_on_host(problem, layout, plan); },
+    .plan = [](const core::AttentionProblem& problem, const core::PlanLayout& layout, void* memory,
+               uint64_t stamp, const core::Target&) { core::plan_on_host(problem, layout, memory, stamp); },
     .merge_partials = cpu::merge_partials,
     .top_k_scratch_bytes = cpu::top_k_scratch_bytes,
     .top_k = cpu::top_k,
     .merge_scratch_bytes = [](const core::MergeProblem&) { return size_t{0}; },
     .merge = [](const core::MergeProblem& problem, void*,
                 const core::Target& target) { cpu::merge(problem, target); },
-    .write_cache = cpu::write_cache,
+    .write_cache =
+        [](std::span<const core::CacheProblem> problems, const core::Target& target) {
+          for (const core::CacheProblem& problem : problems) cpu::write_cache(problem, target);
+        },
     .read_cache = cpu::read_cache,
     .dropout_mask = cpu::dropout_mask,
 };
@@ -79,7 +81,8 @@ struct Refusal {
 };
 
 template <class Kernel, class Problem>
-Refusal refusal_of(const Kernel& kernel, const Problem& problem, const core::Target& target) {
+Refusal refusal_of(const Kernel& kernel, const Problem& problem, const core::Target& target,
+                   [[maybe_unused]] Dealing dealing) {
   const core::KernelInfo& info = kernel.info;
   if (info.device == DeviceKind::kCuda &&
       (target.architecture < info.first_architecture || target.architecture > info.last_architecture)) {
@@ -88,6 +91,7 @@ Refusal refusal_of(const Kernel& kernel, const Problem& problem, const core::Tar
   if constexpr (std::is_same_v<Kernel, core::AttentionKernel>) {
     const core::Features unclaimed = core::features_of(problem).without(kernel.features);
     if (!unclaimed.empty()) return {"it doesn't take ", unclaimed.first_name()};
+    if (dealing == Dealing::kByPlan && kernel.own_items != nullptr) return {"it takes no splits or schedule"};
   }
   const char* const reason = kernel.refusal(problem, target);
   return {reason != nullptr ? reason : ""};
@@ -103,23 +107,24 @@ bool is_candidate(const core::KernelInfo& kernel, const core::Target& target, Ke
 
 template <class Kernel, class Problem>
 const Kernel* first_taker(std::span<const Kernel* const> table, const Problem& problem,
-                          const core::Target& target) {
+                          const core::Target& target, Dealing dealing) {
   const KernelChoice choice = choice_for(target);
   for (const Kernel* kernel : table) {
-    if (is_candidate(kernel->info, target, choice) && refusal_of(*kernel, problem, target).reason.empty())
+    if (is_candidate(kernel->info, target, choice) &&
+        refusal_of(*kernel, problem, target, dealing).reason.empty())
       return kernel;
   }
   return nullptr;
 }
 
 template <class Kernel, class Problem>
-const Kernel& choose(std::span<const Kernel* const> table, const Problem& problem,
-                     const core::Target& target) {
-  if (const Kernel* const kernel = first_taker(table, problem, target)) return *kernel;
+const Kernel& choose(std::span<const Kernel* const> table, const Problem& problem, const core::Target& target,
+                     Dealing dealing) {
+  if (const Kernel* const kernel = first_taker(table, problem, target, dealing)) return *kernel;
   std::string reasons;
   for (const Kernel* kernel : table) {
     if (!is_candidate(kernel->info, target, choice_for(target))) continue;
-    const Refusal refusal = refusal_of(*kernel, problem, target);
+    const Refusal refusal = refusal_of(*kernel, problem, target, dealing);
     reasons += text("\n  ", kernel->info.name, ": ", refusal.reason, refusal.feature);
   }
   fail("no kernel takes this call on ", target.device,
@@ -131,17 +136,18 @@ const Kernel& choose(std::span<const Kernel* const> table, const Problem& proble
 std::span<const core::AttentionKernel* const> attention_kernels() { return kAttentionKernels; }
 std::span<const core::IndexKernel* const> index_kernels() { return kIndexKernels; }
 
-const core::AttentionKernel& choose_kernel(const core::AttentionProblem& problem,
-                                           const core::Target& target) {
-  return choose(attention_kernels(), problem, target);
+const core::AttentionKernel& choose_kernel(const core::AttentionProblem& problem, const core::Target& target,
+                                           Dealing dealing) {
+  return choose(attention_kernels(), problem, target, dealing);
 }
 
 const core::IndexKernel& choose_kernel(const core::IndexProblem& problem, const core::Target& target) {
-  return choose(index_kernels(), problem, target);
+  return choose(index_kernels(), problem, target, Dealing::kAny);
 }
 
-bool has_kernel(const core::AttentionProblem& problem, const core::Target& target) {
-  return first_taker(attention_kernels(), problem, target) != nullptr;
+const core::AttentionKernel* find_kernel(const core::AttentionProblem& problem, const core::Target& target,
+                                         Dealing dealing) {
+  return first_taker(attention_kernels(), problem, target, dealing);
 }
 
 const Backend& backend_of([[maybe_unused]] Device device) {

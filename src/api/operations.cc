@@ -104,7 +104,12 @@ void dropout_mask(const Tensor& mask, const DropoutMaskOptions& options, const C
 
 void write_cache(const Tensor& cache, const Tensor& rows, const Tensor& slots, const CacheOptions& options,
                  const Context& context) {
-  api::WriteCacheCall(cache, rows, slots, options).run(context);
+  const CacheWrite write{cache, rows, options};
+  write_cache({&write, 1}, slots, context);
+}
+
+void write_cache(std::span<const CacheWrite> writes, const Tensor& slots, const Context& context) {
+  api::WriteCacheCall(writes, slots).run(context);
 }
 
 void read_cache(const Tensor& cache, const Tensor& slots, const Tensor& rows, const CacheOptions& options,

@@ -1,7 +1,10 @@
 #include "foveal/plan.h"
 
+#include <algorithm>
+
 #include "api/messages.h"
 #include "api/plan_state.h"
+#include "core/runs.h"
 
 namespace foveal {
 namespace api {
@@ -9,18 +12,72 @@ namespace {
 
 int64_t side_of(int64_t keys) { return keys == core::SlidingWindow::kUnbounded ? -1 : keys; }
 
-/// Calls `visit(worker, list, items)` on a copy of the plan in host memory.
-template <class Visit>
-void for_each_worker(const PlanState& state, const Visit& visit) {
-  if (state.memory == nullptr) return;
-  const Buffer copy(Device{}, state.layout.plan_bytes(), {});
-  synchronize(state.device);
-  copy_and_wait(state.device, copy.data(), state.memory, copy.bytes());
-  const core::PlanView view = state.layout.view(copy.data(), state.stamp);
-  if (!view.is_written())
-    fail("plan: got one that has only been captured in a graph; expected one that has run");
-  for (int worker = 0; worker < view.workers; ++worker) visit(worker, view.lists[worker], view.items);
-}
+/// A plan's items and loads. A worker of two kernels runs its list for the first, then that for the second.
+class Listing {
+ public:
+  explicit Listing(const PlanState& state) : state_(state) {
+    if (!state.has_work) return;
+    const core::PlanLayout& layout = state.route.layout();
+    const Buffer copy(Device{}, std::max<size_t>(layout.plan_bytes(), 1), {});
+    if (!layout.is_even()) {
+      synchronize(state.target.device);
+      copy_and_wait(state.target.device, copy.data(), state.memory, copy.bytes());
+      if (static_cast<const core::PlanHeader*>(copy.data())->stamp != state.stamp)
+        fail("plan: got one that has only been captured in a graph; expected one that has run");
+    }
+    if (layout.part_count == 0) add_own_items(static_cast<const core::Request*>(layout.tail(copy.data())));
+    for (int part = 0; part < layout.part_count; ++part)
+      add_lists(layout.view(copy.data(), state.stamp, part), layout.parts[part].tiling);
+    std::stable_sort(items.begin(), items.end(),
+                     [](const PlanItem& a, const PlanItem& b) { return a.worker < b.worker; });
+  }
+
+  std::vector<PlanItem> items;
+  std::vector<std::int64_t> loads;
+
+ private:
+  void add_workers(int workers) { loads.resize(std::max(loads.size(), static_cast<size_t>(workers))); }
+
+  void add(const PlanItem& item, const core::Tiling& tiling) {
+    add_workers(item.worker + 1);
+    loads[static_cast<size_t>(item.worker)] +=
+        core::ceil_div(item.key_end - item.key_begin, tiling.key_block) + tiling.item_cost;
+    // Ragged padding is no request of the caller's.
+    if (item.row_begin < item.row_end && item.request < state_.problem.batch.requests) items.push_back(item);
+  }
+
+  void add_lists(const core::PlanView& view, const core::Tiling& tiling) {
+    add_workers(view.workers);
+    for (int worker = 0; worker < view.workers; ++worker) {
+      const core::Range list = view.items_of(worker);
+      for (int index = list.begin; index < list.end; ++index) {
+        core::WorkItem item = view.item(worker, index);
+        if (view.is_even()) item.keys = keys_of_even_item(view, item);
+        add({worker, item.request, item.kv_head, item.rows.begin, item.rows.end, item.keys.begin,
+             item.keys.end},
+            tiling);
+      }
+    }
+  }
+
+  /// Such a call has no lengths in tensors.
+  core::Range keys_of_even_item(const core::PlanView& view, const core::WorkItem& item) const {
+    core::Tile run;
+    core::resolve(state_.problem, view, item, run);
+    return run.keys;
+  }
+
+  void add_own_items(const core::Request* requests) {
+    const core::AttentionKernel& kernel = state_.route.kernel();
+    const core::AttentionProblem problem = state_.route.as_expected(state_.problem);
+    const core::Tiling tiling = kernel.tiling(problem, state_.target);
+    const std::span all(requests, static_cast<size_t>(state_.route.layout().requests));
+    add_workers(tiling.workers);
+    for (const PlanItem& item : kernel.own_items(problem, all, state_.target)) add(item, tiling);
+  }
+
+  const PlanState& state_;
+};
 
 }  // namespace
 
@@ -52,29 +109,14 @@ void PlanShape::require_same(const PlanShape& call) const {
 
 }  // namespace api
 
-Schedule Plan::schedule() const { return state_->layout.schedule; }
+Schedule Plan::schedule() const {
+  return state_->options.schedule != Schedule::kAuto ? state_->options.schedule : state_->route.schedule();
+}
 
 const char* Plan::kernel() const { return state_->kernel; }
 
-std::vector<PlanItem> Plan::items() const {
-  std::vector<PlanItem> found;
-  api::for_each_worker(*state_, [&](int worker, const core::WorkList& list, const core::WorkItem* items) {
-    for (int index = list.items.begin; index < list.items.end; ++index) {
-      const core::WorkItem& item = items[index];
-      // Ragged padding is no request of the caller's.
-      if (item.rows.empty() || item.request >= state_->requests) continue;
-      found.push_back({worker, item.request, item.kv_head, item.rows.begin, item.rows.end, item.keys.begin,
-                       item.keys.end});
-    }
-  });
-  return found;
-}
+std::vector<PlanItem> Plan::items() const { return api::Listing(*state_).items; }
 
-std::vector<std::int64_t> Plan::loads() const {
-  std::vector<std::int64_t> found;
-  api::for_each_worker(
-      *state_, [&](int, const core::WorkList& list, const core::WorkItem*) { found.push_back(list.load); });
-  return found;
-}
+std::vector<std::int64_t> Plan::loads() const { return api::Listing(*state_).loads; }
 
 }  // namespace foveal

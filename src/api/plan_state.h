@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "api/device.h"
-#include "core/plan_layout.h"
+#include "api/route.h"
 #include "foveal/plan.h"
 
 namespace foveal::api {
@@ -34,17 +34,16 @@ class PlanShape {
 };
 
 struct PlanState {
-  Device device;
+  core::Target target;
+  core::AttentionProblem problem;  ///< For its shapes: its tensors may be gone.
   PlanShape shape;
   core::PlanOptions options;
-  core::PlanLayout layout;
+  bool has_work = false;  ///< If not, it has no route.
+  Route route;
   const char* kernel = nullptr;
-  int requests = 0;
-  void* memory = nullptr;  ///< Null if the call has no work.
+  void* memory = nullptr;  ///< Null if nothing had to be written.
   uint64_t stamp = 0;
   std::unique_ptr<Buffer> own_memory;
-
-  core::PlanView view() const { return layout.view(memory, stamp); }
 };
 
 }  // namespace foveal::api

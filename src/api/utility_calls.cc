@@ -13,6 +13,11 @@ const Tensor& first_part(std::span<const Tensor> outs) {
   return outs[0];
 }
 
+const Tensor& first_cache(std::span<const CacheWrite> writes) {
+  require_between("cache", static_cast<int64_t>(writes.size()), 1, core::kMaxSplits, " caches");
+  return writes[0].cache;
+}
+
 void require_parts(const char* name, std::span<const Tensor> parts, size_t count) {
   if (parts.size() != count) fail(name, ": got ", parts.size(), " parts; expected ", count, ", like outs");
 }
@@ -95,20 +100,31 @@ void MergeCall::launch(uint8_t* workspace) {
   if (problem_.tokens > 0) backend().merge(problem_, workspace, target());
 }
 
-WriteCacheCall::WriteCacheCall(const Tensor& cache, const Tensor& rows, const Tensor& slots,
-                               const CacheOptions& options)
-    : Call("cache", cache), problem_(cache_problem(*this, cache, slots, options)) {
-  require_float_type("rows", input("rows", rows).dtype);
-  // With one head, the rows may have a head axis or not.
-  const bool has_heads = problem_.heads > 1 || rows.rank() == slots.rank() + 2;
-  require_shape("rows", rows, rows_shape(slots, problem_, has_heads));
-  require_contiguous_rows("rows", rows);
-  require_apart("cache", cache);
-  problem_.rows = token_rows("rows", rows, slots.rank(), has_heads);
+WriteCacheCall::WriteCacheCall(std::span<const CacheWrite> writes, const Tensor& slots)
+    : Call("cache", first_cache(writes)) {
+  problems_.reserve(writes.size());
+  for (const auto& [cache, rows, options] : writes) {
+    if (!problems_.empty()) input("cache", cache);
+    core::CacheProblem& problem = problems_.emplace_back(cache_problem(*this, cache, slots, options));
+    require_float_type("rows", input("rows", rows).dtype);
+    // With one head, the rows may have a head axis or not.
+    const bool has_heads = problem.heads > 1 || rows.rank() == slots.rank() + 2;
+    require_shape("rows", rows, rows_shape(slots, problem, has_heads));
+    require_contiguous_rows("rows", rows);
+    problem.rows = token_rows("rows", rows, slots.rank(), has_heads);
+  }
+  for (const CacheWrite& write : writes) require_apart("cache", write.cache);
+}
+
+void WriteCacheCall::check_contents(HostCopies& copies) const {
+  for (const core::CacheProblem& problem : problems_) api::check_contents(problem, copies);
 }
 
 void WriteCacheCall::launch(uint8_t* /*workspace*/) {
-  if (problem_.tokens > 0 && problem_.cache.slots > 0) backend().write_cache(problem_, target());
+  std::erase_if(problems_, [](const core::CacheProblem& problem) {
+    return problem.tokens == 0 || problem.cache.slots == 0;
+  });
+  if (!problems_.empty()) backend().write_cache(problems_, target());
 }
 
 ReadCacheCall::ReadCacheCall(const Tensor& cache, const Tensor& slots, const CacheOptions& options,

@@ -28,14 +28,14 @@ class MergeCall final : public Call {
 
 class WriteCacheCall final : public Call {
  public:
-  WriteCacheCall(const Tensor& cache, const Tensor& rows, const Tensor& slots, const CacheOptions& options);
+  WriteCacheCall(std::span<const CacheWrite> writes, const Tensor& slots);
 
  private:
   void prepare() override {}
-  void check_contents(HostCopies& copies) const override { api::check_contents(problem_, copies); }
+  void check_contents(HostCopies& copies) const override;
   void launch(uint8_t* workspace) override;
 
-  core::CacheProblem problem_;
+  std::vector<core::CacheProblem> problems_;
 };
 
 /// Its result is the rows: by default of a 16-bit or fp32 cache's type, else bf16.

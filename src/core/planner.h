@@ -8,134 +8,129 @@
 // Dealing makes neighbouring tiles run at the same time, so they share keys in L2. A pair is a late and an
 // early band of rows, so under a causal mask all pairs cost the same and the teams stay in step. Where the
 // teams end up unequal, the cuts move, into a tile's keys if that pays.
+//
+// On a GPU each instruction runs once and is fetched cold, so the time is that of the code's length.
 #pragma once
 
-#include "core/attention_problem.h"
-#include "core/plan.h"
-#include "core/plan_layout.h"
+#include "core/fixed_pieces.h"
+#include "core/planner_task.h"
+
+#ifdef __CUDACC__
+#define FOVEAL_RARE_HD __host__ __device__ __noinline__ inline
+#else
+#define FOVEAL_RARE_HD inline
+#endif
 
 namespace foveal::core {
-
-/// Where a team starts: `block` blocks into the unit at `position` of the line.
-struct Cut {
-  int position;
-  int block;
-};
-
-struct PlannerScratch {
-  int64_t* first_unit;     ///< Of each request.
-  int64_t* first_partial;  ///< Of each request, in rows.
-  int64_t* cost_before;    ///< Each position of the line.
-  Cut* cuts;
-
-  FOVEAL_HD PlannerScratch(const PlanLayout& layout, void* memory)
-      : first_unit(static_cast<int64_t*>(memory)),
-        first_partial(first_unit + layout.requests + 1),
-        cost_before(first_partial + layout.requests + 1),
-        cuts(reinterpret_cast<Cut*>(cost_before + layout.unit_capacity + 1)) {}
-
-  static size_t bytes(const PlanLayout& layout) {
-    static_assert(sizeof(Cut) == sizeof(int64_t));
-    const int64_t words = int64_t{2} * layout.requests + layout.unit_capacity + layout.teams + 4;
-    return round_up<size_t>(static_cast<size_t>(words) * sizeof(int64_t), 16);
-  }
-};
 
 /// The last index in [0, count) at which `holds` is true; it is true at 0, and once false it stays so.
 template <class Predicate>
 FOVEAL_HD int last_where(int count, const Predicate& holds) {
-  int low = 0;
+  unsigned low = 0;
   FOVEAL_ROLLED
-  while (count - low > 1) {
-    const int middle = low + (count - low) / 2;
-    (holds(middle) ? low : count) = middle;
+  for (auto left = static_cast<unsigned>(count); left > 1; left -= left / 2) {
+    if (holds(static_cast<int>(low + left / 2))) low += left / 2;
   }
-  return low;
+  return static_cast<int>(low);
 }
 
-/// The pieces that a request's keys have before any balancing.
-class FixedPieces {
- public:
-  FOVEAL_HD FixedPieces(const AttentionProblem& problem, const SplitRule& rule, const Request& request)
-      : keys_(problem.mask.window.keys_of(request)),
-        rule_(rule),
-        cuts_(rule.even_cuts(keys_, request.queries)) {
-    if (rule.splitting == Splitting::kByCount) cuts_.count = clamp_to_int(blocks(), 1, rule.value);
-  }
+/// Within two units of the last place, which spares a GPU its routine for exact division.
+FOVEAL_HD float rough_quotient(float dividend, float divisor) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(dividend, divisor);
+#else
+  return dividend / divisor;
+#endif
+}
 
-  FOVEAL_HD int blocks() const { return ceil_div(keys_.size(), rule_.key_block); }
-  FOVEAL_HD int count() const { return cuts_.count; }
-  FOVEAL_HD Range keys(int piece) const { return {start(piece), start(piece + 1)}; }
-
-  /// Leaves the request in one item.
-  FOVEAL_HD void join() { cuts_.count = 1; }
-
- private:
-  FOVEAL_HD int start(int piece) const {
-    if (piece == 0) return keys_.begin;
-    if (piece == count()) return keys_.end;
-    if (rule_.has_even_cuts()) return cuts_.piece(piece).begin;
-    return keys_.begin + static_cast<int>(int64_t{blocks()} * piece / count()) * rule_.key_block;
-  }
-
-  Range keys_;
-  SplitRule rule_;
-  EvenCuts cuts_;
-};
-
-/// An executor offers `for_each`, `prefix_sums`, `maximum` and `claim`; each of the first three ends in a
-/// barrier. `kByCost` promises the usual rule, which halves the code.
-template <bool kByCost = false>
-class Planner {
- public:
-  FOVEAL_HD Planner(const AttentionProblem& problem, const PlanLayout& layout, PlanView plan, void* scratch)
-      : problem_(problem), layout_(layout), tiling_(layout.tiling), plan_(plan), scratch_(layout, scratch) {}
-
-  template <class Executor>
-  FOVEAL_HD void run(const Executor& executor) {
-    count_units(executor);
-    executor.prefix_sums(units_, scratch_.cost_before, [&](int position) {
-      return int64_t{blocks(unit_at(position).keys)} + tiling_.item_cost;
-    });
-    place_cuts(executor);
-    executor.for_each(layout_.teams, [&](int team) { write_lists(team); });
-    executor.for_each(units_ + layout_.teams, [&](int index) { write_items(index, executor); });
-  }
-
- private:
-  struct Unit {
-    int request_index;
-    Request request;
-    int first_head;
-    int first_row;
-    int piece;
-    int pieces;
-    Range keys;
+/// In two stores. A GPU would write a struct field by field, and each field costs as much as a half.
+template <class Record>
+FOVEAL_HD void store_whole(Record* target, const Record& record) {
+  struct alignas(16) [[gnu::may_alias]] Halves {
+    uint32_t words[sizeof(Record) / sizeof(uint32_t)];
   };
+  *reinterpret_cast<Halves*>(target) = bit_cast<Halves>(record);
+}
 
-  FOVEAL_HD int rows_of(const Request& request) const { return request.queries * problem_.group.value(); }
-  FOVEAL_HD int band_rows() const { return tiling_.tile_rows * layout_.row_lanes; }
-  FOVEAL_HD int blocks(Range keys) const { return ceil_div(keys.size(), tiling_.key_block); }
-  FOVEAL_HD Range keys_seen(const Request& request, Range rows) const {
-    return problem_.mask.keys_of_any(request, problem_.queries_of(rows));
+/// A copy of its own keeps the usual planner's way short.
+FOVEAL_RARE_HD Request any_request(const AttentionProblem& problem, int index) {
+  return problem.request(index);
+}
+
+/// Writes one kernel's part of a plan: that of the requests with `taken_rows` rows a KV head.
+///
+/// An executor offers `for_each` and `sum_before`, which end in a barrier, and the atomic `add` and `raise`.
+/// Several may plan side by side, each in its own scratch. Then each writes the lanes that `for_each_lane`
+/// gives it.
+template <bool kUsual, class Executor>
+class PartPlanner {
+ public:
+  FOVEAL_HD PartPlanner(const AttentionProblem& problem, const PlannerTask& task, int part, Range taken_rows,
+                        const PlannerScratch<kUsual>& scratch)
+      : problem_(problem),
+        task_(task),
+        part_(task.parts[part]),
+        tiling_(part_.tiling),
+        index_(part),
+        taken_rows_(taken_rows),
+        scratch_(scratch) {}
+
+  FOVEAL_HD void run() {
+    count_units();
+    if (units_ == 0) {
+      return Executor::for_each(part_.teams, [&](int team) {
+        Executor::for_each_lane(part_.lanes(), [&](int lane) { store_whole(list_of(team, lane), {}); });
+      });
+    }
+    Executor::for_each(units_, [&](int number) { deal(number); });
+    Executor::sum_before(scratch_.cost_before, units_);
+    place_cuts();
+    // Whole warps write the lists, beside those that write the items.
+    const int first_list = (units_ + part_.teams + 31) & ~31;
+    Executor::for_each(first_list + part_.teams, [&](int index) {
+      if (index < units_ + part_.teams) write_items(index);
+      if (index >= first_list) write_lists(index - first_list);
+    });
   }
 
-  FOVEAL_HD SplitRule rule() const { return kByCost ? SplitRule{} : layout_.rule; }
-  FOVEAL_HD bool cuts_by_cost() const { return rule().splitting == Splitting::kByCost; }
-  FOVEAL_HD bool has_fixed_pieces() const { return !cuts_by_cost() && layout_.merge_capacity > 0; }
-  FOVEAL_HD int64_t bands_of(const Request& request) const {
-    return int64_t{ceil_div(rows_of(request), band_rows())} * (problem_.kv_heads / layout_.head_lanes);
+  FOVEAL_HD static Request request_at(const AttentionProblem& problem, const PlannerScratch<kUsual>& scratch,
+                                      int index) {
+    if constexpr (!kUsual) return any_request(problem, index);
+    const RequestMark lengths = scratch.lengths[index];
+    return {.queries = lengths.queries, .keys = lengths.keys, .q_offset = lengths.q_offset};
+  }
+
+ private:
+  using Count = typename PlannerScratch<kUsual>::Count;
+
+  FOVEAL_HD static int ceil_quotient(const Divisor& divisor, int count) {
+    return count > 0 ? divisor.quotient(count - 1) + 1 : 0;
+  }
+
+  FOVEAL_HD Request request_at(int index) const { return request_at(problem_, scratch_, index); }
+  FOVEAL_HD int rows_of(const Request& request) const { return request.queries * problem_.group.value(); }
+  FOVEAL_HD bool cuts_by_cost() const { return part_.rule.splitting == Splitting::kByCost; }
+  FOVEAL_HD bool has_fixed_pieces() const { return !kUsual && part_.has_fixed_pieces(); }
+
+  /// For all KV heads; 0 if another kernel takes it.
+  FOVEAL_HD Count bands_of(const Request& request) const {
+    const int rows = taken_rows_.contains(rows_of(request)) ? rows_of(request) : 0;
+    return Count{ceil_quotient(part_.by_band, rows)} * part_.by_head_lanes.quotient(problem_.kv_heads);
+  }
+
+  template <class Value>
+  FOVEAL_HD void sum_over_requests(Count* sums, const Value& value) const {
+    Executor::for_each(task_.requests, [&](int index) { sums[index] = value(index, request_at(index)); });
+    Executor::sum_before(sums, task_.requests);
   }
 
   /// A team's share of the whole cost, if invariant requests may stay in one item for the sake of speed.
-  template <class Executor>
-  FOVEAL_HD float share_for_folding(const Executor& executor) const {
-    if (rule().splitting != Splitting::kByLength || tiling_.fold_slack_percent == 0) return 0;
-    executor.prefix_sums(layout_.requests, scratch_.first_unit, [&](int index) {
-      const Request request = problem_.request(index);
-      return bands_of(request) * (FixedPieces(problem_, rule(), request).blocks() + tiling_.item_cost);
+  FOVEAL_HD float share_for_folding() const {
+    if (part_.rule.splitting != Splitting::kByLength || tiling_.fold_slack_percent == 0) return 0;
+    sum_over_requests(scratch_.first_unit, [&](int /*index*/, const Request& request) {
+      return bands_of(request) * (FixedPieces(problem_, part_.rule, request).blocks() + tiling_.item_cost);
     });
-    return static_cast<float>(scratch_.first_unit[layout_.requests]) / static_cast<float>(layout_.teams);
+    return static_cast<float>(scratch_.first_unit[task_.requests]) / static_cast<float>(part_.teams);
   }
 
   /// Whether items of this length would fill a share with little to spare.
@@ -145,228 +140,306 @@ class Planner {
            ceilf(share / cost) * cost * 100 <= share * static_cast<float>(100 + tiling_.fold_slack_percent);
   }
 
-  template <class Executor>
-  FOVEAL_HD void reserve_fixed_pieces(const Executor& executor) const {
-    const float share = share_for_folding(executor);
-    executor.prefix_sums(layout_.requests, scratch_.first_partial, [&](int index) {
-      const Request request = problem_.request(index);
-      const FixedPieces pieces(problem_, rule(), request);
-      const bool is_shared =
-          1 < pieces.count() && pieces.count() <= kMaxSplits && !is_better_folded(pieces, share);
-      return is_shared ? int64_t{pieces.count()} * request.queries * problem_.heads : 0;
+  FOVEAL_HD void reserve_fixed_pieces() const {
+    const float share = share_for_folding();
+    sum_over_requests(scratch_.first_partial, [&](int /*index*/, const Request& request) {
+      const FixedPieces pieces(problem_, part_.rule, request);
+      const bool is_shared = taken_rows_.contains(rows_of(request)) && 1 < pieces.count() &&
+                             pieces.count() <= kMaxSplits && !is_better_folded(pieces, share);
+      return is_shared ? Count{pieces.count()} * request.queries * problem_.heads : 0;
     });
   }
 
   /// As they become items.
   FOVEAL_HD FixedPieces pieces_of(int index, const Request& request) const {
-    FixedPieces pieces(problem_, rule(), request);
-    const int64_t* const rows = scratch_.first_partial + index;
-    if (!has_fixed_pieces() || rows[0] == rows[1] || rows[1] > layout_.partial_capacity) pieces.join();
+    FixedPieces pieces(problem_, part_.rule, request);
+    const Count* const rows = scratch_.first_partial + index;
+    if (rows[0] == rows[1] || rows[1] > part_.partial_capacity) pieces.join();
     return pieces;
   }
 
-  template <class Executor>
-  FOVEAL_HD void count_units(const Executor& executor) {
-    if (has_fixed_pieces()) reserve_fixed_pieces(executor);
-    executor.prefix_sums(layout_.requests, scratch_.first_unit, [&](int index) {
-      const Request request = problem_.request(index);
-      if (plan_.marks != nullptr) plan_.marks[index] = RequestMark::of(problem_, request);
-      return bands_of(request) * pieces_of(index, request).count();
+  FOVEAL_HD int count_pieces(int index, const Request& request) const {
+    return has_fixed_pieces() ? pieces_of(index, request).count() : 1;
+  }
+
+  FOVEAL_HD void count_units() {
+    if (has_fixed_pieces()) reserve_fixed_pieces();
+    sum_over_requests(scratch_.first_unit, [&](int index, const Request& request) {
+      return bands_of(request) * count_pieces(index, request);
     });
     // Only offsets that decrease can exceed the capacity.
-    units_ = clamp_to_int(scratch_.first_unit[layout_.requests], 0, layout_.unit_capacity);
+    units_ = static_cast<int>(lesser<Count>(scratch_.first_unit[task_.requests], part_.unit_capacity));
   }
 
   /// Where the units dealt to `team` start in the line.
-  FOVEAL_HD int dealt_start(int team) const {
-    return team * (units_ / layout_.teams) + lesser(team, units_ % layout_.teams);
-  }
-
-  FOVEAL_HD int dealt_team(int position) const {
-    const int fewest = units_ / layout_.teams;
-    const int longer = units_ % layout_.teams;
-    return position < longer * (fewest + 1) ? position / (fewest + 1) : (position - longer) / fewest;
-  }
-
-  /// Full rounds go back and forth, which evens out costs that rise or fall with the request.
-  FOVEAL_HD int dealt_unit(int position) const {
-    const int teams = layout_.teams;
-    const int team = dealt_team(position);
-    const int turn = position - dealt_start(team);
-    const int first = turn / 2 * 2 * teams;
-    const int pairs = clamp_to_int(units_ - first - teams, 0, teams);
-    const int seat = pairs == teams && turn / 2 % 2 == 1 ? teams - 1 - team : team;
-    return first + seat + lesser(seat, pairs) + turn % 2;
+  FOVEAL_HD int deal_start(int team) const {
+    return team * part_.by_teams.quotient(units_) + lesser(team, part_.by_teams.remainder(units_));
   }
 
   /// Late bands are the longer ones under a causal mask. They go first if no team gets a pair.
   FOVEAL_HD int nth_band(int n, int bands) const {
-    if (units_ <= layout_.teams) return bands - 1 - n;
-    return n % 2 == 0 ? bands - 1 - n / 2 : n / 2;
+    if (units_ <= part_.teams) return bands - 1 - n;
+    return (n & 1) == 0 ? bands - 1 - (n >> 1) : n >> 1;
   }
 
-  FOVEAL_HD Unit unit_at(int position) const {
-    const int number = dealt_unit(position);
-    Unit unit;
-    unit.request_index =
-        last_where(layout_.requests, [&](int i) { return scratch_.first_unit[i] <= number; });
-    unit.request = problem_.request(unit.request_index);
-    const FixedPieces pieces = pieces_of(unit.request_index, unit.request);
-    const int rows = rows_of(unit.request);
-    const int bands = ceil_div(rows, band_rows());
-    const int within = number - static_cast<int>(scratch_.first_unit[unit.request_index]);
-    unit.first_row = nth_band(within % bands, bands) * band_rows();
-    unit.pieces = pieces.count();
-    unit.piece = within / bands % unit.pieces;
-    unit.first_head = within / bands / unit.pieces * layout_.head_lanes;
-    const Range band{unit.first_row, unit.first_row + lesser(band_rows(), rows - unit.first_row)};
-    // Clamped, not intersected: the pieces must still adjoin when the outer two stretch to new lengths.
-    const Range piece = pieces.keys(unit.piece);
-    const Range seen = keys_seen(unit.request, band);
-    unit.keys = {clamp_to_int(piece.begin, seen.begin, seen.end),
-                 clamp_to_int(piece.end, seen.begin, seen.end)};
-    return unit;
+  FOVEAL_HD Range queries_of_band(const Request& request, int first_row) const {
+    return problem_.queries_of(
+        {first_row, first_row + lesser(part_.by_band.value(), rows_of(request) - first_row)});
   }
 
-  FOVEAL_HD int64_t cost_at(Cut cut) const { return scratch_.cost_before[cut.position] + cut.block; }
-  FOVEAL_HD int64_t load(Cut begin, Cut end) const {
-    return cost_at(end) - cost_at(begin) + (end.block > 0 ? tiling_.item_cost : 0);
+  FOVEAL_HD Range keys_of_band(const Request& request, int first_row) const {
+    const Range queries = queries_of_band(request, first_row);
+    return problem_.mask.window.between(request, queries.begin, queries.end - 1);
   }
 
-  /// The cut after `team` of `active` equal shares.
-  FOVEAL_HD Cut cut_by_cost(int team, int active) const {
-    if (team >= active) return {units_, 0};
-    const int64_t total = scratch_.cost_before[units_];
-    const int64_t target = total * team;  // Like the costs below, times `active`.
-    const int position =
-        last_where(units_, [&](int i) { return scratch_.cost_before[i] * active <= target; });
-    const int64_t cost = scratch_.cost_before[position + 1] - scratch_.cost_before[position];
-    const int unit_blocks = static_cast<int>(cost) - tiling_.item_cost;
-    const float fraction = static_cast<float>(target - scratch_.cost_before[position] * active) /
-                           static_cast<float>(cost * active);
-    const auto block = static_cast<int>(rintf(fraction * static_cast<float>(unit_blocks)));
-    const int sliver = clamp_to_int(total / active / 16, 0, tiling_.split_cost / 2);
-    if (cuts_by_cost() && sliver < block && block < unit_blocks - sliver) {
-      return {position, block};
+  /// Only costs and cuts follow from this, so it reads the key ranges of a band's first and last query alone.
+  FOVEAL_HD Range likely_keys(const Request& request, int first_row, Range keys) const {
+    if (!problem_.mask.key_ranges.present()) return keys;
+    const Range queries = queries_of_band(request, first_row);
+    const Range first = problem_.mask.keys_of(request, queries.begin);
+    const Range last = problem_.mask.keys_of(request, queries.end - 1);
+    if (first.empty() || last.empty()) return keys.intersect(first.empty() ? last : first);
+    return {lesser(first.begin, last.begin), greater(first.end, last.end)};
+  }
+
+  FOVEAL_HD Unit unit_of(int number) const {
+    const int index = last_where(task_.requests, [&](int i) { return scratch_.first_unit[i] <= number; });
+    const Request request = request_at(index);
+    const int rows = rows_of(request);
+    const int bands = part_.by_band.quotient(rows - 1) + 1;
+    const auto within = static_cast<unsigned>(number - scratch_.first_unit[index]);
+    const auto head_and_piece = static_cast<int>(within / static_cast<unsigned>(bands));
+    const int first_row =
+        nth_band(static_cast<int>(within) - head_and_piece * bands, bands) * part_.by_band.value();
+    Range keys = keys_of_band(request, first_row);
+    if (!kUsual && !has_fixed_pieces()) keys = likely_keys(request, first_row, keys);
+    int head = head_and_piece;
+    int piece = 0;
+    if (has_fixed_pieces()) {
+      const FixedPieces pieces = pieces_of(index, request);
+      head = head_and_piece / pieces.count();
+      piece = head_and_piece % pieces.count();
+      // Clamped, not intersected: the pieces must still adjoin when the outer two stretch to new lengths.
+      const Range own = pieces.keys(piece);
+      keys = {clamp_to_int(own.begin, keys.begin, keys.end), clamp_to_int(own.end, keys.begin, keys.end)};
     }
-    return {fraction < 0.5F ? position : position + 1, 0};
+    return {
+        keys, index, first_row, static_cast<int16_t>(head * part_.head_lanes), static_cast<int16_t>(piece),
+        0};
+  }
+
+  /// Full rounds go back and forth, which evens out costs that rise or fall with the request.
+  FOVEAL_HD void deal(int number) const {
+    const int teams = part_.teams;
+    const int round = part_.by_teams.quotient(number >> 1);
+    const int within = number - 2 * round * teams;
+    const int pairs = lesser(greater(units_ - (2 * round + 1) * teams, 0), teams);
+    const bool is_paired = within < 2 * pairs;
+    const int seat = is_paired ? within >> 1 : within - pairs;
+    const int team = pairs == teams && (round & 1) == 1 ? teams - 1 - seat : seat;
+    const int position = deal_start(team) + 2 * round + (is_paired ? within & 1 : 0);
+    Unit unit = unit_of(number);
+    unit.deal_end = deal_start(team + 1);
+    scratch_.units[position] = unit;
+    scratch_.cost_before[position] =
+        Count{ceil_quotient(part_.by_block, unit.keys.size())} + tiling_.item_cost;
+  }
+
+  FOVEAL_HD Count load(Cut begin, Cut end) const {
+    return scratch_.cost_before[end.position] - scratch_.cost_before[begin.position] + end.block -
+           begin.block + (end.block > 0 ? tiling_.item_cost : 0);
   }
 
   /// How many teams are worth starting.
-  FOVEAL_HD int active_teams() const {
-    const int64_t all_blocks = scratch_.cost_before[units_] - int64_t{units_} * tiling_.item_cost;
-    const int64_t share = greater<int64_t>(ceil_div<int64_t>(all_blocks, layout_.teams), tiling_.least_piece);
-    return clamp_to_int(greater<int64_t>(ceil_div(all_blocks, share), units_), 0, layout_.teams);
+  FOVEAL_HD int active_teams(Count total) const {
+    const int blocks = static_cast<int>(lesser<Count>(total - Count{units_} * tiling_.item_cost, kMaxInt));
+    const auto share =
+        static_cast<unsigned>(greater(ceil_quotient(part_.by_teams, blocks), tiling_.least_piece));
+    const auto shares = static_cast<int>((static_cast<unsigned>(blocks) + share - 1) / share);
+    return lesser(greater(shares, units_), part_.teams);
   }
 
-  template <class Executor>
-  FOVEAL_HD void place_cuts(const Executor& executor) const {
+  /// The cut after `team` equal shares.
+  FOVEAL_HD Cut cut_by_cost(int team) const {
+    const Count* const cost_before = scratch_.cost_before;
+    const Count total = cost_before[units_];
+    const int active = active_teams(total);
+    if (team >= active) return {units_, 0};
+    const int64_t target = int64_t{total} * team;  // Like the costs below, times `active`.
+    const int position =
+        last_where(units_, [&](int i) { return int64_t{cost_before[i]} * active <= target; });
+    const auto cost = static_cast<int>(cost_before[position + 1] - cost_before[position]);
+    const int blocks = cost - tiling_.item_cost;
+    const float fraction =
+        rough_quotient(static_cast<float>(target - int64_t{cost_before[position]} * active),
+                       static_cast<float>(cost) * static_cast<float>(active));
+    const auto block = static_cast<int>(rintf(fraction * static_cast<float>(blocks)));
+    const auto sliver =
+        static_cast<int>(fminf(rough_quotient(static_cast<float>(total), static_cast<float>(16 * active)),
+                               static_cast<float>(tiling_.split_cost >> 1)));
+    if (cuts_by_cost() && sliver < block && block < blocks - sliver) return {position, block};
+    return {fraction < 0.5F ? position : position + 1, 0};
+  }
+
+  /// Whether the cuts by cost gain more than their merges take.
+  FOVEAL_HD bool are_cuts_better() const {
+    int& longest_cut = scratch_.tally->longest_cut[index_];
+    int& longest_deal = scratch_.tally->longest_deal[index_];
+    Executor::for_each(part_.teams, [&](int team) {
+      const auto saturated = [](Count cost) { return static_cast<int>(lesser<Count>(cost, kMaxInt)); };
+      Executor::raise(longest_cut, saturated(load(scratch_.cuts[team], scratch_.cuts[team + 1])));
+      Executor::raise(longest_deal, saturated(load({deal_start(team), 0}, {deal_start(team + 1), 0})));
+    });
+    const int gain = longest_deal - longest_cut - (cuts_by_cost() ? tiling_.split_cost : 0);
+    return int64_t{gain} * 100 > int64_t{longest_cut} * (cuts_by_cost() ? tiling_.slack_percent : 0);
+  }
+
+  FOVEAL_HD void place_cuts() const {
     Cut* const cuts = scratch_.cuts;
-    const int teams = layout_.teams;
-    if (layout_.schedule != Schedule::kGrid) {
-      const int active = active_teams();
-      executor.for_each(teams + 1, [&](int team) { cuts[team] = cut_by_cost(team, active); });
-      int64_t longest_cut =
-          executor.maximum(teams, [&](int team) { return load(cuts[team], cuts[team + 1]); });
-      if (cuts_by_cost()) {
-        longest_cut += tiling_.split_cost + longest_cut * tiling_.slack_percent / 100;
-      }
-      const int64_t longest_dealt = executor.maximum(teams, [&](int team) {
-        return load({dealt_start(team), 0}, {dealt_start(team + 1), 0});
-      });
-      if (longest_cut < longest_dealt) return;
+    if (part_.schedule != Schedule::kGrid) {
+      Executor::for_each(part_.teams + 1, [&](int team) { cuts[team] = cut_by_cost(team); });
+      if (are_cuts_better()) return;
     }
-    executor.for_each(teams + 1, [&](int team) { cuts[team] = {dealt_start(team), 0}; });
+    Executor::for_each(part_.teams + 1, [&](int team) { cuts[team] = {deal_start(team), 0}; });
   }
 
   /// A team's item for line position p has index p + team, which leaves room for each cut's second half.
-  FOVEAL_HD Range items_of(int team) const {
-    const Cut end = scratch_.cuts[team + 1];
-    return {scratch_.cuts[team].position + team, end.position + team + (end.block > 0 ? 1 : 0)};
+  FOVEAL_HD static Range items_between(int team, Cut begin, Cut end) {
+    return {begin.position + team, end.position + team + (end.block > 0 ? 1 : 0)};
   }
 
-  /// Where the item of `index` goes. A list that starts late in one team's deal puts that part last.
-  FOVEAL_HD int place_in_list(int index, int team) const {
-    const Range items = items_of(team);
-    const int start = scratch_.cuts[team].position;
-    const int late = start == 0 ? 0 : dealt_start(dealt_team(start - 1) + 1) - start;
-    if (late >= items.size()) return index;
-    return index - late + (index - items.begin < late ? items.size() : 0);
-  }
+  FOVEAL_HD WorkList* list_of(int team, int lane) const { return part_.lists + team * part_.lanes() + lane; }
 
   FOVEAL_HD void write_lists(int team) const {
-    if (team == 0) *plan_.header = {plan_.stamp, 0, tiling_.tile_rows};
-    const Range items = items_of(team);
-    for (int lane = 0; lane < layout_.lanes(); ++lane) {
-      const int base = lane * layout_.items_per_lane();
-      plan_.lists[team * layout_.lanes() + lane] = {{base + items.begin, base + items.end},
-                                                    load(scratch_.cuts[team], scratch_.cuts[team + 1])};
-    }
-  }
-
-  /// Narrows `unit` to the piece of it that `team` holds. Returns the team that holds its first piece.
-  FOVEAL_HD int apply_cuts(Unit& unit, int position, int team) const {
-    const Cut* const cuts = scratch_.cuts;
-    const bool cut_before = cuts[team].position == position && cuts[team].block > 0;
-    const bool cut_after = cuts[team + 1].position == position;
-    if (!cut_before && !cut_after) return team;
-    const int first = last_where(layout_.teams, [&](int i) {
-      return cuts[i].position < position || (cuts[i].position == position && cuts[i].block == 0);
+    const Cut begin = scratch_.cuts[team];
+    const Cut end = scratch_.cuts[team + 1];
+    const Range items = items_between(team, begin, end);
+    Executor::for_each_lane(part_.lanes(), [&](int lane) {
+      const int base = lane * part_.items_per_lane();
+      store_whole(list_of(team, lane), {{base + items.begin, base + items.end}, 0});
     });
-    const int last = last_where(layout_.teams, [&](int i) { return cuts[i].position <= position; });
-    unit.piece = team - first;
-    unit.pieces = last - first + 1;
-    if (cut_after) unit.keys.end = unit.keys.begin + cuts[team + 1].block * tiling_.key_block;
-    if (cut_before) unit.keys.begin += cuts[team].block * tiling_.key_block;
-    return first;
   }
 
-  FOVEAL_HD int first_partial_row(const Unit& unit, const WorkItem& item, int first_team, int lane) const {
-    if (cuts_by_cost()) return core::first_partial_row(layout_.teams, first_team, lane, tiling_.tile_rows);
-    const int64_t rows_before = int64_t{item.kv_head} * rows_of(unit.request) + item.rows.begin;
-    return static_cast<int>(scratch_.first_partial[unit.request_index] + rows_before * unit.pieces);
+  /// Where the item of `position` goes. A list that starts late in one team's deal puts that part last.
+  FOVEAL_HD int place_in_list(int position, int team, Cut begin, Cut end) const {
+    const int size = items_between(team, begin, end).size();
+    const int late = begin.position == 0 ? 0 : scratch_.units[begin.position - 1].deal_end - begin.position;
+    if (late >= size) return position + team;
+    return position + team - late + (position - begin.position < late ? size : 0);
   }
 
-  template <class Executor>
-  FOVEAL_HD void write_items(int index, const Executor& executor) const {
-    const int team = last_where(layout_.teams, [&](int i) { return scratch_.cuts[i].position + i <= index; });
-    if (!items_of(team).contains(index)) return;
-    Unit unit = unit_at(index - team);
-    const int first_team = apply_cuts(unit, index - team, team);
-    const int place = place_in_list(index, team);
-    for (int lane = 0; lane < layout_.lanes(); ++lane) {
-      WorkItem item;
-      item.request = unit.request_index;
-      item.kv_head = static_cast<int16_t>(unit.first_head + lane / layout_.row_lanes);
-      item.is_first_piece = unit.piece == 0;
-      item.is_last_piece = unit.piece == unit.pieces - 1;
-      item.rows.begin = unit.first_row + lane % layout_.row_lanes * tiling_.tile_rows;
-      item.rows.end = item.rows.begin + lesser(tiling_.tile_rows, rows_of(unit.request) - item.rows.begin);
-      item.keys = unit.keys;
-      item.partial_row = kWhole;
-      if (unit.pieces > 1)
-        reserve_partials(unit, first_partial_row(unit, item, first_team, lane), item, executor);
-      plan_.items[lane * layout_.items_per_lane() + place] = item;
+  /// Each unit has a first piece. After those come the teams, each of which may begin with a later one.
+  FOVEAL_HD void write_items(int index) const {
+    const Cut* const cuts = scratch_.cuts;
+    const bool is_later = index >= units_;
+    const Cut start = is_later ? cuts[index - units_] : Cut{index, 0};
+    if (is_later && start.block == 0) return;
+    const int first_team = last_where(
+        part_.teams, [&](int i) { return cuts[i].position + (cuts[i].block > 0 ? 1 : 0) <= start.position; });
+    const int team = is_later ? index - units_ : first_team;
+    const Cut end = cuts[team + 1];
+    const Unit unit = scratch_.units[start.position];
+    const Request request = request_at(unit.request);
+    const bool is_cut_after = end.position == start.position;
+    const int piece = has_fixed_pieces() ? unit.piece : team - first_team;
+    const bool is_last =
+        has_fixed_pieces() ? piece + 1 == count_pieces(unit.request, request) : !is_cut_after;
+    const Range outer = kUsual || has_fixed_pieces() ? unit.keys : keys_of_band(request, unit.first_row);
+    const WorkItem item{.request = unit.request,
+                        .kv_head = unit.first_head,
+                        .is_first_piece = piece == 0,
+                        .is_last_piece = is_last,
+                        .rows = {unit.first_row, rows_of(request)},
+                        .keys = {is_later ? unit.keys.begin + start.block * tiling_.key_block : outer.begin,
+                                 is_cut_after ? unit.keys.begin + end.block * tiling_.key_block : outer.end},
+                        .partial_row = kWhole};
+    write_lanes(item, piece, first_team, request,
+                part_.items + place_in_list(start.position, team, cuts[team], end));
+  }
+
+  FOVEAL_HD int partial_row_of(const WorkItem& item, const Request& request, int first_team, int lane) const {
+    if (!has_fixed_pieces()) return first_partial_row(part_.teams, first_team, lane, tiling_.tile_rows);
+    const Count rows_before = Count{item.kv_head} * rows_of(request) + item.rows.begin;
+    return static_cast<int>(scratch_.first_partial[item.request] +
+                            rows_before * count_pieces(item.request, request));
+  }
+
+  /// `band` is the first lane's item, with all the rows that are left. A tile's last piece writes its merge.
+  FOVEAL_HD void write_lanes(const WorkItem& band, int piece, int first_team, const Request& request,
+                             WorkItem* target) const {
+    const bool is_split = piece > 0 || !band.is_last_piece;
+    int first_merge = task_.merge_capacity;
+    if (piece > 0 && band.is_last_piece) {
+      first_merge = Executor::add(scratch_.tally->merge_count, part_.lanes());
+      Executor::raise(scratch_.tally->merge_rows, lesser(band.rows.size(), tiling_.tile_rows));
     }
-  }
-
-  template <class Executor>
-  FOVEAL_HD void reserve_partials(const Unit& unit, int first_row, WorkItem& item,
-                                  const Executor& executor) const {
-    item.partial_row = first_row + unit.piece * item.rows.size();
-    if (!item.is_first_piece) return;
-    const int merge = executor.claim(&plan_.header->merge_count);
-    if (merge < plan_.merge_capacity) {
-      plan_.merges[merge] = {item.request, item.kv_head, item.rows, unit.pieces, first_row};
-    }
+    Executor::for_each_lane(part_.lanes(), [&](int lane) {
+      WorkItem item = band;
+      item.kv_head = static_cast<int16_t>(band.kv_head + part_.by_row_lanes.quotient(lane));
+      item.rows.begin += part_.by_row_lanes.remainder(lane) * tiling_.tile_rows;
+      const int rows = lesser(tiling_.tile_rows, band.rows.end - item.rows.begin);
+      item.rows.end = item.rows.begin + rows;
+      const int first_row =
+          is_split ? part_.first_partial_row + partial_row_of(item, request, first_team, lane) : 0;
+      item.partial_row = is_split ? first_row + piece * rows : kWhole;
+      store_whole(target + lane * part_.items_per_lane(), item);
+      if (first_merge + lane < task_.merge_capacity)
+        store_whole(task_.merges + first_merge + lane,
+                    {item.request, item.kv_head, item.rows, piece + 1, first_row});
+    });
   }
 
   const AttentionProblem& problem_;
-  const PlanLayout& layout_;
+  const PlannerTask& task_;
+  const PartTask& part_;
   const Tiling& tiling_;
-  PlanView plan_;
-  PlannerScratch scratch_;
+  int index_;
+  Range taken_rows_;
+  const PlannerScratch<kUsual>& scratch_;
   int units_ = 0;
 };
+
+/// The fewest rows of a request that the first kernel takes. Among enough wide tiles it takes the thin ones
+/// too, since those wait for memory while the others compute. That puts the wide tiles out of step, so it
+/// pays only where many of them read each key.
+template <bool kUsual, class Executor>
+FOVEAL_HD int least_wide_rows(const AttentionProblem& problem, const PlannerTask& task,
+                              const PlannerScratch<kUsual>& scratch) {
+  if (task.part_count == 1) return 0;
+  Tally& tally = *scratch.tally;
+  Executor::for_each(task.requests, [&](int index) {
+    const Request request = PartPlanner<kUsual, Executor>::request_at(problem, scratch, index);
+    const int rows = request.queries * problem.group.value();
+    constexpr int kFewBands = 16;
+    const int64_t bands = rows > 0 ? greater(task.parts[0].by_band.quotient(rows) - kFewBands, 1) : 0;
+    const auto keys = static_cast<int>(lesser<int64_t>(bands * request.keys, task.most_counted_keys));
+    Executor::add(tally.thin_keys, rows <= task.thin.most_rows ? keys : 0);
+    Executor::add(tally.wide_keys, rows <= task.thin.most_rows ? 0 : keys);
+  });
+  return tally.thin_keys >= int64_t{task.thin.least_key_ratio} * tally.wide_keys ? task.thin.most_rows + 1
+                                                                                 : 0;
+}
+
+template <bool kUsual, class Executor>
+FOVEAL_HD void write_plan(const AttentionProblem& problem, const PlannerTask& task, void* memory) {
+  const PlannerScratch<kUsual> scratch(task, memory);
+  Executor::for_each(task.requests, [&](int index) {
+    if (index == 0) *scratch.tally = {};
+    const Request request = kUsual && task.has_plain_lengths
+                                ? with_plain_lengths(problem.batch).request(index)
+                                : any_request(problem, index);
+    if (kUsual) scratch.lengths[index] = {request.queries, request.keys, request.q_offset};
+    if (task.marks != nullptr) store_whole(task.marks + index, RequestMark::of(problem, request));
+  });
+  const int wide_rows = least_wide_rows<kUsual, Executor>(problem, task, scratch);
+  FOVEAL_ROLLED
+  for (int part = 0; part < task.part_count; ++part) {
+    const Range rows = part == 0 ? Range{wide_rows, kMaxInt} : Range{0, wide_rows};
+    PartPlanner<kUsual, Executor>(problem, task, part, rows, scratch).run();
+  }
+  Executor::for_each(1, [&](int /*index*/) {
+    store_whole(task.header, {task.stamp, scratch.tally->merge_count, scratch.tally->merge_rows});
+  });
+}
 
 }  // namespace foveal::core

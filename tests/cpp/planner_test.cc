@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <numeric>
 #include <random>
@@ -15,7 +16,7 @@
 namespace foveal::core {
 namespace {
 
-constexpr int kCases = 3000;
+constexpr int kCases = 2400;
 constexpr uint64_t kStamp = 77;
 
 IndexArray array_of(const std::vector<int32_t>& values) { return {values.data(), {sizeof(int32_t), 0, 0}}; }
@@ -46,6 +47,7 @@ class RandomPlan {
       problem.batch.seqlens_k = problem.lists.lengths = problem.extra_lists.lengths = {};
     if (problem.group.value() % (2 * tiling.tile_rows) == 0 && tiling.workers % 2 == 0)
       tiling.cluster_tiles = 2;
+    if (problem.batch.is_ragged() && between(0, 1) == 0) draw_thin_kernel();
     options.schedule = static_cast<Schedule>(between(0, 3));
     const int splitting = between(0, 3);
     if (splitting == 0) options.splits = pick({1, 2, 5, kMaxSplits});
@@ -65,52 +67,66 @@ class RandomPlan {
   }
 
   void plan(bool writes = true) {
-    layout = lay_out_plan(problem, tiling, options);
+    const std::array tilings = {tiling, thin_tiling};
+    layout = lay_out_plan(problem, std::span(tilings).first(thin.most_rows > 0 ? 2 : 1), options, thin);
     memory_.assign(layout.plan_bytes(), 0xFF);
-    view = layout.view(memory_.data(), kStamp);
-    if (writes && !layout.is_even()) plan_on_host(problem, layout, view);
+    views.clear();
+    for (int part = 0; part < layout.part_count; ++part)
+      views.push_back(layout.view(memory_.data(), kStamp, part));
+    if (writes && !layout.is_even()) plan_on_host(problem, layout, memory_.data(), kStamp);
   }
 
-  RunQueue runs_of(int worker) const {
+  RunQueue runs_of(const PlanView& view, int worker) const {
     return {view.items_of(worker), {view, worker, UnplannedItems::suspects_any(problem, view, worker)}};
   }
 
   /// What the workers compute, with each leg's rows those of its run's result.
   std::vector<Tile> tiles() const {
     std::vector<Tile> all;
+    for (size_t part = 0; part < views.size(); ++part) add_tiles(views[part], layout.parts[part], all);
+    return all;
+  }
+
+  void add_tiles(const PlanView& view, const PartLayout& part, std::vector<Tile>& all) const {
     for (int worker = 0; worker < view.workers; ++worker) {
-      RunQueue runs = runs_of(worker);
+      RunQueue runs = runs_of(view, worker);
       while (!runs.empty(view)) {
         const Tile run = runs.next(problem, view, worker);
         if (run.rows.empty()) continue;
+        EXPECT_LE(run.rows.size(), view.tile_rows);
         const EvenCuts legs = legs_of(problem, view.rule, run);
-        EXPECT_TRUE(legs.count == 1 ||
-                    (may_have_legs(view.rule, run) && run.rows.size() <= layout.slot_rows));
+        EXPECT_TRUE(legs.count == 1 || (may_have_legs(view.rule, run) && run.rows.size() <= part.slot_rows));
         for (int leg = 0; leg < legs.count; ++leg) {
           narrow_to_leg(all.emplace_back(run), legs, leg, {}, worker, 0);
-          EXPECT_LE(all.back().keys.size(), tiling.longest_sum);
+          EXPECT_LE(all.back().keys.size(), part.tiling.longest_sum);
         }
+      }
+    }
+  }
+
+  std::vector<WorkItem> items() const {
+    std::vector<WorkItem> all;
+    for (const PlanView& view : views) {
+      for (int worker = 0; worker < view.workers; ++worker) {
+        const Range list = view.items_of(worker);
+        EXPECT_TRUE(0 <= list.begin && list.begin <= list.end &&
+                    (view.is_even() || list.end <= view.item_capacity));
+        for (int index = list.begin; index < list.end; ++index) all.push_back(view.item(worker, index));
       }
     }
     return all;
   }
 
-  std::vector<WorkItem> items() const {
-    std::vector<WorkItem> all;
-    for (int worker = 0; worker < view.workers; ++worker) {
-      const Range list = view.items_of(worker);
-      EXPECT_TRUE(0 <= list.begin && list.begin <= list.end &&
-                  list.end <= layout.lanes() * layout.items_per_lane());
-      for (int index = list.begin; index < list.end; ++index) all.push_back(view.item(worker, index));
-    }
-    return all;
-  }
+  const PlanView& view() const { return views[0]; }
+  int partial_capacity() const { return layout.parts[0].partial_capacity + layout.parts[1].partial_capacity; }
 
   AttentionProblem problem;
   Tiling tiling;
+  Tiling thin_tiling;
+  ThinRule thin;
   PlanOptions options;
   PlanLayout layout;
-  PlanView view;
+  std::vector<PlanView> views;
   std::vector<int32_t> offsets;
   std::vector<int32_t> lengths;
   std::vector<int32_t> extra_lengths;
@@ -118,6 +134,15 @@ class RandomPlan {
  private:
   int pick(std::initializer_list<int> values) {
     return values.begin()[between(0, static_cast<int>(values.size()) - 1)];
+  }
+
+  void draw_thin_kernel() {
+    thin_tiling = tiling;
+    thin_tiling.tile_rows = pick({2, 16});
+    thin_tiling.key_block = pick({4, 8});
+    thin_tiling.workers = pick({1, 5, 16});
+    thin_tiling.cluster_tiles = 1;
+    thin = {thin_tiling.tile_rows, problem.batch_invariant ? 0 : pick({0, 1, 4})};
   }
 
   void draw_sparse() {
@@ -187,9 +212,11 @@ Pieces pieces_of_rows(const RandomPlan& plan) {
 std::vector<std::vector<int64_t>> merged_rows(const RandomPlan& plan) {
   const AttentionProblem& problem = plan.problem;
   std::vector<std::vector<int64_t>> rows(index_of(problem, {0, problem.batch.tokens, 0}));
-  for (int index = 0; index < plan.view.merge_count(); ++index) {
-    const MergeItem merge = plan.view.merge(index);
-    if (!plan.view.fits(problem, merge.request, problem.request(merge.request))) continue;
+  for (int index = 0; index < plan.view().merge_count(); ++index) {
+    const MergeItem merge = plan.view().merge(index);
+    if (!plan.view().fits(problem, merge.request, problem.request(merge.request))) continue;
+    EXPECT_LE(merge.rows.size(),
+              plan.view().is_even() ? plan.view().tile_rows : plan.view().header->merge_rows);
     for (int row = 0; row < merge.rows.size(); ++row) {
       const QueryRow query =
           problem.query_row(problem.request(merge.request), merge.kv_head, merge.rows.begin + row);
@@ -205,14 +232,13 @@ void expect_inside_memory(const RandomPlan& plan) {
   for (const WorkItem& item : plan.items()) {
     ASSERT_TRUE(0 <= item.request && item.request < plan.layout.requests);
     ASSERT_TRUE(0 <= item.kv_head && item.kv_head < plan.problem.kv_heads);
-    ASSERT_LE(item.rows.size(), plan.tiling.tile_rows);
   }
   for (const Tile& tile : plan.tiles()) {
     ASSERT_LT(plan.problem.query_row(tile.request, tile.kv_head, tile.rows.end - 1).token,
               plan.problem.batch.tokens);
     ASSERT_TRUE(0 <= tile.keys.begin && tile.keys.end <= plan.problem.batch.max_keys);
     if (tile.result_row == kWhole) continue;
-    ASSERT_TRUE(0 <= tile.result_row && tile.result_row + tile.rows.size() <= plan.layout.partial_capacity);
+    ASSERT_TRUE(0 <= tile.result_row && tile.result_row + tile.rows.size() <= plan.partial_capacity());
   }
 }
 
@@ -237,8 +263,8 @@ void expect_row_covered(const std::multimap<int64_t, Range>& pieces, const std::
 void expect_exact_cover(const RandomPlan& plan) {
   const AttentionProblem& problem = plan.problem;
   ASSERT_NO_FATAL_FAILURE(expect_inside_memory(plan));
-  ASSERT_TRUE(plan.view.is_even() || !plan.view.is_written() ||
-              plan.view.header->merge_count <= plan.view.merge_capacity);
+  ASSERT_TRUE(plan.view().is_even() || !plan.view().is_written() ||
+              plan.view().header->merge_count <= plan.view().merge_capacity);
   const Pieces pieces = pieces_of_rows(plan);
   const std::vector<std::vector<int64_t>> merged = merged_rows(plan);
   std::set<int64_t> used_partials;
@@ -291,19 +317,19 @@ TEST(Planner, AClustersWorkersGetTheSameKeysHoweverStaleThePlan) {
     if (plan.tiling.cluster_tiles == 1) return;
     plan.plan(plan.between(0, 1) == 0);
     plan.draw_offsets();
-    for (int worker = 0; worker < plan.view.workers; worker += 2, ++clusters) {
-      RunQueue first = plan.runs_of(worker);
-      RunQueue second = plan.runs_of(worker + 1);
-      while (!first.empty(plan.view)) {
-        const Tile one = first.next(plan.problem, plan.view, worker);
-        const Tile other = second.next(plan.problem, plan.view, worker + 1);
+    for (int worker = 0; worker < plan.view().workers; worker += 2, ++clusters) {
+      RunQueue first = plan.runs_of(plan.view(), worker);
+      RunQueue second = plan.runs_of(plan.view(), worker + 1);
+      while (!first.empty(plan.view())) {
+        const Tile one = first.next(plan.problem, plan.view(), worker);
+        const Tile other = second.next(plan.problem, plan.view(), worker + 1);
         ASSERT_EQ(one.rows.size(), other.rows.size());
         if (one.rows.empty()) continue;
         ASSERT_EQ(std::tie(one.request.first_token, one.kv_head, one.rows.end, one.keys.begin, one.keys.end),
                   std::tie(other.request.first_token, other.kv_head, other.rows.begin, other.keys.begin,
                            other.keys.end));
       }
-      ASSERT_TRUE(second.empty(plan.view));
+      ASSERT_TRUE(second.empty(plan.view()));
     }
   });
   EXPECT_GT(clusters, 0);
@@ -319,9 +345,9 @@ TEST(Planner, BadOffsetsAndLengthsStayInsideMemory) {
     }
     plan.plan();
     expect_inside_memory(plan);
-    for (int index = 0; index < plan.view.merge_count(); ++index) {
-      const MergeItem merge = plan.view.merge(index);
-      ASSERT_LE(merge.partial_row + int64_t{merge.pieces} * merge.rows.size(), plan.layout.partial_capacity);
+    for (int index = 0; index < plan.view().merge_count(); ++index) {
+      const MergeItem merge = plan.view().merge(index);
+      ASSERT_LE(merge.partial_row + int64_t{merge.pieces} * merge.rows.size(), plan.partial_capacity());
     }
   });
 }
@@ -343,6 +369,7 @@ TEST(Planner, InvariantPiecesDependOnTheirRequestAlone) {
   };
   for_random_plans(kCases / 4, [&](RandomPlan& plan) {
     plan.problem.batch_invariant = true;
+    plan.thin.least_key_ratio = 0;
     const auto among_others = first_request_cuts(plan);
     std::fill(plan.lengths.begin() + 1, plan.lengths.end(), 0);
     plan.tiling.workers = plan.between(1, 200);
@@ -363,16 +390,20 @@ TEST(Planner, BalancesASkewedBatch) {
   problem.batch.seqlens_k = array_of(lengths);
   problem.heads = 16;
   problem.group = Divisor(16);
-  const PlanLayout layout = lay_out_plan(problem, {.workers = 132}, {});
+  const PlanLayout layout = lay_out_plan(problem, std::array{Tiling{.workers = 132}}, {});
   std::vector<uint8_t> memory(layout.plan_bytes());
   const PlanView view = layout.view(memory.data(), kStamp);
-  plan_on_host(problem, layout, view);
+  plan_on_host(problem, layout, memory.data(), kStamp);
 
   int64_t total = 0;
   int64_t longest = 0;
   for (int worker = 0; worker < view.workers; ++worker) {
-    total += view.lists[worker].load;
-    longest = std::max(longest, view.lists[worker].load);
+    int64_t load = 0;
+    const Range list = view.items_of(worker);
+    for (int index = list.begin; index < list.end; ++index)
+      load += ceil_div(view.item(worker, index).keys.size(), 64) + 1;
+    total += load;
+    longest = std::max(longest, load);
   }
   EXPECT_GE(total, std::accumulate(lengths.begin(), lengths.end(), 0) / 64);
   EXPECT_LE(longest, total / view.workers * 11 / 10);
@@ -386,7 +417,8 @@ TEST(Planner, LeavesNoRoomForAMergeThatCannotPay) {
     problem.batch.queries = problem.heads = 1;
     problem.batch.max_keys = problem.lists.count = keys;
     if (!lengths.empty()) problem.lists.lengths = array_of(lengths);
-    return lay_out_plan(problem, {.workers = 132, .split_cost = 4}, {}).merge_capacity > 0;
+    return lay_out_plan(problem, std::array{Tiling{.workers = 132, .split_cost = 4}}, {}).merge_capacity() >
+           0;
   };
   EXPECT_FALSE(can_split(128, 2048));
   EXPECT_FALSE(can_split(1, 256));

@@ -496,6 +496,28 @@ def test_keys_that_are_a_part_of_the_values_add_their_product(device):
     assert_attends(result, [(torch.cat([q, qv], -1)[0], torch.cat([v[..., 8:40], v], -1)[0], v[0])])
 
 
+def test_a_steps_layers_share_one_plan(device, monkeypatch):
+    plans, plan = [], foveal.plan
+    monkeypatch.setattr(
+        foveal, "plan", lambda *args, **options: plans.append(plan(*args, **options)) or plans[-1]
+    )
+    k, v = normal(device, 2, 2, 300, KV_HEADS, DIM)
+    buffer = torch.empty(3, dtype=torch.int32, device=device)
+    for step, (offsets, lengths) in enumerate([([0, 7, 11], [300, 5]), ([0, 1, 11], [20, 250])]):
+        offsets, lengths = ints(device, offsets), ints(device, lengths)
+        buffer.copy_(
+            flash_attn.get_scheduler_metadata(2, 10, 300, HEADS, KV_HEADS, DIM, lengths, causal=True)
+        )
+        for q in normal(device, 3, 11, HEADS, DIM):
+            out = flash_attn.flash_attn_varlen_func(
+                q, k, v, offsets, seqused_k=lengths, causal=True, scheduler_metadata=buffer
+            )
+            assert torch.equal(
+                out, foveal.attention(q, k, v, cu_seqlens_q=offsets, seqlens_k=lengths, causal=True)[0]
+            )
+        assert len(plans) == step + 1
+
+
 @pytest.mark.parametrize("causal", [False, True])
 def test_ranks_of_a_dealt_cache_add_up(device, causal):
     ranks, totals = 3, [40, 5]

@@ -323,3 +323,22 @@ def test_compiling_works_when_torch_is_imported_after_foveal():
 best = torch.compile(lambda x: foveal.top_k(x, 1), fullgraph=True, backend="eager")
 assert best(torch.tensor([[1.0, 3.0, 2.0]])).tolist() == [[1]]"""
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def write_both(cache, k, v, slots, v_scale):
+    foveal.write_cache((cache[..., :32], cache[..., 32:]), (k * 2, v), slots, scale=(0.5, v_scale))
+    return foveal.read_cache(cache, slots)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_several_caches_in_one_operator(backend):
+    rows = (
+        torch.randn(5, 2, 32).bfloat16(),
+        torch.randn(5, 2, 32).bfloat16(),
+        torch.arange(5) * 2,
+        torch.rand(2) + 1,
+    )
+    caches = [torch.zeros(3, 4, 2, 64).to(torch.float8_e4m3fn) for _ in range(2)]
+    compiled = torch.compile(write_both, fullgraph=True, backend=backend)
+    assert_same(compiled(caches[0], *rows), write_both(caches[1], *rows))
+    assert caches[1].float().any() and torch.equal(*(cache.view(torch.uint8) for cache in caches))

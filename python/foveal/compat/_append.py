@@ -143,9 +143,9 @@ def _new_slots(
     return torch.where(is_stored, slots, -1)
 
 
-def write(cache: Tensor, rows: Tensor, slots: Tensor) -> None:
-    rows = rows if rows.stride(-1) == 1 else rows.contiguous()
-    foveal.write_cache(cache, rows.flatten(0, -3), slots.flatten())
+def write(writes: list[tuple[Tensor, Tensor]], slots: Tensor) -> None:
+    rows = [(each if each.stride(-1) == 1 else each.contiguous()).flatten(0, -3) for _, each in writes]
+    foveal.write_cache([cache for cache, _ in writes], rows, slots.flatten())
 
 
 def _reported(is_bad: Tensor, fault: str) -> Tensor:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 import foveal
+from foveal._step_plans import StepPlans
 from foveal._torch_batches import dropout_seed, token_pages, token_places
+from foveal._tracing import is_traced
 from foveal.compat._conventions import (
     UnsupportedArgumentError,
     exported_lse,
@@ -32,6 +35,14 @@ _SWITCHED_OFF = {
     "dynamic_causal": False,
     "rel_bias_presheared": False,
 }
+# A step's layers get the same `scheduler_metadata`. An engine's buffer for it is too small to hold a plan.
+_PLANS_BY_METADATA = WeakIdKeyDictionary()
+
+
+def begin_step(lengths: Tensor) -> None:
+    """Drops the earlier steps' plans, since an engine may fill the same buffer again."""
+    if not is_traced(lengths):
+        _PLANS_BY_METADATA.clear()
 
 
 def refuse_unknown(function: str, keywords: dict[str, Any]) -> None:
@@ -91,6 +102,7 @@ class Call:
             )
         elif is_e4m3(q):
             raise TypeError(f"q is {q.dtype} and the keys are {self.k.dtype}; expected e4m3 keys too")
+        self.metadata = take("scheduler_metadata", None)
         refuse_unknown(function, keywords)
 
     def set_scores(
@@ -239,7 +251,10 @@ class Call:
                 options[name] = options[name][request]
 
     def run(self, returns_lse: bool, returns_probabilities: bool = False) -> Any:
-        out, lse = foveal.attention(self.q, self.k, self.v, **self.options)
+        attention: Callable[..., tuple[Tensor, Tensor]] = foveal.attention
+        if isinstance(self.metadata, Tensor) and not is_traced(self.q):
+            attention = _PLANS_BY_METADATA.setdefault(self.metadata, StepPlans()).attention
+        out, lse = attention(self.q, self.k, self.v, **self.options)
         if self.spoilt is not None:
             places = token_places(out, self.options["cu_seqlens_q"])
             is_spoilt = (self.spoilt[places.request] & places.is_live)[..., None]

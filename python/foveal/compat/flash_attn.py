@@ -24,7 +24,7 @@ from torch import Tensor
 import foveal
 from foveal.compat import _append
 from foveal.compat._conventions import require_axes
-from foveal.compat._flash_call import Call, either, refuse_unknown
+from foveal.compat._flash_call import Call, begin_step, either, refuse_unknown
 
 __all__ = [
     "flash_attn_combine",
@@ -223,8 +223,9 @@ def flash_attn_with_kvcache(
         call.skip_left_padding(cache_leftpad)
     if writes:
         slots = _append.after_checking(slots, q=call.q, k=call.k, v=call.v, **call.options)
-    for cache, rows in writes:
-        _append.write(cache, rows, slots)
+        may_overlap = call.qv is not None or k_cache is v_cache  # The keys may be a part of the values.
+        for together in [[each] for each in writes] if may_overlap else [writes]:
+            _append.write(together, slots)
     return call.run(return_softmax_lse)
 
 
@@ -297,10 +298,13 @@ def get_scheduler_metadata(
 ) -> Tensor:
     """Zeros, for an engine to copy into its buffer and pass as `scheduler_metadata`.
 
+    Calls that get the same tensor share the plan that the first of them makes, until this is called again.
     `num_heads` and `num_heads_k` are SGLang's names for the fourth and fifth arguments.
     """
     refuse_unknown("get_scheduler_metadata", keywords)
-    return require_axes("cache_seqlens", cache_seqlens, "batch").new_zeros(batch_size + 1, dtype=torch.int32)
+    lengths = require_axes("cache_seqlens", cache_seqlens, "batch")
+    begin_step(lengths)
+    return lengths.new_zeros(batch_size + 1, dtype=torch.int32)
 
 
 def _unpacked(name: str, packed: Tensor, axes: str) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from foveal.reference._accuracy import Accuracy, accuracy
 from foveal.reference._arrays import to_numpy
 from foveal.reference._attention import attention, merge, sparse_attention
 from foveal.reference._cache import read_cache
+from foveal.reference._cache_writer import write_cache
 from foveal.reference._dropout import dropout_mask
 from foveal.reference._selection import index_scores, select_tokens, top_k
 
@@ -24,4 +25,5 @@ __all__ = [
     "sparse_attention",
     "to_numpy",
     "top_k",
+    "write_cache",
 ]

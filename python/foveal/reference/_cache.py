@@ -63,10 +63,10 @@ _DECODERS: dict[str, Callable[[Array], Array]] = {
 }
 
 # In these formats a page holds so many bytes of each token first, and the rest of each token after them.
-_BYTES_FIRST = {"v4_fp8": 576, "v41_fp8_split": 512, "v41_fp4_split": 256, "index_fp8": 128}
+BYTES_FIRST = {"v4_fp8": 576, "v41_fp8_split": 512, "v41_fp4_split": 256, "index_fp8": 128}
 
 
-def _saturated(values: Array, dtype: Any) -> Array:
+def saturated(values: Array, dtype: Any) -> Array:
     """Rounded to `dtype`, in which a finite value stays finite."""
     largest = float(ml_dtypes.finfo(dtype).max)
     return np.where(np.isfinite(values), np.clip(values, -largest, largest), values).astype(dtype)
@@ -87,8 +87,8 @@ class Cache:
         """The bytes that belong to each slot of a packed cache."""
         place = np.divmod(slots, max(self.page_size, 1))
         parts = [self.tensor]
-        if self.kv_format in _BYTES_FIRST:
-            first, whole = _BYTES_FIRST[self.kv_format], self.tensor.shape[-1]
+        if self.kv_format in BYTES_FIRST:
+            first, whole = BYTES_FIRST[self.kv_format], self.tensor.shape[-1]
             pages = self.tensor.reshape(self.pages, self.page_size * whole)
             parts = [
                 pages[:, : self.page_size * first].reshape(self.pages, self.page_size, 1, first),
@@ -101,7 +101,7 @@ class Cache:
         if self.kv_format is None:
             return floats(gather(self.tensor, *np.divmod(slots, max(self.page_size, 1))))
         with np.errstate(over="ignore", invalid="ignore"):
-            return floats(_saturated(_DECODERS[self.kv_format](self.token_bytes(slots)), dtype))
+            return floats(saturated(_DECODERS[self.kv_format](self.token_bytes(slots)), dtype))
 
     def holds(self, slots: Array) -> Array:
         return np.asarray((slots >= 0) & (slots < self.pages * self.page_size))
@@ -129,6 +129,6 @@ def read_cache(
     rows = np.zeros(slots.shape + found.shape[1:])
     is_quantised = numpy_type(source.tensor.dtype).itemsize == 1
     with np.errstate(over="ignore"):
-        rounded = _saturated(found, numpy_type(dtype)) if is_quantised else found.astype(numpy_type(dtype))
+        rounded = saturated(found, numpy_type(dtype)) if is_quantised else found.astype(numpy_type(dtype))
     rows[valid] = floats(rounded)
     return rows if cache.ndim == 4 else rows[..., 0, :]

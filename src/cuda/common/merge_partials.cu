@@ -84,12 +84,21 @@ struct Span {
   }
 };
 
+/// What a warp is repairing. In registers it would spill.
+struct Repair {
+  core::Request request;
+  int kv_head;
+  core::Range rows;
+  core::Range columns;
+  unsigned span;  ///< The next one.
+};
+
 struct SharedMemory {
   float4 states[kWarps];
   float4 values[kWarps][kWarpSize];
   Span shared_spans[kWarps];  ///< As each warp's first lane has them; without pieces if it needs no help.
   bool needs_repair;
-  core::Request requests[kWarps];  ///< Under repair. In registers they would spill.
+  Repair repairs[kWarps];
 };
 
 /// A lane takes one line of one piece.
@@ -145,20 +154,25 @@ FOVEAL_DEVICE void finish(const core::AttentionProblem& problem, const Span& spa
 /// How the spans of all split tiles are numbered.
 struct SpanGrid {
   core::Divisor per_row;
-  core::Divisor rows_per_item;
 
-  FOVEAL_HD int64_t count(int items) const {
-    return int64_t{items} * rows_per_item.value() * per_row.value();
+  /// Among thin and wide tiles, often only the thin ones are split.
+  static FOVEAL_DEVICE unsigned rows_per_item(const core::PlanView& plan) {
+    return plan.is_even() ? min(plan.deal.rows, plan.tile_rows) : plan.header->merge_rows;
+  }
+
+  FOVEAL_DEVICE unsigned count(const core::PlanView& plan) const {
+    return plan.merge_count() * rows_per_item(plan) * per_row.value();
   }
 
   FOVEAL_DEVICE Span at(const core::AttentionProblem& problem, const core::PlanView& plan,
                         const core::Partials& partials, int index) const {
-    const int row = per_row.quotient(index);
+    const unsigned row = per_row.quotient(index);
+    const unsigned rows = rows_per_item(plan);
     return {problem,
             plan,
             partials,
-            plan.merges[rows_per_item.quotient(row)],
-            rows_per_item.remainder(row),
+            plan.merge(static_cast<int>(row / rows)),
+            static_cast<int>(row % rows),
             per_row.remainder(index) * kSpanColumns + 4 * lane_index()};
   }
 };
@@ -168,22 +182,39 @@ FOVEAL_DEVICE void begin_watch() {
   __syncthreads();
 }
 
+/// By one lane. False after the last.
+FOVEAL_RARE_DEVICE bool find_repair(const core::AttentionProblem& problem, const core::PlanView& plan,
+                                    const SpanGrid& grid, int run, Repair& repair) {
+  if (repair.span >= grid.count(plan)) return false;
+  const int row = grid.per_row.quotient(static_cast<int>(repair.span));
+  const int column = grid.per_row.remainder(static_cast<int>(repair.span)) * kSpanColumns;
+  const auto rows_each = static_cast<int>(SpanGrid::rows_per_item(plan));
+  const core::MergeItem item = plan.merge(row / rows_each);
+  const int own = item.rows.begin + row % rows_each;
+  repair.span += kWarps * gridDim.x * run;
+  repair.kv_head = item.kv_head;
+  repair.rows = item.rows.intersect({own, own + 1});
+  repair.columns = {column, column + run * kSpanColumns};
+  repair.request = problem.request(item.request);
+  if (!plan.fits(problem, item.request, repair.request)) repair.rows = {};
+  return true;
+}
+
+FOVEAL_RARE_DEVICE void repair(const core::AttentionProblem& problem, const Repair& own) {
+  tile::repair_rows(problem, own.request, own.kv_head, own.rows, own.columns);
+}
+
 /// For a block that has taken every `gridDim.x`th run of so many spans.
-FOVEAL_RARE_DEVICE void repair_runs(const core::AttentionProblem& problem, const core::PlanView& plan,
-                                    const SpanGrid& grid, int run) {
-  const auto runs = static_cast<unsigned>(grid.count(plan.merge_count())) / run;
-  for (unsigned index = blockIdx.x + warp_index() * gridDim.x; __all_sync(kAllLanes, index < runs);
-       index += kWarps * gridDim.x) {
-    const int row = grid.per_row.quotient(static_cast<int>(index) * run);
-    const int column = grid.per_row.remainder(static_cast<int>(index) * run) * kSpanColumns;
-    const core::MergeItem& item = plan.merges[grid.rows_per_item.quotient(row)];
-    core::Request& request = dynamic_shared<SharedMemory>().requests[warp_index()];
-    if (lane_index() == 0) request = problem.request(item.request);
+FOVEAL_DEVICE void repair_runs(const core::AttentionProblem& problem, const core::PlanView& plan,
+                               const SpanGrid& grid, int run) {
+  Repair& own = dynamic_shared<SharedMemory>().repairs[warp_index()];
+  if (lane_index() == 0) own.span = (blockIdx.x + threadIdx.x / kWarpSize * gridDim.x) * run;
+  while (true) {
+    const bool has_more = lane_index() == 0 && find_repair(problem, plan, grid, run, own);
+    if (!__any_sync(kAllLanes, has_more)) return;
     __syncwarp();
-    const int own = item.rows.begin + grid.rows_per_item.remainder(row);
-    const core::Range rows = plan.fits(problem, item.request, request) ? item.rows : core::Range{};
-    tile::repair_rows(problem, request, item.kv_head, rows.intersect({own, own + 1}),
-                      {column, column + run * kSpanColumns});
+    repair(problem, own);
+    __syncwarp();
   }
 }
 
@@ -287,7 +318,7 @@ __launch_bounds__(kWarps* kWarpSize, kInOrder ? 1 : kLeastResidentBlocks) void m
     const core::Partials partials, const __grid_constant__ SpanGrid grid) {
   // The attention kernel has waited for the plan and the inputs, so they may be read while that kernel still
   // runs.
-  const auto all_spans = static_cast<unsigned>(grid.count(plan.merge_count()));
+  const auto all_spans = grid.count(plan);
   // Finding a span's pieces takes as long as reading them, so with rows enough a warp takes a row's whole
   // run.
   const bool takes_rows = grid.per_row.quotient(static_cast<int>(all_spans)) >= kWarps * gridDim.x / 2;
@@ -330,13 +361,12 @@ __launch_bounds__(kWarps* kWarpSize, kInOrder ? 1 : kLeastResidentBlocks) void m
 
 void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
                     const core::Partials& partials, const core::Target& target) {
-  const int64_t most_queries = problem.batch.most_queries();
-  const SpanGrid grid{
-      core::Divisor(core::ceil_div(problem.value_dim, kSpanColumns)),
-      core::Divisor(core::clamp_to_int(most_queries * problem.group.value(), 1, plan.tile_rows))};
+  const SpanGrid grid{core::Divisor(core::ceil_div(problem.value_dim, kSpanColumns))};
+  const int64_t most_rows =
+      core::clamp_to_int(int64_t{problem.batch.most_queries()} * problem.group.value(), 1, plan.tile_rows);
   const auto blocks = [&](int each_processor) {
-    return static_cast<unsigned>(
-        core::clamp_to_int(grid.count(plan.merge_capacity), 1, each_processor * target.processors));
+    return static_cast<unsigned>(core::clamp_to_int(plan.merge_capacity * most_rows * grid.per_row.value(), 1,
+                                                    each_processor * target.processors));
   };
   if (plan.rule.has_even_cuts()) {
     launch<merge_partials_kernel<true>>({blocks(1), kWarps * kWarpSize, sizeof(SharedMemory)}, target,

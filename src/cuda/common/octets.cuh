@@ -67,6 +67,7 @@ FOVEAL_DEVICE void store_bytes(uint8_t* target, T value, int bytes = sizeof(T)) 
 class Octet {
  public:
   Octet() = default;
+  explicit FOVEAL_DEVICE Octet(uint4 pairs) : low_(pairs) {}
 
   FOVEAL_DEVICE Octet(const uint8_t* row, DType type, int column, int width) {
     const int size = core::element_bytes(type);
@@ -91,7 +92,7 @@ class Octet {
     }
   }
 
-  FOVEAL_DEVICE void widen(DType type, float (&values)[kOctet]) const {
+  FOVEAL_DEVICE void widen(DType type, float* values) const {
     const uint32_t words[kOctet] = {low_.x, low_.y, low_.z, low_.w, high_.x, high_.y, high_.z, high_.w};
 #pragma unroll
     for (int i = 0; i < kOctet; i += 2) {

@@ -1,4 +1,5 @@
-// The planner on the device: one block runs `core::Planner`.
+// The planner on the device. Each block works out the whole plan and writes one lane of it, since one
+// multiprocessor's stores would take longer than the planning.
 #include "core/planner.h"
 #include "cuda/common/plan.h"
 #include "cuda/launch.cuh"
@@ -7,102 +8,116 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kThreads = 512;
-constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kMostThreads = 1024;
+/// The general planner needs more registers.
+constexpr int kMostGeneralThreads = 512;
 
-/// Up to this size the planner's scratch is in shared memory, where its binary searches are quick.
-constexpr size_t kSharedScratchBytes = 64 * 1024;
-
-struct BlockExecutor {
-  int64_t* warp_results;
-
-  template <class Step>
-  FOVEAL_DEVICE void for_each(int count, const Step& step) const {
-#pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < count; i += kThreads) step(i);
-    __syncthreads();
-  }
-
-  template <int kLanes, class Combine>
-  static FOVEAL_DEVICE int64_t scan_lanes(int64_t value, const Combine& combine) {
-    __syncwarp();
-    for (int distance = 1; distance < kLanes; distance *= 2) {
-      const int64_t earlier = __shfl_up_sync(kAllLanes, value, distance);
-      if (lane_index() >= distance) value = combine(value, earlier);
-    }
-    return value;
-  }
-
-  /// Returns the combination of the values up to this thread's, and sets `total` to that of all.
-  template <class Combine>
-  FOVEAL_DEVICE int64_t scan(int64_t value, const Combine& combine, int64_t& total) const {
-    const int warp = warp_index();
-    value = scan_lanes<kWarpSize>(value, combine);
-    if (lane_index() == kWarpSize - 1) warp_results[warp] = value;
-    __syncthreads();
-    const int64_t through = scan_lanes<kWarps>(warp_results[lane_index() % kWarps], combine);
-    total = __shfl_sync(kAllLanes, through, kWarps - 1);
-    const int64_t before = __shfl_sync(kAllLanes, through, max(warp - 1, 0));
-    if (warp > 0) value = combine(value, before);
-    __syncthreads();
-    return value;
-  }
-
-  template <class Value>
-  FOVEAL_DEVICE void prefix_sums(int count, int64_t* sums, const Value& value) const {
-    if (threadIdx.x == 0) sums[0] = 0;
-    int64_t before = 0;
-#pragma unroll 1
-    for (int first = 0; first < count; first += kThreads) {
-      const int i = first + static_cast<int>(threadIdx.x);
-      int64_t total;
-      const int64_t sum = scan(
-          i < count ? value(i) : 0, [](int64_t a, int64_t b) { return a + b; }, total);
-      if (i < count) sums[i + 1] = before + sum;
-      before += total;
-    }
-    __syncthreads();
-  }
-
-  template <class Value>
-  FOVEAL_DEVICE int64_t maximum(int count, const Value& value) const {
-    int64_t largest = 0;
-#pragma unroll 1
-    for (int i = static_cast<int>(threadIdx.x); i < count; i += kThreads)
-      largest = core::greater(largest, value(i));
-    int64_t total;
-    scan(
-        largest, [](int64_t a, int64_t b) { return core::greater(a, b); }, total);
-    return total;
-  }
-
-  static FOVEAL_DEVICE int claim(int* counter) { return atomicAdd(counter, 1); }
+/// The planner's scratch follows it, if that fits.
+struct alignas(16) WarpSums {
+  int64_t sums[kWarpSize];
 };
 
-/// `scratch` is null if it fits in shared memory.
-template <bool kByCost>
-__global__ __launch_bounds__(kThreads,
+struct BlockExecutor {
+  template <class Step>
+  static FOVEAL_DEVICE void for_each(int count, const Step& step) {
+#pragma unroll 1
+    for (int i = thread_index(); i < count; i += static_cast<int>(blockDim.x)) step(i);
+    __syncthreads();
+  }
+
+  template <class Step>
+  static FOVEAL_DEVICE void for_each_lane(int lanes, const Step& step) {
+#pragma unroll 1
+    for (int lane = block_index(); lane < lanes; lane += static_cast<int>(gridDim.x)) step(lane);
+  }
+
+  template <class Count>
+  static FOVEAL_DEVICE Count sum_through_lane(Count value) {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const Count earlier = __shfl_up_sync(kAllLanes, value, distance);
+      if (lane_index() >= distance) value += earlier;
+    }
+    return value;
+  }
+
+  static FOVEAL_DEVICE int sum_of_lanes(int value) { return __reduce_add_sync(kAllLanes, value); }
+  static FOVEAL_DEVICE int64_t sum_of_lanes(int64_t value) {
+    return __shfl_sync(kAllLanes, sum_through_lane(value), kWarpSize - 1);
+  }
+
+  /// Replaces each value by the sum of those before it, and writes the total after them.
+  template <class Count>
+  static FOVEAL_DEVICE void sum_before(Count* values, int count) {
+    Count* const warp_sums = &dynamic_shared<Count>();
+    const int warp = thread_index() / kWarpSize;
+    Count before = 0;
+#pragma unroll 1
+    for (int i = thread_index(); i - thread_index() <= count; i += static_cast<int>(blockDim.x)) {
+      const Count own = i < count ? values[i] : 0;
+      const Count through = sum_through_lane(own);
+      if (lane_index() == kWarpSize - 1) warp_sums[warp] = through;
+      __syncthreads();
+      const Count of_warp =
+          lane_index() * kWarpSize < static_cast<int>(blockDim.x) ? warp_sums[lane_index()] : 0;
+      const Count earlier_warps = sum_of_lanes(lane_index() < warp ? of_warp : 0);
+      if (i <= count) values[i] = before + earlier_warps + through - own;
+      before += sum_of_lanes(of_warp);
+      __syncthreads();
+    }
+  }
+
+  static FOVEAL_DEVICE int add(int& counter, int value) { return atomicAdd(&counter, value); }
+  static FOVEAL_DEVICE void raise(int& largest, int value) { atomicMax(&largest, value); }
+};
+
+/// `scratch` is null if it fits in shared memory, as it does for the usual planner.
+template <bool kUsual>
+__global__ __launch_bounds__(kUsual ? kMostThreads : kMostGeneralThreads,
                              1) void plan_kernel(const __grid_constant__ core::AttentionProblem problem,
-                                                 const __grid_constant__ core::PlanLayout layout,
-                                                 const core::PlanView plan, void* scratch) {
-  int64_t* const shared = &dynamic_shared<int64_t>();
+                                                 const __grid_constant__ core::PlannerTask task,
+                                                 void* scratch) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  core::Planner<kByCost>(problem, layout, plan, scratch != nullptr ? scratch : shared + kWarps)
-      .run(BlockExecutor{shared});
+  core::write_plan<kUsual, BlockExecutor>(
+      problem, task, kUsual || scratch == nullptr ? &dynamic_shared<WarpSums>() + 1 : scratch);
+}
+
+__global__ void note_requests_kernel(const __grid_constant__ core::AttentionProblem problem, int count,
+                                     core::PlanHeader* header, uint64_t stamp, core::Request* requests) {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  if (thread_index() == 0) *header = {stamp, 0, 0};
+  BlockExecutor::for_each(count, [&](int index) { requests[index] = problem.request(index); });
+}
+
+int threads_for(int64_t steps, int most) {
+  return core::round_up(core::clamp_to_int(steps, 1, most), kWarpSize);
 }
 
 }  // namespace
 
-void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, const core::PlanView& plan,
+void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, void* memory, uint64_t stamp,
           const core::Target& target) {
-  const size_t scratch_bytes = layout.planner_scratch_bytes();
-  const bool fits = scratch_bytes <= kSharedScratchBytes;
-  const auto start = [&]<bool kByCost>() {
-    launch<plan_kernel<kByCost>>({1, kThreads, kWarps * sizeof(int64_t) + (fits ? scratch_bytes : 0)}, target,
-                                 problem, layout, plan, fits ? nullptr : layout.planner_scratch(plan));
-  };
-  layout.rule.splitting == core::Splitting::kByCost ? start.operator()<true>() : start.operator()<false>();
+  if (layout.part_count == 0) {
+    return launch<note_requests_kernel>({1, threads_for(layout.requests, kMostGeneralThreads)}, target,
+                                        problem, layout.requests, static_cast<core::PlanHeader*>(memory),
+                                        stamp, static_cast<core::Request*>(layout.tail(memory)));
+  }
+  const core::PlannerTask task(problem, layout, memory, stamp);
+  const int64_t steps =
+      std::max<int64_t>(task.most_units + int64_t{2} * task.most_teams + kWarpSize, task.requests);
+  const auto blocks = static_cast<unsigned>(std::max(layout.parts[0].lanes(), layout.parts[1].lanes()));
+  const auto fits = [&](size_t bytes) { return bytes <= static_cast<size_t>(target.shared_bytes); };
+  const size_t usual_bytes = sizeof(WarpSums) + core::PlannerScratch<true>::bytes(layout);
+  if (core::is_usual_to_plan(problem, layout) && fits(usual_bytes)) {
+    return launch<plan_kernel<true>>({blocks, threads_for(steps, kMostThreads), usual_bytes}, target, problem,
+                                     task, nullptr);
+  }
+  const size_t bytes = sizeof(WarpSums) + core::PlannerScratch<false>::bytes(layout);
+  launch<plan_kernel<false>>({fits(bytes) ? blocks : 1, threads_for(steps, kMostGeneralThreads),
+                              fits(bytes) ? bytes : sizeof(WarpSums)},
+                             target, problem, task, fits(bytes) ? nullptr : layout.tail(memory));
 }
 
 }  // namespace foveal::cuda

@@ -6,7 +6,7 @@
 
 namespace foveal::cuda {
 
-void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, const core::PlanView& plan,
+void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout, void* memory, uint64_t stamp,
           const core::Target& target);
 void merge_partials(const core::AttentionProblem& problem, const core::PlanView& plan,
                     const core::Partials& partials, const core::Target& target);

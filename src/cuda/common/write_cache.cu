@@ -1,181 +1,295 @@
-// `write_cache`. Each slot belongs to one block, so a slot that is named twice gets its last row, whole,
-// without scratch memory. A block scans all slots, queues its own, and writes them with all its threads.
+// `write_cache`. A block takes a run of tokens. While their rows come from memory, it finds out which of them
+// a later token overwrites, so that a slot that is named twice gets its last row, whole.
+#include <algorithm>
+#include <vector>
+
+#include "cuda/common/last_rows.cuh"
 #include "cuda/common/octets.cuh"
 #include "cuda/common/write_cache.h"
+#include "cuda/ptx/memory.cuh"
 
 namespace foveal::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
-constexpr int kScansAtOnce = 4;
-constexpr int kScanTokens = kScansAtOnce * kThreads;
-/// The queue is written out at this length, since finding repeats in it takes quadratic time.
-constexpr int kQueueLimit = 256;
-constexpr int kOctetsAtOnce = 2;
-/// The lanes of the widest group that shares a scale.
-constexpr int kGroupLanes = 16;
+constexpr int kMostThreads = LastRows::kMostTokens;
+constexpr int kMostSegments = 4;
+constexpr int kMostBlockSteps = 1 << 30;
+/// A thread quantises so many elements at a time: the smallest group that shares a scale.
+constexpr int kRun = 2 * kOctet;
+/// So many of a thread's steps are fetched to L2 ahead of their turn.
+constexpr int kStepsAhead = 4;
 
-struct Entry {
-  int token;
-  int slot;
+enum class Treatment : uint8_t { kCopy, kConvert, kScale, kPack };
+
+/// Columns that are all treated alike: a plain cache's, or a packed one's codes or its tail.
+struct Segment {
+  core::CacheProblem problem;
+  core::Divisor row_steps;
+  core::Divisor token_steps;
+  int step_columns;
+  Treatment treatment;
 };
 
-struct Queue {
-  Entry entries[kQueueLimit + kScanTokens];
-  bool overwritten[kQueueLimit + kScanTokens];
-  int length;
+struct Segments {
+  Segment all[kMostSegments];
+  int count;
+  core::Range tokens;
+  int block_tokens;
+  int table_bits;
 };
 
-struct WriteShape {
-  core::PackedLayout layout;
-  core::Divisor row_octets;  ///< Padded, so that a group's octets fall to neighbouring lanes.
-  core::Divisor token_octets;
+/// What a thread takes at a time. With `kQuick` all tokens lie along one axis, rows have 16 bits an element,
+/// and every step is whole and aligned.
+template <bool kQuick>
+struct Step {
+  int index;  ///< Among the block's tokens.
+  int head;
+  int column;
+  const uint8_t* source;
+
+  FOVEAL_DEVICE Step(const Segment& segment, int first_token, int number)
+      : index(segment.token_steps.quotient(number)),
+        head(segment.row_steps.quotient(segment.token_steps.remainder(number))),
+        column(segment.row_steps.remainder(number) * segment.step_columns) {
+    const core::TokenRows& rows = segment.problem.rows;
+    const auto token = static_cast<uint32_t>(first_token + index);
+    source = kQuick ? rows.data + token * rows.token_stride + static_cast<uint32_t>(head) * rows.head_stride +
+                          2U * column
+                    : rows.row(first_token + index, head) + column * core::element_bytes(rows.type);
+  }
 };
 
-/// Where a thread's eight elements go.
-struct Destination {
-  core::Place place;
-  int head = 0;
-  int column = 0;
+FOVEAL_RARE_DEVICE float exact_quotient(float dividend, float divisor) { return dividend / divisor; }
+
+template <bool kQuick>
+class RowWriter {
+ public:
+  FOVEAL_DEVICE RowWriter(const Segment& segment, const Step<kQuick>& step, core::Place place)
+      : problem_(segment.problem), cache_(problem_.cache), step_(step), place_(place) {}
+
+  /// By the whole warp, whose lanes may have no place.
+  FOVEAL_DEVICE void write(Treatment treatment) const {
+    if (treatment == Treatment::kScale || treatment == Treatment::kPack) return quantise(treatment);
+    if (!place_.exists()) return;
+    Octet elements = load(0);
+    if (treatment == Treatment::kConvert) {
+      float values[kOctet];
+      elements.widen(source_type(), values);
+      elements = {values, target_type()};
+    }
+    elements.store(aligned(target(core::element_bytes(target_type()) * step_.column)), target_type(), 0,
+                   columns_left());
+  }
+
+ private:
+  static FOVEAL_DEVICE DType as_promised(DType type) {
+    return !kQuick || type == DType::kBFloat16 ? type : DType::kFloat16;
+  }
+  template <int kBytes = 16, class Byte>
+  static FOVEAL_DEVICE Byte* aligned(Byte* address) {
+    if constexpr (kQuick) __builtin_assume(reinterpret_cast<uintptr_t>(address) % kBytes == 0);
+    return address;
+  }
+
+  FOVEAL_DEVICE DType source_type() const { return as_promised(problem_.rows.type); }
+  FOVEAL_DEVICE DType target_type() const { return as_promised(cache_.type); }
+  FOVEAL_DEVICE int columns_left() const { return kQuick ? kRun : cache_.width - step_.column; }
+  FOVEAL_DEVICE uint8_t* target(int offset) const { return cache_.row(place_, step_.head) + offset; }
+  FOVEAL_DEVICE Octet load(int column) const {
+    if constexpr (kQuick) return Octet(*reinterpret_cast<const uint4*>(step_.source + 2 * column));
+    return {step_.source, source_type(), column, columns_left()};
+  }
+
+  /// Of the magnitudes, as bits: infinities and NaN are above all others.
+  static FOVEAL_DEVICE float highest(const float (&values)[kRun]) {
+    uint32_t bits = 0;
+#pragma unroll
+    for (const float value : values) bits = max(bits, __float_as_uint(value) & 0x7FFFFFFFU);
+    return __uint_as_float(bits);
+  }
+
+  /// Rounds each quotient as a division would, in three instructions where nothing can overflow.
+  static FOVEAL_DEVICE void divide(float (&values)[kRun], float scale, float highest) {
+    constexpr float kFar = 0x1p50F;
+    if (!(highest < kFar && scale < kFar && scale > 1 / kFar)) [[unlikely]] {
+#pragma unroll
+      for (float& value : values) value = exact_quotient(value, scale);
+      return;
+    }
+    const float reciprocal = 1 / scale;
+#pragma unroll
+    for (float& value : values) {
+      const float near = value * reciprocal;
+      value = fmaf(fmaf(near, scale, -value), -reciprocal, near);  // These signs keep that of a zero.
+    }
+  }
+
+  /// The lanes of a group are neighbours. Its first stores the scale.
+  FOVEAL_DEVICE float share_scale(const float (&values)[kRun], float highest) const {
+    const core::PackedLayout& layout = cache_.packing;
+    float largest = highest;
+    if (!(highest < core::kInfinity)) [[unlikely]]
+      largest = fmaxf(core::largest_magnitude(values), core::largest_magnitude(values + kOctet));
+#pragma unroll 1
+    for (int distance = 1; distance * kRun < layout.group; distance *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+    const core::GroupScale scale = core::choose_scale(layout.scale_type, largest);
+    if (place_.exists() && (step_.column & (layout.group - 1)) == 0)
+      core::store_scale(layout, cache_.scales(place_, step_.head), step_.column >> (__ffs(layout.group) - 1),
+                        scale);
+    return scale.value;
+  }
+
+  FOVEAL_DEVICE void quantise(Treatment treatment) const {
+    Octet halves[2];
+    if (place_.exists()) {
+      halves[0] = load(0);
+      halves[1] = load(kOctet);
+    }
+    float values[kRun];
+    halves[0].widen(source_type(), values);
+    halves[1].widen(source_type(), values + kOctet);
+    const float top = highest(values);
+    const bool is_packed = treatment == Treatment::kPack;
+    const float scale = is_packed ? share_scale(values, top) : problem_.scale(0, step_.head);
+    if (!place_.exists()) return;
+    divide(values, scale, top);
+    if (is_packed && cache_.packing.code_bits == 4) {
+      const uint64_t codes =
+          core::quantize_to_e2m1(values, 1) | uint64_t{core::quantize_to_e2m1(values + kOctet, 1)} << 32;
+      return store_bytes(aligned<8>(target(step_.column / 2)), codes);
+    }
+    const uint64_t codes[] = {core::quantize_to_e4m3(values, 1), core::quantize_to_e4m3(values + kOctet, 1)};
+    store_bytes(aligned(target(step_.column)), core::load_unaligned<uint4>(codes), columns_left());
+  }
+
+  const core::CacheProblem& problem_;
+  const core::KvCache& cache_;
+  const Step<kQuick>& step_;
+  core::Place place_;
 };
 
-FOVEAL_DEVICE void queue_own_tokens(const core::CacheProblem& problem, int64_t first_token, Queue& queue) {
-  int64_t slots[kScansAtOnce];
-  const int64_t own_first = first_token + threadIdx.x;
-#pragma unroll
-  for (int i = 0; i < kScansAtOnce; ++i) {
-    const int64_t token = own_first + i * kThreads;
-    slots[i] = token < problem.tokens ? problem.slot(static_cast<int>(token)) : -1;
-  }
-#pragma unroll
-  for (int i = 0; i < kScansAtOnce; ++i) {
-    const auto slot = static_cast<int>(slots[i]);
-    if (problem.cache.place_of_slot(slots[i]).exists() && core::slot_owner(slot, gridDim.x) == blockIdx.x) {
-      queue.entries[atomicAdd(&queue.length, 1)] = {static_cast<int>(own_first + i * kThreads), slot};
-    }
-  }
-}
-
-/// A warp an entry.
-FOVEAL_DEVICE void mark_overwritten(Queue& queue, int length) {
-  for (int i = warp_index(); i < length; i += kThreads / kWarpSize) {
-    const Entry own = queue.entries[i];
-    bool found = false;
-    for (int last = length - 1; last >= 0 && !found; last -= kWarpSize) {
-      const Entry other = queue.entries[core::greater(last - lane_index(), 0)];
-      found = __any_sync(kAllLanes, other.slot == own.slot && other.token > own.token);
-    }
-    if (lane_index() == 0) queue.overwritten[i] = found;
-  }
-}
-
-/// By the whole warp.
-FOVEAL_DEVICE void write_packed(const core::CacheProblem& problem, const core::PackedLayout& layout,
-                                Destination to, const Octet& elements) {
-  float values[kOctet];
-  elements.widen(problem.rows.type, values);
-  float largest = core::largest_magnitude(values);
-  for (int distance = 1; distance * kOctet < layout.group; distance *= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-  }
-  if (!to.place.exists()) return;
-  uint8_t* const row = problem.cache.row(to.place, to.head);
-  if (to.column >= layout.codes) {
-    Octet(values, DType::kBFloat16)
-        .store(row + layout.tail_offset(), DType::kBFloat16, to.column - layout.codes,
-               layout.width - layout.codes);
-    return;
-  }
-  const core::GroupScale scale = core::choose_scale(layout.scale_type, largest);
-  if ((to.column & (layout.group - 1)) == 0) {
-    core::store_scale(layout, problem.cache.scales(to.place, to.head), to.column / layout.group, scale);
-  }
-  if (layout.code_bits == 8) {
-    store_bytes(row + to.column, core::quantize_to_e4m3(values, scale.value));
-  } else {
-    store_bytes(row + to.column / 2, core::quantize_to_e2m1(values, scale.value));
-  }
-}
-
-FOVEAL_DEVICE void write_plain(const core::CacheProblem& problem, Destination to, const Octet& elements) {
-  const core::KvCache& cache = problem.cache;
-  if (!to.place.exists()) return;
-  uint8_t* const row = cache.row(to.place, to.head);
-  if (cache.is_e4m3()) {
-    float values[kOctet];
-    elements.widen(problem.rows.type, values);
-    store_bytes(row + to.column, core::quantize_to_e4m3(values, problem.scale(0, to.head)),
-                cache.width - to.column);
-  } else {
-    elements.converted(problem.rows.type, cache.type).store(row, cache.type, to.column, cache.width);
-  }
-}
-
-template <bool kPacked>
-FOVEAL_DEVICE void write_queue(const core::CacheProblem& problem, const WriteShape& shape, const Queue& queue,
-                               int length) {
-  const int count = length * shape.token_octets.value();
-  for (int first = 0; first < count; first += kOctetsAtOnce * kThreads) {
-    Destination destinations[kOctetsAtOnce];
-    Octet elements[kOctetsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kOctetsAtOnce; ++i) {
-      const int index = first + i * kThreads + static_cast<int>(threadIdx.x);
-      const int position = shape.token_octets.quotient(index);
-      const int head = shape.row_octets.quotient(shape.token_octets.remainder(index));
-      const int column = shape.row_octets.remainder(index) * kOctet;
-      if (index >= count || column >= problem.cache.width || queue.overwritten[position]) continue;
-      const Entry entry = queue.entries[position];
-      destinations[i] = {problem.cache.place_of_slot(entry.slot), head, column};
-      elements[i] =
-          Octet(problem.rows.row(entry.token, head), problem.rows.type, column, problem.cache.width);
-    }
-#pragma unroll
-    for (int i = 0; i < kOctetsAtOnce; ++i) {
-      if constexpr (kPacked) {
-        write_packed(problem, shape.layout, destinations[i], elements[i]);
-      } else {
-        write_plain(problem, destinations[i], elements[i]);
-      }
-    }
-  }
-}
-
-template <bool kPacked>
-__global__ __launch_bounds__(kThreads,
-                             1) void write_cache_kernel(const __grid_constant__ core::CacheProblem problem,
-                                                        const __grid_constant__ WriteShape shape) {
-  auto& queue = dynamic_shared<Queue>();
-  if (threadIdx.x == 0) queue.length = 0;
+template <bool kQuick>
+__global__ __launch_bounds__(kMostThreads,
+                             1) void write_cache_kernel(const __grid_constant__ Segments segments) {
+  auto& last_rows = dynamic_shared<LastRows>();
+  const auto threads = static_cast<int>(blockDim.x);
+  const int first = segments.tokens.begin + block_index() * segments.block_tokens;
+  const core::Range tokens{first, first + min(segments.block_tokens, segments.tokens.end - first)};
+  const auto for_each_segment = [&](const auto& visit) {
+#pragma unroll 1
+    for (auto index = static_cast<int>(blockIdx.y); index < segments.count;
+         index += static_cast<int>(gridDim.y))
+      visit(segments.all[index], tokens.size() * segments.all[index].token_steps.value());
+  };
+  last_rows.clear(segments.table_bits);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  for (int64_t first_token = 0; first_token < problem.tokens; first_token += kScanTokens) {
-    __syncthreads();
-    queue_own_tokens(problem, first_token, queue);
-    __syncthreads();
-    const int length = queue.length;
-    if (length < kQueueLimit && first_token + kScanTokens < problem.tokens) continue;
-    mark_overwritten(queue, length);
-    __syncthreads();
-    if (threadIdx.x == 0) queue.length = 0;
-    write_queue<kPacked>(problem, shape, queue, length);
+  const core::CacheProblem& any = segments.all[0].problem;
+  const auto slot_of = [&](int token) { return kQuick ? any.slots(0, token) : any.slot(token); };
+  last_rows.find(tokens, segments.tokens.end, segments.table_bits, slot_of, [&] {
+    for_each_segment([&](const Segment& segment, int steps) {
+#pragma unroll 1
+      for (int number = thread_index(); number < min(steps, kStepsAhead * threads); number += threads)
+        ptx::prefetch_to_l2(Step<kQuick>(segment, first, number).source);
+    });
+  });
+  for_each_segment([&](const Segment& segment, int steps) {
+#pragma unroll 1
+    for (int number = thread_index(); number - lane_index() < steps; number += threads) {
+      if (number + kStepsAhead * threads < steps)
+        ptx::prefetch_to_l2(Step<kQuick>(segment, first, number + kStepsAhead * threads).source);
+      const Step<kQuick> step(segment, first, number);
+      const int slot = number < steps ? last_rows.slot(step.index, first + step.index) : -1;
+      RowWriter<kQuick>(segment, step, segment.problem.cache.place_of_slot(slot)).write(segment.treatment);
+    }
+  });
+}
+
+Segment make_segment(const core::CacheProblem& problem, Treatment treatment) {
+  const int columns = treatment == Treatment::kScale || treatment == Treatment::kPack ? kRun : kOctet;
+  const int steps = core::ceil_div(problem.cache.width, columns);
+  return {problem, core::Divisor(steps), core::Divisor(steps * problem.heads), columns, treatment};
+}
+
+void add_segments(core::CacheProblem problem, std::vector<Segment>& segments) {
+  core::KvCache& cache = problem.cache;
+  if (problem.heads * cache.width == 0) return;
+  if (!cache.is_packed()) {
+    segments.push_back(make_segment(problem, cache.is_e4m3()          ? Treatment::kScale
+                                             : problem.copies_bytes() ? Treatment::kCopy
+                                                                      : Treatment::kConvert));
+    return;
+  }
+  const core::PackedLayout layout = cache.packing;
+  cache.width = layout.codes;
+  segments.push_back(make_segment(problem, Treatment::kPack));
+  if (layout.codes == layout.width) return;
+  cache.data += layout.tail_offset();
+  cache.width = layout.width - layout.codes;
+  cache.type = DType::kBFloat16;
+  problem.rows.data += layout.codes * core::element_bytes(problem.rows.type);
+  segments.push_back(make_segment(problem, Treatment::kConvert));
+}
+
+bool is_quick(const Segment& segment) {
+  const core::KvCache& cache = segment.problem.cache;
+  const core::TokenRows& rows = segment.problem.rows;
+  const int64_t batch_tokens = rows.batch_tokens.value();
+  const int64_t* const slot_strides = segment.problem.slots.strides;
+  const bool is_flat =
+      segment.problem.tokens <= batch_tokens || (rows.batch_stride == batch_tokens * rows.token_stride &&
+                                                 slot_strides[0] == batch_tokens * slot_strides[1]);
+  return is_flat && core::element_bytes(rows.type) == 2 && cache.type != DType::kFloat32 &&
+         rows.is_aligned(16) && cache.is_aligned(16) && cache.width % segment.step_columns == 0;
+}
+
+void launch_run(std::span<const Segment> some, core::Range tokens, const core::Target& target) {
+  Segments segments{.all = {},
+                    .count = static_cast<int>(some.size()),
+                    .tokens = tokens,
+                    .block_tokens = core::ceil_div(tokens.size(), target.processors),
+                    .table_bits = 0};
+  segments.table_bits = LastRows::table_bits(segments.block_tokens);
+  int most_steps = 1;
+  for (int index = 0; const Segment& segment : some) {
+    segments.all[index++] = segment;
+    most_steps = std::max(most_steps, segment.token_steps.value());
+  }
+  const int blocks = core::ceil_div(tokens.size(), segments.block_tokens);
+  const int64_t wanted_threads =
+      std::max<int64_t>(int64_t{most_steps} * segments.block_tokens, tokens.size() / 2);
+  const int threads = core::round_up(core::clamp_to_int(wanted_threads, 1, kMostThreads), kWarpSize);
+  // Where the card has room, each segment has blocks of its own.
+  const int columns =
+      blocks * segments.count * threads <= target.processors * kMostThreads ? segments.count : 1;
+  const LaunchShape shape{dim3(blocks, columns), threads, LastRows::bytes(segments.table_bits)};
+  if (std::all_of(some.begin(), some.end(), is_quick)) {
+    launch<write_cache_kernel<true>>(shape, target, segments);
+  } else {
+    launch<write_cache_kernel<false>>(shape, target, segments);
   }
 }
 
 }  // namespace
 
-void write_cache(const core::CacheProblem& problem, const core::Target& target) {
-  const core::KvCache& cache = problem.cache;
-  const int octets = core::round_up(core::ceil_div(cache.width, kOctet), cache.is_packed() ? kGroupLanes : 1);
-  const WriteShape shape{core::packed_layout(cache.format), core::Divisor(octets),
-                         core::Divisor(problem.heads * octets)};
-  const LaunchShape grid{static_cast<unsigned>(core::clamp_to_int(problem.tokens, 1, target.processors)),
-                         kThreads, sizeof(Queue)};
-  if (problem.heads * octets == 0) return;
-  if (cache.is_packed()) {
-    launch<write_cache_kernel<true>>(grid, target, problem, shape);
-  } else {
-    launch<write_cache_kernel<false>>(grid, target, problem, shape);
+void write_cache(std::span<const core::CacheProblem> problems, const core::Target& target) {
+  std::vector<Segment> segments;
+  segments.reserve(2 * problems.size());
+  for (const core::CacheProblem& problem : problems) add_segments(problem, segments);
+  for (size_t first = 0; first < segments.size(); first += kMostSegments) {
+    const std::span some =
+        std::span(segments).subspan(first, std::min<size_t>(kMostSegments, segments.size() - first));
+    // Each block looks at all later tokens, so more take more launches, of which the later overwrite the
+    // earlier.
+    int64_t most_tokens = LastRows::kMostTokens;
+    for (const Segment& segment : some)
+      most_tokens =
+          std::min<int64_t>(most_tokens, std::max(kMostBlockSteps / segment.token_steps.value(), 1));
+    most_tokens *= target.processors;
+    const int tokens = problems[0].tokens;
+    for (int64_t begin = 0; begin < tokens; begin += most_tokens)
+      launch_run(some, {static_cast<int>(begin), core::clamp_to_int(begin + most_tokens, 0, tokens)}, target);
   }
 }
 

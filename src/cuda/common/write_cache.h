@@ -5,6 +5,7 @@
 
 namespace foveal::cuda {
 
-void write_cache(const core::CacheProblem& problem, const core::Target& target);
+/// The problems have the same slots.
+void write_cache(std::span<const core::CacheProblem> problems, const core::Target& target);
 
 }  // namespace foveal::cuda

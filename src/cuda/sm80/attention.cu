@@ -14,17 +14,8 @@ namespace {
 constexpr int kReservedBytes = 1024;
 constexpr int kMostTileRows = 128;
 
-/// The rows that a tile should hold. Under `batch_invariant` other requests must not sway it.
 int wanted_rows(const core::AttentionProblem& problem) {
-  const core::Batch& batch = problem.batch;
-  if (batch.is_ragged() && problem.batch_invariant) return kMostTileRows;
-  int64_t queries = batch.queries;
-  if (batch.is_ragged()) {
-    // Beyond one query each, a few long requests tend to hold most of the work.
-    const int64_t surplus = std::max(batch.tokens - batch.requests, 0);
-    queries = 1 + core::ceil_div<int64_t>(4 * surplus, std::max(batch.requests, 4));
-  }
-  return core::clamp_to_int(queries * problem.group.value(), 1, kMostTileRows);
+  return std::clamp(problem.usual_rows, 1, kMostTileRows);
 }
 
 Source describe(const core::KvCache& cache, const Shape& shape, DType type) {
@@ -106,7 +97,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .invariant_piece = problem.is_sparse ? 2048 : 1024,
           .longest_sum = tile::longest_sum(problem.q.type, shape.key_block),
           // A token's KV heads usually adjoin, so decoding reads them at the same time.
-          .schedule = is_bound_by_memory ? Schedule::kPerHead : Schedule::kPersistent};
+          .schedule = is_bound_by_memory ? Schedule::kPerHead : Schedule::kPersistent,
+          .takes_even_deals = true};
 }
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,

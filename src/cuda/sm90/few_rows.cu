@@ -65,29 +65,19 @@ int sizes_of(const core::AttentionProblem& problem) {
   return -1;
 }
 
-/// Of a KV head in a typical request. Under `batch_invariant` a ragged call must not be judged by its
-/// average.
-int64_t typical_rows(const core::AttentionProblem& problem) {
-  const core::Batch& batch = problem.batch;
-  if (batch.is_ragged() && problem.batch_invariant) return core::kMaxInt;
-  const int queries =
-      batch.is_ragged() ? core::ceil_div(batch.tokens, core::greater(batch.requests, 1)) : batch.queries;
-  return int64_t{queries} * problem.group.value();
-}
-
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
   if (sizes_of(problem) < 0) return "takes head sizes up to 256, and latent rows of 576 or 512";
   // No other Hopper kernel modifies latent scores.
   const bool is_only_choice = problem.is_latent && (!problem.scores.is_plain() || problem.dropout.enabled() ||
                                                     problem.mask.has_biases());
-  if (typical_rows(problem) > kWideRows && !is_only_choice) return "takes up to 32 query rows a KV head";
+  if (problem.usual_rows > kWideRows && !is_only_choice) return "takes up to 32 query rows a KV head";
   return loading_refusal(problem, target);
 }
 
 core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& target) {
   // A token's KV heads usually adjoin, so they are best read at the same time.
   const bool heads_fill_card = target.processors % problem.kv_heads <= target.processors / 16;
-  const int tile_rows = typical_rows(problem) <= kNarrowRows ? kNarrowRows : kWideRows;
+  const int tile_rows = problem.usual_rows <= kNarrowRows ? kNarrowRows : kWideRows;
   return {.tile_rows = tile_rows,
           .key_block = kKeys,
           .workers = target.processors,
@@ -99,7 +89,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .fold_slack_percent = tile_rows == kNarrowRows || !problem.is_latent ? 25 : 0,
           .longest_sum = tile::longest_sum(problem.q.type, kKeys),
           .least_slot_floats = tile_rows * kAllSizes[sizes_of(problem)].value_dim,
-          .schedule = heads_fill_card ? Schedule::kPerHead : Schedule::kPersistent};
+          .schedule = heads_fill_card ? Schedule::kPerHead : Schedule::kPersistent,
+          .takes_even_deals = true};
 }
 
 template <class S>

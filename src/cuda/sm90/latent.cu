@@ -163,7 +163,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .split_cost = 8,
           .least_piece = 2,
           .invariant_piece = 4096,
-          .longest_sum = tile::longest_sum(problem.q.type, kKeys)};
+          .longest_sum = tile::longest_sum(problem.q.type, kKeys),
+          .takes_even_deals = true};
 }
 
 template <DType kType, int kKeyDim, Repertoire kRepertoire>

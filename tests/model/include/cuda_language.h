@@ -94,6 +94,18 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
   return old;
 }
 
+inline int atomicCAS(int* address, int expected, int value) {
+  const int old = *address;
+  if (old == expected) *address = value;
+  return old;
+}
+
+inline int atomicMax(int* address, int value) {
+  const int old = *address;
+  *address = old > value ? old : value;
+  return old;
+}
+
 inline void __threadfence() { foveal::model::pause(); }
 inline void __nanosleep(unsigned) { foveal::model::pause(); }
 [[noreturn]] inline void __trap() { foveal::model::trap(); }

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm import _custom_ops as vllm_ops
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.platforms import current_platform
@@ -152,14 +151,8 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
     ) -> None:
         if self.is_encoder:
             return
-        caches = self._keys_and_values(cache)
-        if cache.is_cuda and key.shape == value.shape:  # vLLM's writer takes both in one launch.
-            plain = (each.view(cache.dtype) for each in caches)
-            scales = layer._k_scale, layer._v_scale
-            vllm_ops.reshape_and_cache_flash(key, value, *plain, slots, self.kv_cache_dtype, *scales)
-            return
-        for each, rows, scale in zip(caches, (key, value), self._scales(layer), strict=True):
-            foveal.write_cache(each, rows[: len(slots)], slots, scale=scale)
+        rows = key[: len(slots)], value[: len(slots)]
+        foveal.write_cache(self._keys_and_values(cache), rows, slots, scale=self._scales(layer))
 
     def forward(
         self,

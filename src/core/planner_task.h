@@ -1,0 +1,162 @@
+// What the planner is given, and the scratch memory in which it works.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "core/plan_layout.h"
+
+namespace foveal::core {
+
+/// Whether the short planner will do. It counts in 32 bits, and knows no fixed pieces and no key ranges.
+inline bool is_usual_to_plan(const AttentionProblem& problem, const PlanLayout& layout) {
+  return !problem.mask.key_ranges.present() &&
+         std::all_of(layout.parts, layout.parts + layout.part_count, [&](const PartLayout& part) {
+           const int64_t most_cost =
+               int64_t{ceil_div(problem.batch.max_keys, part.tiling.key_block)} + part.tiling.item_cost;
+           return !part.has_fixed_pieces() &&
+                  (most_cost + layout.requests) * (part.unit_capacity + int64_t{problem.kv_heads}) < kMaxInt;
+         });
+}
+
+/// Whether a batch has just what an engine's step has: contiguous int32 offsets of queries and lengths of
+/// keys.
+inline bool has_plain_lengths(const AttentionProblem& problem) {
+  const Batch& batch = problem.batch;
+  const auto is_plain = [](const IndexArray& array) {
+    return !array.present() || (!array.is_int64 && array.strides[0] == sizeof(int32_t));
+  };
+  return !problem.is_sparse && is_plain(batch.cu_seqlens_q) && is_plain(batch.seqlens_k) &&
+         !batch.has_q_offset && !batch.cu_seqlens_k.present() && !batch.seqlens_q.present() &&
+         !batch.q_offsets.present();
+}
+
+/// The same batch, in a form that shows the compiler so.
+FOVEAL_HD Batch with_plain_lengths(const Batch& batch) {
+  Batch plain;
+  plain.requests = batch.requests;
+  plain.tokens = batch.tokens;
+  plain.queries = batch.queries;
+  plain.max_keys = batch.max_keys;
+  plain.cu_seqlens_q = {batch.cu_seqlens_q.data, {sizeof(int32_t)}};
+  plain.seqlens_k = {batch.seqlens_k.data, {sizeof(int32_t)}};
+  return plain;
+}
+
+/// One kernel's part, with whatever the host can work out beforehand.
+struct PartTask : PartLayout {
+  WorkList* lists = nullptr;
+  WorkItem* items = nullptr;
+  int first_partial_row = 0;
+  Divisor by_teams;
+  Divisor by_row_lanes;
+  Divisor by_head_lanes;
+  Divisor by_band;  ///< The rows of a unit.
+  Divisor by_block;
+};
+
+struct PlannerTask {
+  PlanHeader* header = nullptr;
+  RequestMark* marks = nullptr;
+  MergeItem* merges = nullptr;
+  uint64_t stamp;
+  int requests;
+  int most_units = 0;
+  int most_teams = 0;
+  int merge_capacity;
+  int part_count;
+  ThinRule thin;
+  int most_counted_keys;  ///< Of one request, so that no sum over them all overflows.
+  bool has_plain_lengths;
+  PartTask parts[PlanLayout::kMostParts];
+
+  PlannerTask(const AttentionProblem& problem, const PlanLayout& layout, void* plan_memory,
+              uint64_t plan_stamp)
+      : stamp(plan_stamp),
+        requests(layout.requests),
+        merge_capacity(layout.merge_capacity()),
+        part_count(layout.part_count),
+        thin(layout.thin),
+        most_counted_keys(kMaxInt / std::max(layout.requests, 1)),
+        has_plain_lengths(core::has_plain_lengths(problem)) {
+    for (int index = 0; index < part_count; ++index) {
+      const PartLayout& part = layout.parts[index];
+      const PlanView view = layout.view(plan_memory, stamp, index);
+      header = view.header;
+      marks = view.marks;
+      merges = view.merges;
+      most_units = std::max(most_units, part.unit_capacity);
+      most_teams = std::max(most_teams, part.teams);
+      parts[index] = {part,
+                      view.lists,
+                      view.items,
+                      index == 0 ? 0 : layout.parts[0].partial_capacity,
+                      Divisor(part.teams),
+                      Divisor(part.row_lanes),
+                      Divisor(part.head_lanes),
+                      Divisor(part.tiling.tile_rows * part.row_lanes),
+                      Divisor(part.tiling.key_block)};
+    }
+  }
+};
+
+/// Where a team starts: `block` blocks into the unit at `position` of the line.
+struct alignas(8) Cut {
+  int position;
+  int block;
+};
+
+struct alignas(8) Unit {
+  Range keys;
+  int request;
+  int first_row;
+  int16_t first_head;
+  int16_t piece;
+  int deal_end;  ///< Where the units that were dealt to its team end in the line.
+};
+
+/// What the planner's threads add up together.
+struct alignas(16) Tally {
+  int merge_count;
+  int merge_rows;
+  int thin_keys;
+  int wide_keys;
+  int longest_cut[PlanLayout::kMostParts];
+  int longest_deal[PlanLayout::kMostParts];
+};
+
+template <bool kUsual>
+struct PlannerScratch {
+  using Count = std::conditional_t<kUsual, int, int64_t>;
+
+  Tally* tally;
+  RequestMark* lengths;  ///< Of each request, if usual.
+  Unit* units;           ///< At each position of the line.
+  Cut* cuts;
+  Count* cost_before;    ///< Each position of the line.
+  Count* first_unit;     ///< Of each request.
+  Count* first_partial;  ///< Of each request, in rows, if not usual.
+
+  FOVEAL_HD PlannerScratch(const PlannerTask& task, void* memory)
+      : tally(static_cast<Tally*>(memory)),
+        lengths(reinterpret_cast<RequestMark*>(tally + 1)),
+        units(reinterpret_cast<Unit*>(lengths + (kUsual ? task.requests : 0))),
+        cuts(reinterpret_cast<Cut*>(units + task.most_units)),
+        cost_before(reinterpret_cast<Count*>(cuts + task.most_teams + 1)),
+        first_unit(cost_before + task.most_units + 1),
+        first_partial(first_unit + task.requests + 1) {}
+
+  /// Enough for the usual planner too.
+  static size_t bytes(const PlanLayout& layout) {
+    const auto most = [&](int PartLayout::*count) {
+      return static_cast<size_t>(std::max(layout.parts[0].*count, layout.parts[1].*count)) + 1;
+    };
+    return round_up<size_t>(
+        sizeof(Tally) + most(&PartLayout::unit_capacity) * (sizeof(Unit) + sizeof(Count)) +
+            most(&PartLayout::teams) * sizeof(Cut) +
+            (static_cast<size_t>(layout.requests) + 1) * (sizeof(RequestMark) + sizeof(int)),
+        16);
+  }
+};
+
+}  // namespace foveal::core

@@ -1,0 +1,108 @@
+"""Ragged steps, whose requests may go to different kernels, and calls that need no planner."""
+
+import numpy as np
+import pytest
+from support import (
+    assert_close,
+    assert_same_bits,
+    check,
+    dense_case,
+    expected_of,
+    fetch,
+    info_of,
+    offsets,
+    operation_of,
+    put,
+    route_case,
+    sparse_case,
+)
+
+import foveal
+
+# Each request's queries and keys. All have the same shapes, so only the planner can tell them apart.
+STEPS = {
+    "speculative": ([2] * 49 + [1], [130, 70, 4, 2, 9] * 10),
+    "a prompt among short decodes": ([1] * 5 + [50] + [1] * 44, [2] * 5 + [300] + [1] * 44),
+    "a prompt among long decodes": ([1] * 49 + [50], [300, 9, 2, 70, 1, 5, 8] * 7 + [50]),
+    "chunks alone": ([0, 60, 0, 39] + [0] * 46, [0, 300, 5, 39] + [0] * 46),
+}
+every_kind = pytest.mark.parametrize("route", ["decode", "latent-few"])
+
+
+def step_case(route, step, **options):
+    queries, keys = STEPS[step]
+    changes = {"heads": 4} if route == "latent-few" else {"heads": 4, "kv_heads": 1, "dim": 64}
+    case = route_case(route, keys=keys, queries=queries, causal=True, **changes, **options)
+    table = case["page_table"]
+    return case | {"page_table": np.pad(table, [(0, 0), (0, 32 - table.shape[1])], constant_values=-1)}
+
+
+def tallest_tile(plan):
+    return max(len(item.rows) for item in plan.items)
+
+
+@every_kind
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.sampled_on_model(2)
+def test_any_mix_gets_the_right_result_and_tiles(gpu, route, step):
+    case = step_case(route, step)
+    check(gpu, case)
+    rows = 4 * max(STEPS[step][0])
+    assert tallest_tile(foveal.plan(**put(case, gpu))) >= min(rows, 32)
+
+
+@pytest.mark.parametrize("decodes", [1, 7, 47, 255])
+@pytest.mark.parametrize("tokens", [100, 1793])
+def test_a_prompt_never_gets_thin_tiles(gpu, decodes, tokens):
+    case = dense_case(
+        queries=[tokens] + [1] * decodes, keys=[tokens] + [1] * decodes, heads=4, kv_heads=1, dim=64
+    )
+    assert tallest_tile(foveal.plan(**put(case, gpu))) >= 64
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_plan_for_another_mix(gpu, batch_invariant):
+    cases = [step_case("decode", step, batch_invariant=batch_invariant) for step in list(STEPS)[:3]]
+    for before, now in zip(cases, [*cases[1:], cases[0]], strict=True):
+        arguments = put(now, gpu)
+        result = foveal.attention(**arguments, plan=foveal.plan(**put(before, gpu)))
+        assert_close(result, expected_of(now))
+        if batch_invariant:
+            assert_same_bits(result, foveal.attention(**arguments))
+
+
+def test_an_invariant_decode_has_the_same_bits_ragged_or_not(gpu):
+    mixed = dense_case(queries=[40, 1, 1], keys=[40, 700, 9], causal=True, batch_invariant=True)
+    decodes = {name: mixed[name][1:] for name in ("page_table", "seqlens_k")}
+    uniform = mixed | decodes | {"q": mixed["q"][40:, None], "cu_seqlens_q": None}
+    alone = fetch(foveal.attention(**put(uniform, gpu)))
+    assert_same_bits([part[40:] for part in check(gpu, mixed)], [part[:, 0] for part in alone])
+
+
+def test_with_the_callers_splits_a_last_token_has_its_bits_from_a_prompt(gpu):
+    """An engine cuts a prompt into chunks wherever the other requests leave room."""
+    whole = dense_case(queries=[40], keys=[300], causal=True, batch_invariant=True, splits=1)
+    last = whole | {"q": whole["q"][39:], "cu_seqlens_q": offsets([1])}
+    assert_same_bits([part[39:] for part in check(gpu, whole)], check(gpu, last))
+
+
+def even_case(kind, tiles):
+    if kind == "dense":
+        return dense_case(keys=[700] * tiles, heads=40, kv_heads=1, dim=43, layout="full", window=(600, 0))
+    return sparse_case(tokens=tiles, heads=kind, count=700, dim=512)
+
+
+@pytest.mark.parametrize("kind", [8, 40, "dense"])
+@pytest.mark.parametrize("per_processor", [0, 0.7, 1.2])
+@pytest.mark.sampled_on_model(2)
+def test_equal_tiles_are_dealt_without_a_planner(gpu, kind, per_processor):
+    case = even_case(kind, max(int(per_processor * min(info_of(gpu).processors, 20)), 1))
+    result = check(gpu, case, schedule="persistent")
+    arguments = put(case, gpu)
+    plan = foveal.plan(**arguments, schedule="persistent")
+    assert np.prod(plan._memory.shape) == 1
+    assert_same_bits(operation_of(case)(**arguments, plan=plan), result)
+    covered = np.zeros((len(case["q"]), case["q"].shape[-2], 700), np.int8)
+    for item in plan.items:
+        covered[item.request, item.rows.start : item.rows.stop, item.keys.start : item.keys.stop] += 1
+    assert (covered == (np.arange(700) >= (99 if kind == "dense" else 0))).all()
