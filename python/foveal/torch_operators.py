@@ -23,15 +23,27 @@ _LIBRARY = torch.library.Library("foveal", "DEF")
 _LATENT_VALUE_DIM = 512
 _FORMAT_WIDTHS = _core.format_widths()
 _MEMORY = ("plan", "out", "workspace")  # Only the overload `into` takes these.
+# Inductor's cache on disk outlives a release, and calls operators by position. So these come last, in order.
+_ADDED_LATER = ("q_scale", "kv_scale", "seqlens_q", "key_ranges", "mask")
 
 _Function = Callable[..., Any]
 _PARAMETERS: dict[str, Parameters] = {}
 _SHAPES: dict[str, _Function] = {}
 
 
+def _name_in(parameter: str) -> str:
+    return parameter.split()[1].removesuffix("=None")
+
+
+def _age(parameter: str) -> int:
+    option = _name_in(parameter).removesuffix("_tensor")
+    return _ADDED_LATER.index(option) if option in _ADDED_LATER else -1
+
+
 def _define(name: str, parameters: list[str], results: int, run: _Function, fake: _Function) -> None:
     """`run` and `fake` take the operation's keywords."""
-    names = tuple(parameter.split()[1].removesuffix("=None") for parameter in parameters)
+    parameters = sorted(parameters, key=_age)
+    names = tuple(map(_name_in, parameters))
     returns = ", ".join(["Tensor"] * results)
     _LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
     _LIBRARY.impl(name, lambda *values: run(from_operator(names, values)), "CompositeExplicitAutograd")

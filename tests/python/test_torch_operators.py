@@ -23,6 +23,12 @@ CASES = {
     ),
     "e4m3": ("attention", dense_case(e4m3=True, v_dim=64, k_scale=0.5, v_scale=np.ones(2, np.float32))),
     "latent": ("attention", dense_case(latent=True, dim=576, kv_heads=1, dropout=0.25, seed=2**64 - 1)),
+    "masks": (
+        "attention",
+        dense_case(
+            queries=5, ranges="any", matrix="tree", seqlens_q=ints([5, 0, 2]), e4m3_q=True, q_scale=0.5
+        ),
+    ),
     "merge": ("merge", PARTS | {"base": "2"}),
     "merge_lists": ("merge", {name: list(parts) for name, parts in PARTS.items()}),
     "read_heads": ("read_cache", {"cache": normal(RNG, (3, 4, 2, 64)), "slots": ints([[1, -1, 7]])}),
@@ -342,3 +348,14 @@ def test_several_caches_in_one_operator(backend):
     compiled = torch.compile(write_both, fullgraph=True, backend=backend)
     assert_same(compiled(caches[0], *rows), write_both(caches[1], *rows))
     assert caches[1].float().any() and torch.equal(*(cache.view(torch.uint8) for cache in caches))
+
+
+def test_arguments_keep_their_places_for_code_that_inductor_has_cached():
+    import foveal.torch_operators  # noqa: F401
+
+    def names(operator):
+        return [argument.name for argument in operator.default._schema.arguments]
+
+    assert names(torch.ops.foveal.sparse_attention).index("batch_invariant") == 13
+    assert names(torch.ops.foveal.attention).index("batch_invariant") == 26
+    assert names(torch.ops.foveal.plan_attention).index("schedule") == 27
