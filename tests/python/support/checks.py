@@ -81,9 +81,11 @@ def _faults(result, expected, times=1, limits=None):
     return faults
 
 
-def assert_close(result, expected, label="result"):
-    """Holds `(out, lse)` or `(out, lse, max_logits)` to the promised accuracy."""
-    if faults := _faults(fetch(tuple(result)), expected):
+def assert_close(result, expected, label="result", *, fp8=False):
+    """Holds `(out, lse)` or `(out, lse, max_logits)` to the promised accuracy, with `fp8` of FP8 products."""
+    if faults := _faults(
+        fetch(tuple(result)), expected, limits=(FP8_L2_LIMIT, FP8_LSE_LIMIT) if fp8 else None
+    ):
         raise AssertionError(f"{label}: {'; '.join(faults)}")
 
 
