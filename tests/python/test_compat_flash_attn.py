@@ -27,7 +27,7 @@ def ints(device, values):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def assert_attends(result, requests, **options):
+def assert_attends(result, requests, fp8=False, **options):
     """`requests` holds each one's `(q, k, v)`, without a batch axis."""
     parts = [reference.attention(q[None], k[None], v[None], **options) for q, k, v in requests]
     expected_out, expected_lse = (np.concatenate([part[i][0] for part in parts]) for i in range(2))
@@ -37,7 +37,7 @@ def assert_attends(result, requests, **options):
     assert lse.is_contiguous()
     assert not lse.isneginf().any()
     lse = lse.masked_fill(lse.isposinf(), -torch.inf).transpose(-2, -1)
-    assert_close((out.flatten(0, -3), lse.flatten(0, -2)), (expected_out, expected_lse))
+    assert_close((out.flatten(0, -3), lse.flatten(0, -2)), (expected_out, expected_lse), fp8=fp8)
 
 
 def tables(angles):
@@ -128,7 +128,8 @@ def test_as_vllm_calls_it(device, e4m3):
         v.float()[table].flatten(1, 2) * (0.25 if e4m3 else 1),
     )
     requests = [(q[:1], k[0], v[0]), (q[1:], k[1, :25], v[1, :25])]
-    assert_attends(result, requests, scale=0.15 if e4m3 else 0.1, causal=True, sink=sinks.float())
+    fp8 = e4m3 and device != "cpu"
+    assert_attends(result, requests, fp8, scale=0.15 if e4m3 else 0.1, causal=True, sink=sinks.float())
 
 
 def test_table_with_offsets_of_keys(device):
@@ -262,10 +263,10 @@ def test_append_replays_in_a_graph():
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("attention_chunk", {"attention_chunk": 8}),
+        ("attention_chunk", {"attention_chunk": -8}),
         ("cp_world_size", {"cp_world_size": 2}),
         ("seqused_q", {"seqused_q": ints("cpu", [1])}),
-        ("dynamic_causal", {"dynamic_causal": ints("cpu", [1])}),
+        ("dynamic_causal", {"dynamic_causal": ints("cpu", [[1]])}),
         ("casual", {"casual": True}),
         ("fa_version", {"fa_version": 5}),
         ("cu_seqlens_k_new", {"cu_seqlens_k_new": ints("cpu", [0, 1, 2])}),
@@ -545,7 +546,62 @@ def test_e4m3_queries_into_fp16(device):
     given = torch.empty(q.shape, dtype=torch.float16, device=device)
     result = flash_attn.flash_attn_func(q, k, v, out=given, return_softmax_lse=True)
     assert result[0] is given
-    assert_attends(result, [(q[0].float(), k[0].float(), v[0].float())])
+    assert_attends(result, [(q[0].float(), k[0].float(), v[0].float())], fp8=device != "cpu")
+
+
+def test_e4m3_queries_reach_foveal_as_they_are(monkeypatch):
+    calls, attention = [], foveal.attention
+    monkeypatch.setattr(
+        foveal, "attention", lambda *args, **options: calls.append(args) or attention(*args, **options)
+    )
+    q, k, v = normal("cpu", 3, 1, 20, HEADS, DIM).to(torch.float8_e4m3fn)
+    assert flash_attn.flash_attn_func(q, k, v, q_descale=torch.ones(1, HEADS)).dtype == torch.bfloat16
+    assert calls[0][0] is q
+
+
+@pytest.mark.parametrize("form", ["padded", "ragged", "paged"])
+@pytest.mark.parametrize(
+    ("chunk", "causal", "flags"),
+    [(7, False, None), (7, True, None), (0, True, [0, 1, 0]), (16, False, [1, 0, 1])],
+)
+def test_unused_queries_chunks_and_causality_by_request(device, form, chunk, causal, flags):
+    q, k, v = normal(device, 3, 20, HEADS, DIM), *normal(device, 2, 3, 32, KV_HEADS, DIM)
+    used_q, used_k = [20, 6, 15], [32, 19, 9]
+    arguments = {"q": q, "k": k, "v": v, "cu_seqlens_q": None}
+    if form != "padded":
+        arguments |= {"q": q.flatten(0, 1), "cu_seqlens_q": ints(device, [0, 20, 40, 60])}
+    if form == "ragged":
+        arguments |= {
+            "k": k.flatten(0, 1),
+            "v": v.flatten(0, 1),
+            "cu_seqlens_k": ints(device, [0, 32, 64, 96]),
+        }
+    elif form == "paged":
+        arguments |= {"k": k.flip(0), "v": v.flip(0), "page_table": ints(device, [[2], [1], [0]])}
+    out = flash_attn.flash_attn_varlen_func(
+        **arguments,
+        seqused_q=ints(device, used_q),
+        seqused_k=ints(device, used_k),
+        causal=causal,
+        attention_chunk=chunk,
+        dynamic_causal=flags and ints(device, flags),
+    )
+
+    mask = torch.zeros(3, 20, 1, 32, dtype=torch.bool)
+    for request, (queries, keys) in enumerate(zip(used_q, used_k, strict=True)):
+        position, key = torch.arange(keys - queries, keys)[:, None], torch.arange(keys)
+        sees = (position // (chunk or 99) == key // (chunk or 99)) | (chunk == 0)
+        is_causal = flags[request] if flags else causal
+        mask[request, :queries, 0, :keys] = sees & (key <= position) if is_causal else sees
+    assert_close((out.view(q.shape),), reference.attention(q, k, v, mask=mask)[:1])
+
+
+def test_a_chunk_counts_from_the_end_of_the_left_padding(device):
+    q, k, v = normal(device, 1, 1, HEADS, DIM), *normal(device, 2, 1, 32, KV_HEADS, DIM)
+    result = flash_attn.flash_attn_with_kvcache(
+        q, k, v, cache_seqlens=30, cache_leftpad=ints(device, [3]), attention_chunk=8, return_softmax_lse=True
+    )
+    assert_attends(result, [(q[0], k[0, 27:30], v[0, 27:30])])
 
 
 def test_a_strided_last_axis(device):

@@ -187,7 +187,13 @@ def test_dense_decode_from_e4m3(device):
     )
     assert out.dtype == torch.bfloat16
     expected = reference.attention(**case | {"q": q.float() * 0.5, "k": cache.float() * 3})
-    assert_close((out, lse.transpose(1, 2)), expected)
+    assert_close((out, lse.transpose(1, 2)), expected, fp8=device != "cpu")
+
+    lists = torch.arange(9, dtype=torch.int32, device=device) + 64 * case["page_table"][:, :1, None]
+    options = {"indices": lists.expand(2, 2, 9), "descale_q": descales[0], "descale_k": descales[1]}
+    out, lse = flash_mla.flash_mla_with_kvcache(q, cache, None, None, 512, *schedule, **options)
+    expected = reference.sparse_attention(q.float() * 0.5, cache.float() * 3, options["indices"])
+    assert_close((out, lse.transpose(1, 2)), expected[:2], fp8=device != "cpu")
 
 
 def test_sparse_prefill_in_base_2(device):

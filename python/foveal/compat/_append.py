@@ -15,7 +15,7 @@ from torch import Tensor
 import foveal
 from foveal._torch_batches import paged_slots, token_places
 from foveal._tracing import is_traced
-from foveal.compat._conventions import require_axes, widened
+from foveal.compat._conventions import refuse, require_axes, widened
 from foveal.compat._flash_call import Call
 
 
@@ -93,8 +93,10 @@ def prepare(
     if offsets is not None:
         spoilt = spoilt | _bad_offsets(offsets, first.shape[0])
     if rotary is not None:
+        refuse(f"{call.function} with rotary_cos", dynamic_causal=call.is_causal is not None)
+        call.widen_queries()
         rotary.check(min(call.q.shape[-1], first.shape[-1]))
-        advances = bool(call.options["causal"]) or call.options["window"] is not None
+        advances = bool(call.options["causal"]) or call.options["window"] is not None or call.chunk > 0
         queries = _token_counts(call.q, call.options["cu_seqlens_q"], is_live)
         spoilt = spoilt | rotary.overruns(
             torch.maximum(counts, queries if advances else queries.clamp(max=1))

@@ -24,15 +24,14 @@ from foveal.compat._conventions import (
     require_axes,
     widened,
 )
+from foveal.compat._key_ranges import key_ranges
 
 # These steer FlashAttention's kernels and leave its result alone.
 _HINTS = frozenset({"scheduler_metadata", "pack_gqa", "sm_margin"})
 # Features that a function may lack, with the value that switches each off. Any other keyword must be None.
 _SWITCHED_OFF = {
-    "attention_chunk": 0,
     "cp_world_size": 1,
     "cp_rank": 0,
-    "dynamic_causal": False,
     "rel_bias_presheared": False,
 }
 # A step's layers get the same `scheduler_metadata`. An engine's buffer for it is too small to hold a plan.
@@ -87,8 +86,8 @@ class Call:
         q = require_axes(q_name, q, axes[0])
 
         out, sink = take("out", None), either(sinks=take("sinks", None), s_aux=take("s_aux", None))
-        self.q = widened(q, out)
-        self.qv: Tensor | None = None if qv is None else widened(qv, out)
+        self.q = q
+        self.qv: Tensor | None = qv
         self.options: dict[str, Any] = {"out": out, "sink": None if sink is None else sink.float()}
         self.spoilt: Tensor | None = None  # Which requests get NaN.
 
@@ -97,13 +96,33 @@ class Call:
         if is_e4m3(self.k):
             k_descale = v_descale if k_descale is None and self.only_qv else k_descale
             self.options.update(
-                k_scale=product(q_descale if is_e4m3(q) else None, k_descale),
+                q_scale=q_descale if is_e4m3(q) else None,
+                k_scale=k_descale,
                 v_scale=1.0 if v_descale is None else v_descale,
             )
         elif is_e4m3(q):
             raise TypeError(f"q is {q.dtype} and the keys are {self.k.dtype}; expected e4m3 keys too")
+        if qv is not None and qv.dtype != q.dtype:
+            self.widen_queries()
+
+        self.chunk: int = take("attention_chunk", None) or 0
+        if not isinstance(self.chunk, int) or self.chunk < 0:
+            raise ValueError(
+                f"attention_chunk is {self.chunk!r}; expected a number of keys, or 0 for no chunks"
+            )
+        flags = take("dynamic_causal", None)
+        self.is_causal = (
+            None if flags is None or flags is False else require_axes("dynamic_causal", flags, "batch")
+        )
         self.metadata = take("scheduler_metadata", None)
         refuse_unknown(function, keywords)
+
+    def widen_queries(self) -> None:
+        """For arithmetic on e4m3 queries, whose result would lose most of its bits in their own type."""
+        self.q = widened(self.q, self.options["out"])
+        self.qv = None if self.qv is None else widened(self.qv, self.options["out"])
+        if (q_scale := self.options.pop("q_scale", None)) is not None:
+            self.options["k_scale"] = product(q_scale, self.options["k_scale"])
 
     def set_scores(
         self,
@@ -123,7 +142,7 @@ class Call:
         sides = None if window is None else tuple(-1 if side is None else max(side, -1) for side in window)
         self.options.update(
             scale=scale,
-            causal=causal,
+            causal=causal and self.is_causal is None,
             window=None if sides == (-1, -1) else sides,
             softcap=softcap if softcap is not None and softcap > 0 else None,
             alibi_slopes=slopes,
@@ -173,7 +192,10 @@ class Call:
         if offset is not None and 0 <= offset <= v.shape[-1] - width:  # The keys are a part of the values.
             if self.options["scale"] is None:
                 self.options["scale"] = (width + v.shape[-1]) ** -0.5
-            self.q = qv + torch.nn.functional.pad(self.q, (offset, v.shape[-1] - width - offset))
+            self.widen_queries()
+            self.q = qv.to(self.q.dtype) + torch.nn.functional.pad(
+                self.q, (offset, v.shape[-1] - width - offset)
+            )
             return v
         self.q = torch.cat([qv, self.q], dim=-1)
         if offset == v.shape[-1]:
@@ -223,6 +245,9 @@ class Call:
             window_size=options["window"] is not None,
             alibi_slopes=options["alibi_slopes"] is not None,
             dropout_p="dropout" in options,
+            attention_chunk=self.chunk > 0,
+            dynamic_causal=self.is_causal is not None,
+            seqused_q=options["seqlens_q"] is not None,
         )
         if not options["causal"]:
             return
@@ -246,11 +271,13 @@ class Call:
             cu_seqlens_q=torch.arange(self.q.shape[0] + 1, device=self.q.device),
             causal=False,
         )
-        for name in ("k_scale", "v_scale"):
+        for name in ("q_scale", "k_scale", "v_scale"):
             if isinstance(options.get(name), Tensor) and options[name].ndim == 2:
                 options[name] = options[name][request]
 
     def run(self, returns_lse: bool, returns_probabilities: bool = False) -> Any:
+        if self.chunk or self.is_causal is not None:
+            self.options["key_ranges"] = key_ranges(self.q, self.k, self.options, self.chunk, self.is_causal)
         attention: Callable[..., tuple[Tensor, Tensor]] = foveal.attention
         if isinstance(self.metadata, Tensor) and not is_traced(self.q):
             attention = _PLANS_BY_METADATA.setdefault(self.metadata, StepPlans()).attention

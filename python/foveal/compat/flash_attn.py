@@ -6,6 +6,8 @@ Arguments that may stand by position are FlashAttention 2's, in its order. The a
 - `only_qv`: there is no other product, and the first query and the keys may be None;
 - `sinks` or `s_aux`: one logit a head, which `lse` includes;
 - `q_descale`, `k_descale`, `v_descale`: `[B, Hkv]`, each applied where its tensor is e4m3;
+- `attention_chunk`: a query sees only its own chunk of so many keys;
+- `dynamic_causal`: `[B]`, a flag for each request in place of `causal`;
 - `fa_version` or `ver`: whose conventions the results follow;
 - `out`.
 
@@ -93,6 +95,7 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
     *,
+    seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     page_table: Tensor | None = None,
     cp_world_size: int = 1,
@@ -127,7 +130,11 @@ def flash_attn_varlen_func(
     call.set_dropout(dropout_p, return_attn_probs)
     call.set_splits(1 if num_splits == 1 else None)
     call.options.update(
-        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, seqlens_k=seqused_k, page_table=table
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqlens_q=seqused_q,
+        seqlens_k=seqused_k,
+        page_table=table,
     )
     call.lay_out_keys(is_cache=seqused_k is not None)
     if cp_world_size not in (1, None) or cp_rank:
@@ -290,6 +297,8 @@ def get_scheduler_metadata(
     causal: bool = False,
     window_size: Sequence[int] = (-1, -1),
     *,
+    attention_chunk: int = 0,
+    seqused_q: Tensor | None = None,
     has_softcap: bool = False,
     num_splits: int = 0,
     num_heads: int | None = None,

@@ -13,7 +13,7 @@ import foveal
 from foveal._step_plans import StepPlans
 from foveal._tracing import is_traced
 from foveal.compat import _mla_formats
-from foveal.compat._conventions import exported_lse, is_e4m3, product, refuse, require_axes, widened
+from foveal.compat._conventions import exported_lse, is_e4m3, product, refuse, require_axes
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -148,12 +148,13 @@ def flash_mla_with_kvcache(
         "batch_invariant": bool(enable_batch_invariant) or has_one_part,
         "out": out,
     }
-    if indices is not None or kv_format is not None or not is_e4m3(cache):
-        refuse(
-            "flash_mla_with_kvcache, except densely over a plain e4m3 cache",
-            descale_q=descale_q is not None,
-            descale_k=descale_k is not None,
-        )
+    descale_q, descale_k = _one_element("descale_q", descale_q), _one_element("descale_k", descale_k)
+    if kv_format is not None or not is_e4m3(cache):
+        refuse("flash_mla_with_kvcache, except over a plain e4m3 cache", descale_k=descale_k is not None)
+    if is_e4m3(q):
+        options["q_scale"], descale_q = descale_q, None
+    elif indices is not None or kv_format is not None or not is_e4m3(cache):
+        refuse("flash_mla_with_kvcache, except for e4m3 queries", descale_q=descale_q is not None)
 
     if indices is None:
         refuse(
@@ -166,13 +167,11 @@ def flash_mla_with_kvcache(
         if block_table is None or cache_seqlens is None:
             raise ValueError("block_table or cache_seqlens is None; expected both, since indices is None")
         if descale_q is not None or descale_k is not None:
-            descale_q = _for_each_head("descale_q", descale_q, cache)
-            descale_k = _for_each_head("descale_k", descale_k, cache)
             options.update(
                 k_scale=product(descale_q, descale_k), v_scale=1.0 if descale_k is None else descale_k
             )
         result, lse = plans.attention(
-            widened(q, out), cache, page_table=block_table, seqlens_k=cache_seqlens, causal=causal, **options
+            q, cache, page_table=block_table, seqlens_k=cache_seqlens, causal=causal, **options
         )
         return result, exported_lse(lse.transpose(1, 2))
 
@@ -182,9 +181,10 @@ def flash_mla_with_kvcache(
             extra_k_cache, q, cache, kv_format, use_legacy
         )
     result, lse, _ = plans.sparse_attention(
-        widened(q, out),
+        q,
         cache,
         indices,
+        kv_scale=descale_k,
         lengths=_for_each_query("topk_length", topk_length, q),
         extra_indices=extra_indices_in_kvcache,
         extra_lengths=_for_each_query("extra_topk_length", extra_topk_length, q),
@@ -236,7 +236,7 @@ def flash_mla_sparse_fwd(
     require_axes("kv", kv, "rows, 1, dim")
     require_axes("indices", indices, "tokens, 1, topk")
     result, lse, max_logits = foveal.sparse_attention(
-        widened(q, out),
+        q,
         kv[:, 0],
         indices[:, 0],
         lengths=topk_length,
@@ -279,12 +279,10 @@ def _read_schedule(
     return cast("StepPlans", plans), has_one_part
 
 
-def _for_each_head(name: str, scale: Tensor | None, cache: Tensor) -> Tensor | None:
-    if scale is None:
-        return None
-    if not isinstance(scale, Tensor) or scale.numel() != 1:
+def _one_element(name: str, scale: Tensor | None) -> Tensor | None:
+    if scale is not None and (not isinstance(scale, Tensor) or scale.numel() != 1):
         raise ValueError(f"{name} is not a tensor of one element")
-    return scale.reshape(1).expand(cache.shape[2])
+    return scale
 
 
 def _for_each_query(name: str, lengths: Tensor | None, q: Tensor) -> Tensor | None:
