@@ -31,6 +31,16 @@ def token_places(rows: Tensor, cu_seqlens: Tensor | None) -> TokenPlaces:
     return TokenPlaces(request, token - offsets[request], (token >= offsets[0]) & (token < offsets[-1]))
 
 
+def spans_around(spans: Tensor, request: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
+    """The begin and the end of each ragged token's span, which is the token alone if it lies in none.
+
+    `spans` is `[spans, 3]`: a request, and the first and the last position of a span in it.
+    """
+    owner, first, last = spans[:, :, None].unbind(1)
+    is_inside = (owner == request) & (first <= position) & (position <= last)
+    return torch.where(is_inside, first, position).amin(0), torch.where(is_inside, last, position).amax(0) + 1
+
+
 def paged_slots(page_table: Tensor, page_size: int, request: Tensor, position: Tensor) -> Tensor:
     """The cache slot of each position in its request, or -1 where that lies outside the table."""
     columns = page_table.shape[1]

@@ -7,6 +7,7 @@ os.environ |= {
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",
     "DO_NOT_TRACK": "1",
     "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": "python",  # The one in Rust is built for another PyTorch.
     "TRITON_INTERPRET": "1",

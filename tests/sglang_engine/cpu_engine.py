@@ -33,7 +33,7 @@ DEFAULTS = {
 
 
 def generate(model, rounds, *, count=6, **options):
-    """Runs each list of prompts in turn. Gives each one's tokens, log-probabilities and cached tokens.
+    """Runs each list of prompts in turn. Gives each one's tokens, log-probabilities and facts.
 
     An engine that fails ends its whole process, so it has its own; the result is then None.
     """
@@ -52,6 +52,8 @@ def generate(model, rounds, *, count=6, **options):
 
 def _generate(model, rounds, count, options):
     _stand_in_for_the_gpu()
+    if "speculative_algorithm" in options:
+        _stand_in_for_speculation()
     multiprocessing.set_start_method("fork", force=True)  # Each new process would import SGLang again.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{model}/ranks"
     with mock.patch("multiprocessing.set_start_method"):
@@ -66,7 +68,7 @@ def _generate(model, rounds, count, options):
         ):
             facts = answer["meta_info"]
             found = [[entry[0] for entry in row] for row in facts["output_token_ids_logprobs"]]
-            results.append((answer["output_ids"], found, facts["cached_tokens"]))
+            results.append((answer["output_ids"], found, facts))
     engine.shutdown()
     return results
 
@@ -83,6 +85,18 @@ def _stand_in_for_the_gpu():
     dsa_indexer.Indexer.forward_native = dsa_indexer.Indexer.forward_cuda
     dsa_indexer.rotate_activation = lambda rows: rows  # A rotation of both leaves a product as it is.
     mock.patch("sglang.kernels.ops.quantization.act_quant_triton.act_quant", quantized).start()
+
+
+def _stand_in_for_speculation():
+    """The CPU's kernels are compiled. Those for Intel's GPUs are in Triton, and make CUDA's masks."""
+    from sglang.kernels.ops.kvcache import cache_move
+    from sglang.kernels.ops.speculative import cache_locs, eagle, spec_tree
+    from sglang.srt.mem_cache import allocation
+    from sglang.srt.speculative import eagle_utils
+
+    spec_tree._is_xpu = cache_locs._is_xpu = True
+    for module in (allocation, cache_locs, cache_move, eagle, eagle_utils, spec_tree):
+        module._is_cpu = False
 
 
 def _store_latent_rows(pool, layer, places, rows, _):

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from sglang.kernels.ops.speculative.spec_tree import TreeMaskMode
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MHATokenToKVPool, MLATokenToKVPool
@@ -17,8 +18,9 @@ from foveal.integrations.sglang import _support
 from foveal.integrations.sglang._dense import DenseBackend
 from foveal.integrations.sglang._latent import LatentBackend
 from foveal.integrations.sglang._sparse import SparseBackend
+from foveal.integrations.sglang._trees import DraftStep
 
-PAGE, CONTEXT, REQUESTS, HEADS, TOP_K = 64, 512, 4, 16, 128
+PAGE, CONTEXT, REQUESTS, HEADS, TOP_K, CHUNK = 64, 512, 4, 16, 128, 48
 SLOTS, E4M3 = CONTEXT * REQUESTS, torch.float8_e4m3fn
 
 
@@ -68,10 +70,11 @@ class Model:
                 req_to_token_pool=SimpleNamespace(req_to_token=self.slots),
                 token_to_kv_pool=self.pool,
                 runner_ids=None,
+                dtype=torch.bfloat16,
                 kv_cache_dtype=dtype,
                 page_size=PAGE,
                 model=SimpleNamespace(modules=lambda: [self, *self.layers]),
-                model_config=SimpleNamespace(hf_config=config),
+                model_config=SimpleNamespace(hf_config=config, attention_chunk_size=CHUNK),
             )
         )
 
@@ -229,6 +232,103 @@ def test_the_indexer_of_a_padded_prompt(device):
     )
 
 
+def assert_sees(model, batch, out, tokens):
+    """`tokens` has each query's request and position, and the places and positions of its keys."""
+    layer, cache = model.layers[1], model.pool.layer_router.read(1)
+    keys = cache.key().float().cpu()
+    values = cache.value().float().cpu() if model.kind is DenseBackend else keys[..., :512]
+    for q, found, (request, position, places, positions) in zip(batch.q, out.cpu(), tokens, strict=True):
+        first = position - 90 if model.kind is DenseBackend else 0
+        first = max(first, position // CHUNK * CHUNK if layer.use_irope else 0)
+        slots = model.slots[request].cpu()[
+            [p for p, at in zip(places, positions, strict=True) if at >= first]
+        ]
+        scores = {"scale": layer.scaling, "softcap": layer.logit_cap}
+        right = torch.tensor(
+            reference.attention(q[None, None], keys[None, slots], values[None, slots], **scores)[0]
+        )
+        assert (found - right).norm() < 6e-3 * right.norm()
+
+
+def prefilled(kind, device, lengths, is_chunked=False):
+    with get_parallel().override(attn_dcp_size=1):
+        model = Model(kind, torch.bfloat16, device)
+    for layer in model.layers:
+        layer.use_irope = is_chunked
+    batch = model.batch(range(len(lengths)), [0] * len(lengths), lengths)
+    model.backend.init_forward_metadata(batch)
+    model.forward(batch)
+    return model
+
+
+@pytest.mark.parametrize("kind", [DenseBackend, LatentBackend])
+@pytest.mark.parametrize(
+    ("mode", "is_chunked"), [(TreeMaskMode.FULL_MASK, False), (TreeMaskMode.QLEN_ONLY, True)]
+)
+def test_a_tree_is_verified(kind, mode, is_chunked, device, monkeypatch):
+    """Its tokens stand at their depths, which here cross a chunk's edge and a page's."""
+    monkeypatch.setattr("foveal.integrations.sglang._trees.default_tree_mask_mode", lambda: mode)
+    lengths, lines = [190, 7], [[0], [0, 1], [0, 2], [0, 1, 3], [0, 2, 4], [0, 1, 3, 5]]
+    model = prefilled(kind, device, lengths, is_chunked)
+    tree = torch.tensor([[key in line for key in range(6)] for line in lines])
+    rows = [torch.cat([torch.ones(6, n * (mode == TreeMaskMode.FULL_MASK)).bool(), tree], 1) for n in lengths]
+    batch = model.batch([0, 1], lengths, [6, 6])
+    batch.forward_mode, batch.seq_lens = ForwardMode.TARGET_VERIFY, batch.seq_lens - 6
+    batch.seq_lens_cpu -= 6
+    mask = torch.cat([each.flatten() for each in rows]).to(device)
+    batch.spec_info = SimpleNamespace(draft_token_num=6, topk=2, custom_mask=mask)
+    tokens = [
+        (request, n + len(line) - 1, [*range(n), *(n + key for key in line)], range(n + len(line)))
+        for request, n in enumerate(lengths)
+        for line in lines
+    ]
+    model.backend.init_cuda_graph_state(REQUESTS, 6 * REQUESTS)
+    for steps in (
+        ["init_forward_metadata"],
+        ["init_forward_metadata_out_graph", "init_forward_metadata_in_graph"],
+    ):
+        with without_synchronising(device):
+            for step in steps:
+                getattr(model.backend, step)(batch)
+            out, _ = model.forward(batch)
+        assert_sees(model, batch, out, tokens)
+
+
+def test_a_draft_models_branches_lie_on_pages_of_their_own(device):
+    """The first request's branches take two pages each, and the second's one."""
+    lengths, strides = [126, 7], [2 * PAGE, PAGE]
+    model = prefilled(DenseBackend, device, [CONTEXT, CONTEXT])
+    model.backend.grow(DraftStep(branches=3, steps=4, step=2, page_size=PAGE))
+    batch = model.batch([0, 1], lengths, [3, 3])
+    batch.forward_mode, batch.seq_lens = ForwardMode.DECODE, batch.seq_lens - 3
+    batch.seq_lens_cpu -= 3
+    tokens = [
+        (request, n + 2, [*range(n), *(n + branch * stride + step for step in range(3))], range(n + 3))
+        for request, (n, stride) in enumerate(zip(lengths, strides, strict=True))
+        for branch in range(3)
+    ]
+    batch.out_cache_loc = torch.stack([model.slots[token[0], token[2][-1]] for token in tokens]).long()
+    model.backend.init_forward_metadata(batch)
+    assert_sees(model, batch, model.forward(batch)[0], tokens)
+
+
+@pytest.mark.parametrize("pattern", ["chunks", "images", "blocks"])
+def test_a_prompt_with(pattern, device):
+    model = prefilled(DenseBackend, device, [100], is_chunked=pattern == "chunks")
+    batch, spans = model.batch([0, 1], [100, 0], [50, 9]), []
+    if pattern == "images":
+        model.backend._has_image_spans, spans = True, [(104, 120), (130, 133)]
+        image = SimpleNamespace(is_image=lambda: True, offsets=spans)
+        batch.mm_inputs = [SimpleNamespace(mm_items=[image]), None]
+    elif pattern == "blocks":
+        batch.bidir_blocks, spans = [(110, 140), (-1, -1)], [(0, 109), (110, 139)]
+    ends = [max([p, *(last for first, last in spans if first <= p <= last)]) + 1 for p in range(100, 150)]
+    tokens = [(0, p, range(end), range(end)) for p, end in enumerate(ends, 100)]
+    tokens += [(1, p, range(p + 1), range(p + 1)) for p in range(9)]
+    model.backend.init_forward_metadata(batch)
+    assert_sees(model, batch, model.forward(batch)[0], tokens)
+
+
 def test_an_argument_of_a_layer_is_honoured_or_refused():
     model = Model(DenseBackend, torch.bfloat16, "cpu")
     batch = model.batch([1], [0], [5])
@@ -247,16 +347,13 @@ def test_an_argument_of_a_layer_is_honoured_or_refused():
     ("option", "message"),
     [
         ({"is_cross_attention": True}, "cross-attention"),
-        ({"use_irope": True}, "chunked"),
         ({"logit_cap": 5.0, "logit_capping_method": "clip"}, "logit_capping_method"),
         ({"out_dtype": torch.float32}, "out_dtype"),
     ],
 )
 def test_layers_that_are_refused(option, message):
     with pytest.raises(ValueError, match=message):
-        _support._check_layer(
-            RadixAttention(4, 64, 0.1, 4, 0, **option), SimpleNamespace(attention_chunk_size=8)
-        )
+        _support._check_layer(RadixAttention(4, 64, 0.1, 4, 0, **option))
 
 
 def test_another_sglang_is_refused(monkeypatch):

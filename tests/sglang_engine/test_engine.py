@@ -30,7 +30,7 @@ def serve(kind, folder, **options):
     second = [first[2][:256] + first[1]]
     results = generate(folder, [first, second], **options)
     assert results is not None, "the engine failed"
-    assert results[-1][2] == 256, "the prefix cache was not used"
+    assert results[-1][2]["cached_tokens"] == 256, "the prefix cache was not used"
     return model, first + second, results
 
 
@@ -52,6 +52,19 @@ def test_sparse_models(kind, cache_type, tmp_path):
     rounding = max(errors(model, token_lists, results))
     dense = save(kind, tmp_path / "dense", index_topk=512)
     assert rounding < min(errors(dense, token_lists[2:], results[2:])) / 2
+
+
+def test_a_tree_of_speculative_tokens(tmp_path):
+    """The model drafts for itself, so a right draft is accepted to its full depth."""
+    model, token_lists = save("llama", tmp_path), prompts(14, 9)
+    speculation = {"algorithm": "STANDALONE", "num_steps": 3, "eagle_topk": 2, "num_draft_tokens": 11}
+    options = {f"speculative_{name}": value for name, value in speculation.items()}
+    results = generate(
+        tmp_path, [token_lists], count=9, speculative_draft_model_path=str(tmp_path), **options
+    )
+    assert results is not None, "the engine failed"
+    assert max(errors(model, token_lists, results)) < 1e-4
+    assert max(facts["spec_verify_ct"] for _, _, facts in results) <= 3
 
 
 def test_what_cannot_be_honoured_stops_the_start(tmp_path, capfd):

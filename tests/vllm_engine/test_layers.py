@@ -47,7 +47,7 @@ class Bench:
         self.layer.kv_cache = torch.zeros(shape, dtype=self.layer.kv_cache_torch_dtype)
         self.builder = DenseBackend.get_builder_cls()(None, ["layer"], config, "cpu")
 
-    def build(self, queries, lengths, tokens=None, causal=True):
+    def build(self, queries, lengths, tokens=None, causal=True, images=None):
         layer = self.layer
         layer.impl.do_kv_cache_update(
             layer, self.k.flatten(0, 1), self.v.flatten(0, 1), layer.kv_cache, self.slots.flatten()
@@ -65,6 +65,7 @@ class Bench:
             block_table_tensor=self.table[: len(queries)],
             slot_mapping=None,
             causal=causal,
+            mm_req_doc_ranges=images,
         )
         return self.builder.build(0, self.common)
 
@@ -82,11 +83,21 @@ class Bench:
         with set_forward_context({"layer": metadata}, self.config, slot_mapping={}):
             return self.layer(q.flatten(1), None, None)[: len(rows)].view(-1, HEADS, self.value_size)
 
-    def check(self, metadata, tolerance=1e-5, **options):
-        options = {"causal": True, "scale": 0.3} | options
+    def check(self, metadata, tolerance=1e-5, sees=None, **options):
+        """`sees(request, positions, keys)` takes the place of causality."""
+
+        def mask(request, span):
+            keys = torch.arange(span.stop)
+            return sees and sees(request, keys[span, None], keys)[None, :, None]
+
+        options = {"causal": sees is None, "scale": 0.3} | options
         expected = [
             foveal.reference.attention(
-                self.q[r, None, span], self.k[r, None, : span.stop], self.v[r, None, : span.stop], **options
+                self.q[r, None, span],
+                self.k[r, None, : span.stop],
+                self.v[r, None, : span.stop],
+                mask=mask(r, span),
+                **options,
             )[0][0]
             for r, span in self.spans()
         ]
@@ -133,6 +144,34 @@ def test_a_kept_plan_serves_later_lengths(config):
 def test_a_drafter_that_is_not_causal(config):
     bench = Bench(config, per_layer_sliding_window=3)
     bench.check(bench.build([4, 4], [60, 18], causal=False), causal=False, window=(2, 2))
+
+
+@pytest.mark.parametrize(("window", "clamps"), [(None, False), (6, False), (6, True)])
+def test_an_image_sees_all_of_itself(config, window, clamps):
+    bench = Bench(config, per_layer_sliding_window=window, mm_prefix_clamp_sliding_window=clamps)
+    bench.layer.use_mm_prefix = True
+    images = {0: [(3, 20)], 1: [(2, 11), (15, 34), (36, 38)], 2: [(0, 8)]}
+
+    def sees(request, position, key):
+        is_near = key > position - (window or 999)
+        allowed = (key <= position) & is_near
+        for first, last in images[request]:
+            same_image = (first <= position) & (position <= last) & (first <= key) & (key <= last)
+            allowed |= same_image & is_near if clamps else same_image
+        return allowed
+
+    bench.check(bench.build([1, 20, 12], [60, 40, 12], images=images), sees=sees)
+    assert [part.queries for part in bench.build([1, 1], [61, 41], images={0: images[0]}).step.parts] == [1]
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_causality_by_request(config, window):
+    bench, flags = Bench(config, per_layer_sliding_window=window), torch.tensor([True, False, True])
+
+    def sees(request, position, key):
+        return ((key - position).abs() < (window or 999)) & ((key <= position) | ~flags[request])
+
+    bench.check(bench.build([4, 4, 9], [60, 18, 9], causal=flags), sees=sees)
 
 
 def test_values_of_another_size(config):

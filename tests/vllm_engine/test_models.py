@@ -45,7 +45,9 @@ def test_smollm2_gives_transformers_text_through_chunks_and_a_cached_prefix(engi
     assert (48, 9, 64) in calls["attention"] and (1, 1, 9, 64) in calls["attention"]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "bloom"], ids=["plain", "window-and-cap", "alibi"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma2", "bloom", "llama4_text"], ids=["plain", "window-and-cap", "alibi", "chunks"]
+)
 def test_dense_models(engine, calls, tmp_path, kind):
     model = tiny_models.save(kind, tmp_path)
     served = engine(tmp_path)
@@ -66,6 +68,20 @@ def test_an_fp8_cache(engine, tmp_path, kind):
     model = tiny_models.save(kind, tmp_path)
     served = engine(tmp_path, kv_cache_dtype="fp8", max_num_batched_tokens=128)
     assert 10 * EXACT < error(served, model, prompts(5, 130, 70)) < FP8
+
+
+@pytest.mark.parametrize(("kind", "module"), [("llama", "_dense"), ("deepseek_v3", "_latent")])
+def test_fp8_queries_reach_foveal(engine, tmp_path, monkeypatch, kind, module):
+    """As on Hopper. Each layer's queries get a scale, which a result that ignored it would show."""
+    monkeypatch.setattr(f"foveal.integrations.vllm.{module}.wants_fp8_queries", lambda config: True)
+    types, attention = set(), foveal.attention
+    monkeypatch.setattr(foveal, "attention", lambda q, *a, **k: types.add(q.dtype) or attention(q, *a, **k))
+    model = tiny_models.save(kind, tmp_path, head_dim=64)
+    served = engine(tmp_path, kv_cache_dtype="fp8", dtype="float16", max_num_batched_tokens=128)
+    for layer in served.llm_engine.vllm_config.compilation_config.static_forward_context.values():
+        layer._q_scale.fill_(0.125)
+    assert error(served, model, prompts(5, 70), count=4) < FP8
+    assert types == {torch.float8_e4m3fn}
 
 
 def test_an_encoder(engine, tmp_path):

@@ -26,6 +26,10 @@ def _make_backend(runner: Any) -> Any:
     from foveal.integrations.sglang._latent import LatentBackend
     from foveal.integrations.sglang._sparse import SparseBackend
 
+    if runner.spec_algorithm.is_speculative():
+        from foveal.integrations.sglang._drafts import offer_to_drafts
+
+        offer_to_drafts(_make_backend)
     if _support.is_sparse(runner):
         return SparseBackend(runner)
     return LatentBackend(runner) if runner.use_mla_backend else DenseBackend(runner)

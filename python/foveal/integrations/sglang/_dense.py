@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.layout.paged_view import paged_kv_view
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc, window_write_locs
 from torch import Tensor
 
-from foveal.integrations.sglang._backend import Backend, score_options
+from foveal.integrations.sglang._backend import Backend
 
 
 class DenseBackend(Backend):
@@ -24,7 +24,7 @@ class DenseBackend(Backend):
         saves: bool,
         extras: dict[str, Any],
     ) -> Tensor:
-        step, options = self.forward_metadata, score_options(layer)
+        step, options = self.forward_metadata, self._scores(layer, q)
         if saves:
             places = KVWriteLoc.for_batch(
                 batch, window_locs=window_write_locs(self.runner_ids, step.window_slots)

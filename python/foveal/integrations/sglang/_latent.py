@@ -6,6 +6,7 @@ from typing import Any
 
 from sglang.srt.mem_cache.layout.paged_view import paged_view
 from sglang.srt.models.deepseek_common.attention_backend_handler import AttentionBackendRegistry
+from sglang.srt.models.deepseek_common.attention_forward_methods.forward_methods import AttnForwardMethod
 from torch import Tensor
 
 import foveal
@@ -23,6 +24,8 @@ class LatentBackend(Backend):
 
     def choose_method(self, attention: Any, batch: Any) -> Any:
         """When to expand depends on the arithmetic, which is the same as FlashAttention's."""
+        if batch.bidir_blocks is not None:  # Only attention to the latent rows takes their ranges.
+            return AttnForwardMethod.MLA
         return AttentionBackendRegistry.get_handler("fa3")(attention, batch)
 
     def _attend(
@@ -57,7 +60,7 @@ class LatentBackend(Backend):
             out=step.rows(out),
             value_dim=layer.v_head_dim,
             **step.layout(self._space(layer)),
-            **score_options(layer),
+            **self._scores(layer, q),
         )[1]
 
     def _attend_to_expanded(

@@ -110,6 +110,8 @@ class SparseBackend(LatentBackend):
         self, q: Tensor, rows: Tensor, out: Tensor, layer: Any, extras: dict[str, Any]
     ) -> Tensor:
         step, slots = self.forward_metadata, extras.pop("topk_indices", None)
+        if step.spans is not None:
+            refuse("a sparse model's request with a bidirectional block")
         if slots is None:
             refuse("a layer of a sparse model that has no chosen tokens")
         return step.plans.sparse_attention(

@@ -11,6 +11,7 @@ from foveal.integrations._engines import require_gpu, require_release
 from foveal.integrations.sglang import NAME
 
 _KNOWN_SGLANG = "1.0"
+_SPECULATION = ("NONE", "EAGLE", "EAGLE3", "STANDALONE", "NGRAM")
 _PLAIN_CACHES = ("auto", "bf16", "bfloat16", "fp8_e4m3")
 
 
@@ -39,15 +40,17 @@ def check(runner: Any) -> None:
     _check_options(runner)
     _check_cache(runner)
     for module in runner.model.modules():
-        _check_layer(module, runner.model_config)
+        _check_layer(module)
 
 
 def _check_options(runner: Any) -> None:
     from sglang.srt.runtime_context import get_exec, get_memory, get_parallel
 
+    algorithm = runner.spec_algorithm.name
     refuse_any(
         {
-            "speculative decoding": runner.spec_algorithm.is_speculative(),
+            f"speculative decoding by {algorithm}": algorithm not in _SPECULATION,
+            "speculative decoding with a sparse model": algorithm != "NONE" and is_sparse(runner),
             "diffusion models": get_exec().dllm.dllm_algorithm,
             "--enable-two-batch-overlap": get_exec().overlap.enable_two_batch_overlap,
             "--enable-deterministic-inference": get_exec().deterministic.enable_deterministic_inference,
@@ -78,7 +81,7 @@ def _check_cache(runner: Any) -> None:
     )
 
 
-def _check_layer(module: Any, config: Any) -> None:
+def _check_layer(module: Any) -> None:
     from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
 
     # SGLang passes these to its own back ends alone, by name.
@@ -89,7 +92,6 @@ def _check_layer(module: Any, config: Any) -> None:
             {
                 "cross-attention": module.is_cross_attention,
                 "bidirectional decoders": module.attn_type == AttentionType.DECODER_BIDIRECTIONAL,
-                "chunked local attention": module.use_irope and config.attention_chunk_size,
                 "windows that are anchored to a block": module.window_anchor_at_start,
                 f"logit_capping_method={module.logit_capping_method!r}": module.logit_cap
                 and module.logit_capping_method != "tanh",

@@ -11,6 +11,7 @@ from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.distributed import get_dcp_group
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
+    AttentionCGSupport,
     AttentionImpl,
     AttentionMetadata,
     AttentionType,
@@ -21,13 +22,17 @@ from vllm.v1.attention.ops import dcp
 
 import foveal
 from foveal.integrations.vllm._backend import E4M3_CACHES, Backend, Builder
+from foveal.integrations.vllm._ranges import key_ranges, new_spans
 from foveal.integrations.vllm._step import Part, Step, invariance
-from foveal.integrations.vllm._support import refuse
+from foveal.integrations.vllm._support import refuse, wants_fp8_queries
+
+_FP8_HEAD_SIZES = (64, 128, 256)
 
 
 @dataclass
 class DenseMetadata(AttentionMetadata):
     step: Step
+    spans: torch.Tensor | None  # Of the images among the step's tokens.
     # vLLM's own layers and connectors read these.
     num_actual_tokens: int
     max_query_len: int
@@ -46,21 +51,32 @@ class DenseBuilder(Builder):
         self._examples = {layer.impl.kind: layer for layer in layers}.values()
         self._whole = any(layer.impl.is_encoder or layer.impl.dcp_world_size > 1 for layer in layers)
 
+    @classmethod
+    def get_cudagraph_support(cls, vllm_config: VllmConfig, kv_cache_spec: Any) -> AttentionCGSupport:
+        """Only the host knows a prompt's images."""
+        has_spans = vllm_config.model_config.is_mm_prefix_lm
+        return AttentionCGSupport.UNIFORM_BATCH if has_spans else cls._cudagraph_support
+
     def build(
         self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
     ) -> DenseMetadata:
         common = common_attn_metadata
-        if isinstance(common.causal, torch.Tensor):
-            refuse("a model that is causal for some requests only")
-        step = self._steps.split(common, whole=self._whole)
+        spans = new_spans(common)
+        has_ranges = spans is not None or isinstance(common.causal, torch.Tensor)
+        if has_ranges and self.vllm_config.parallel_config.decode_context_parallel_size > 1:
+            refuse("images or causality by request with --decode-context-parallel-size above 1")
+        step = self._steps.split(common, whole=self._whole or has_ranges)
         if step.parts and (decodes := step.parts[0]).queries:
             for layer in self._examples:
                 impl = layer.impl
                 shape = (len(decodes.layout["seqlens_k"]), decodes.queries, impl.num_heads, impl.head_size)
-                options = partial(impl.paged_options, layer, layer.kv_cache, decodes, common.causal)
-                self._steps.keep_plan(step, impl.kind, shape, options)
+                options = partial(
+                    impl.paged_options, layer, layer.kv_cache, decodes, common.causal, impl.q_type
+                )
+                self._steps.keep_plan(step, impl.kind, shape, options, q_type=impl.q_type)
         return DenseMetadata(
             step,
+            spans,
             common.num_actual_tokens,
             common.max_query_len,
             common.query_start_loc,
@@ -98,6 +114,13 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
         self.kv_cache_dtype, self.attn_type = kv_cache_dtype, attn_type
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.is_encoder = attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
+        self.supports_quant_query_input = (
+            kv_cache_dtype in E4M3_CACHES
+            and head_size in _FP8_HEAD_SIZES
+            and not (self.is_encoder or self.dcp_world_size > 1)  # These read keys that aren't in the cache.
+            and wants_fp8_queries(get_current_vllm_config())
+        )
+        self.q_type = torch.float8_e4m3fn if self.supports_quant_query_input else None
         self.sinks = sinks
         self._reach = sliding_window - 1 if sliding_window else None
         self._options = {"scale": self.scale, "softcap": logits_soft_cap or None, **invariance()}
@@ -135,11 +158,14 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
         window = None if self._reach is None else (self._reach, 0 if causal else self._reach)
         return {"causal": causal, "window": window, **self._options, **self._by_head}
 
-    def paged_options(self, layer: Any, cache: torch.Tensor, part: Part, causal: bool) -> dict[str, Any]:
+    def paged_options(
+        self, layer: Any, cache: torch.Tensor, part: Part, causal: bool, q_type: torch.dtype | None = None
+    ) -> dict[str, Any]:
         (k, v), (k_scale, v_scale) = self._keys_and_values(cache), self._scales(layer)
         return {
             "k": k,
             "v": v,
+            "q_scale": layer._q_scale.expand(self.num_kv_heads) if q_type == torch.float8_e4m3fn else None,
             "k_scale": k_scale,
             "v_scale": v_scale,
             **part.layout,
@@ -180,9 +206,19 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
                 pieces = self._attend_to_shards(layer, kv_cache, step, q), step.attention(q, **own)
                 foveal.merge(*zip(*pieces, strict=True), sink=self._by_head.get("sink"), out=out)
             else:
-                options = self.paged_options(layer, kv_cache, part, step.common.causal)
+                options = self.paged_options(layer, kv_cache, part, step.common.causal is True, q.dtype)
+                options |= self._ranges(layer, attn_metadata)
                 step.attention(q, part.plans.get(self.kind), **options, out=out)
         return output
+
+    def _ranges(self, layer: Any, metadata: DenseMetadata) -> dict[str, Any]:
+        """In place of `causal` and `window`, where they don't suffice. The step then has one part."""
+        step, spans = metadata.step, metadata.spans if layer.use_mm_prefix else None
+        if spans is None and not isinstance(step.common.causal, torch.Tensor):
+            return {}
+        kind = self._reach, layer.mm_prefix_clamp_sliding_window
+        ranges = step.once((spans is None, *kind), partial(key_ranges, step, spans, *kind))
+        return {"key_ranges": ranges, "causal": False, "window": None}
 
     def _own_options(
         self, part: Part, key: torch.Tensor, value: torch.Tensor, causal: bool
@@ -228,6 +264,10 @@ class DenseBackend(Backend):
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
         return cls.supports_head_size(head_size_v)
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
 
     @classmethod
     def supports_non_causal(cls) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from vllm import _custom_ops as vllm_ops
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
     MLACommonImpl,
     MLACommonMetadata,
@@ -24,7 +24,7 @@ import foveal
 from foveal._step_plans import StepPlans
 from foveal.integrations.vllm._backend import E4M3_CACHES, Backend, LongPageBackend, RefreshesDrafts
 from foveal.integrations.vllm._step import Part, Step, Steps, invariance
-from foveal.integrations.vllm._support import NAME, refuse
+from foveal.integrations.vllm._support import NAME, refuse, wants_fp8_queries
 
 Query = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
@@ -76,8 +76,10 @@ class LatentBuilder(RefreshesDrafts, MLACommonMetadataBuilder[LatentMetadata]):
         if decodes.queries:
             heads = layer.num_heads * layer.impl.dcp_world_size
             shape = (len(decodes.layout["seqlens_k"]), decodes.queries, heads, layer.head_size)
-            options = partial(layer.impl.paged_options, layer, layer.kv_cache, step, decodes)
-            self._steps.keep_plan(step, None, shape, options)
+            options = partial(
+                layer.impl.paged_options, layer, layer.kv_cache, step, decodes, layer.impl.q_type
+            )
+            self._steps.keep_plan(step, None, shape, options, q_type=layer.impl.q_type)
 
 
 class LatentImpl(MLACommonImpl[LatentMetadata]):
@@ -90,7 +92,10 @@ class LatentImpl(MLACommonImpl[LatentMetadata]):
             if layer[name] is not None:
                 refuse(f"a latent layer with {name}")
         super().__init__(**layer)
-        self.supports_quant_query_input = False
+        config = get_current_vllm_config()
+        self._dtype = config.model_config.dtype
+        self.supports_quant_query_input = self.kv_cache_dtype in E4M3_CACHES and wants_fp8_queries(config)
+        self.q_type = torch.float8_e4m3fn if self.supports_quant_query_input else None
         self._format = "v32_fp8" if self.kv_cache_dtype == "fp8_ds_mla" else None
         self._options = {"scale": self.scale, "value_dim": self.kv_lora_rank, "kv_format": self._format}
         self._options |= invariance()
@@ -101,8 +106,11 @@ class LatentImpl(MLACommonImpl[LatentMetadata]):
     def _scale(self, k_scale: torch.Tensor) -> torch.Tensor | None:
         return k_scale.view(1) if self.kv_cache_dtype in E4M3_CACHES else None
 
-    def paged_options(self, layer: Any, cache: torch.Tensor, step: Step, part: Part) -> dict[str, Any]:
+    def paged_options(
+        self, layer: Any, cache: torch.Tensor, step: Step, part: Part, q_type: torch.dtype | None
+    ) -> dict[str, Any]:
         keys = {"k": self._rows(cache), "k_scale": self._scale(layer._k_scale)}
+        keys["q_scale"] = layer._q_scale if q_type == torch.float8_e4m3fn else None
         return {**keys, "causal": step.common.causal, **part.layout, **self._options}
 
     def do_kv_cache_update(
@@ -128,9 +136,9 @@ class LatentImpl(MLACommonImpl[LatentMetadata]):
         self, q: Query, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: LatentMetadata, layer: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         q, step = joined(q), attn_metadata.step
-        out, lses = q.new_empty((*q.shape[:2], self.kv_lora_rank)), []
+        out, lses = q.new_empty((*q.shape[:2], self.kv_lora_rank), dtype=self._dtype), []
         for part in step.parts:
-            options = self.paged_options(layer, kv_c_and_k_pe_cache, step, part)
+            options = self.paged_options(layer, kv_c_and_k_pe_cache, step, part, q.dtype)
             lses.append(step.attention(part.rows(q), part.plans.get(None), **options, out=part.rows(out))[1])
         if not self.need_to_return_lse_for_decode:
             return out, None

@@ -75,7 +75,6 @@ class SparseImpl(LatentImpl, SharedTopkIndicesBuffer):
         if self.indexer is not None and lacks_fp8_instructions():
             self.indexer.use_fused_indexer_q = False
         self.init_topk_indices_buffer(self.indexer, topk_indices_buffer)
-        self._dtype = config.model_config.dtype
 
     def record_logical_topk_ready(self) -> None:
         """The indexer ran on this stream, so there is nothing to wait for."""

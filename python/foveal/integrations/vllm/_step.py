@@ -51,7 +51,7 @@ class Step:
         self.common = common
         self.parts = parts
         self._plans = StepPlans()
-        self._made: dict[str, Any] = {}
+        self._made: dict[Hashable, Any] = {}
 
     def attention(self, q: torch.Tensor, plan: foveal.Plan | None = None, **options: Any) -> tuple[Any, Any]:
         return foveal.attention(q, plan=plan, **options) if plan else self._plans.attention(q, **options)
@@ -61,7 +61,7 @@ class Step:
             return foveal.sparse_attention(q, plan=plan, **options)
         return self._plans.sparse_attention(q, **options)
 
-    def once(self, name: str, make: Callable[[], _Value]) -> _Value:
+    def once(self, name: Hashable, make: Callable[[], _Value]) -> _Value:
         if name not in self._made:
             self._made[name] = make()
         value: _Value = self._made[name]
@@ -144,6 +144,7 @@ class Steps:
         options: Callable[[], dict[str, Any]],
         *,
         lengths_matter: bool = True,
+        q_type: torch.dtype | None = None,
     ) -> None:
         """Plans the step's decodes, whose `q` has this shape, ahead of the layers and outside any graph.
 
@@ -156,7 +157,7 @@ class Steps:
         key = kind, shape, step.common.causal
         plan, planned = self._plans.get(key, (None, lengths))
         if plan is None or len(lengths) != len(planned) or np.abs(lengths - planned).max(initial=0) >= _DRIFT:
-            q = step.common.seq_lens.new_empty(shape, dtype=self._config.model_config.dtype)
+            q = step.common.seq_lens.new_empty(shape, dtype=q_type or self._config.model_config.dtype)
             plan = foveal.plan(q, **options(), out=plan)
             self._plans[key] = plan, lengths.copy()
         step.parts[0].plans[kind] = plan

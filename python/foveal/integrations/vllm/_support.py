@@ -29,6 +29,14 @@ def serves_latent_layers(config: Any) -> bool:
     return is_foveal(attention.backend_per_kind.get("mla_attention", attention.backend))
 
 
+def wants_fp8_queries(config: Any) -> bool:
+    """Over an e4m3 cache. Only Hopper's kernels multiply in FP8; elsewhere quantising would gain nothing."""
+    from vllm.platforms import current_platform
+
+    is_hopper = current_platform.is_cuda() and current_platform.is_device_capability(90)
+    return bool(is_hopper and not config.attention_config.disable_flashinfer_q_quantization)
+
+
 def lacks_fp8_instructions() -> bool:
     """On Ampere, where Triton has no e4m3."""
     from vllm.platforms import current_platform  # Not before it is needed: it looks for devices.
