@@ -8,6 +8,7 @@ import pytest
 
 # Before NumPy loads: the reference's products are small, and idle BLAS threads spin against the kernels'.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "0")  # Or transformers downloads some as it loads a model.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "2")
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # A spinning thread would hold up another worker's.

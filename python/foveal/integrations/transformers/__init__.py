@@ -2,12 +2,15 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from foveal.integrations.transformers import _dense, _mask, _sparse
+from foveal.integrations.transformers import _compressed, _dense, _describe, _models, _sparse
+from foveal.integrations.transformers._arguments import NAME
 
 __all__: list[str] = []
 
-_NAME = "foveal"
-
-AttentionInterface.register(_NAME, _dense.attend)
-AttentionMaskInterface.register(_NAME, _mask.describe_mask)
-_sparse.divert_layers(_NAME)
+AttentionInterface.register(NAME, _dense.attend)
+AttentionMaskInterface.register(NAME, _describe.describe_mask)
+_sparse.divert_layers()
+_compressed.divert_layers()
+_models.check_new_models()
+_models.ask_for_matrices()
+_models.allow_continuous_batching()

@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+NAME = "foveal"
+
 # Models hand their own arguments down to every layer. These say nothing of attention that the tensors and the
 # mask don't. Any other name may, so it is refused.
 OF_EVERY_MODEL = frozenset(
@@ -22,7 +24,8 @@ OF_SOME_MODELS = OF_EVERY_MODEL | frozenset(
     decoder_attention_mask decoder_input_ids decoder_inputs_embeds decoder_position_ids deterministic
     encoder_outputs full_text_row_masked_out_mask grid_thw image_sizes input_ids inputs_embeds
     interpolate_pos_encoding max_seqlen mm_token_type_ids output_hidden_states_before_downsampling
-    past_key_values position_embeddings prev_topk_indices second_per_grid_ts t_cond timestep_embeds
+    logits_indices logits_processor_args past_key_values position_embeddings prev_topk_indices read_index
+    second_per_grid_ts seq_idx t_cond timestep_embeds write_index
     """.split()  # noqa: SIM905
 )
 

@@ -7,12 +7,12 @@ attention function. So with Foveal the layer's whole `forward` is replaced.
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Cache
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
@@ -26,7 +26,9 @@ from foveal.integrations.transformers._arguments import (
     refuse_options,
     refuse_unknown,
 )
-from foveal.integrations.transformers._mask import Mask, checked_mask, query_positions
+from foveal.integrations.transformers._dense import pattern_of
+from foveal.integrations.transformers._layers import divert, ranges_of, require_parts
+from foveal.integrations.transformers._mask import Pattern
 
 _Angles = tuple[Tensor, Tensor]
 _Rotation = Callable[..., tuple[Tensor, Tensor]]
@@ -36,31 +38,24 @@ _Rotation = Callable[..., tuple[Tensor, Tensor]]
 _COUNTS_TOKENS = hasattr(deepseek, "create_compression_mask")
 
 
-def divert_layers(implementation: str) -> None:
-    """Layers configured with any other implementation keep their own `forward`."""
-    _divert(deepseek.DeepseekV32Attention, implementation, deepseek.apply_rotary_pos_emb, results=2)
+def divert_layers() -> None:
+    needs: tuple[tuple[Any, str], ...] = (
+        (deepseek, "prepare_indexer_keys"),
+        (Cache, "update_compressed_states"),
+    )
+    needs = needs if _COUNTS_TOKENS else ((Cache, "update_indexer"),)
+    v32 = functools.partial(_forward, rotate_indexer=deepseek.apply_rotary_pos_emb, results=2)
+    divert(deepseek.DeepseekV32Attention, v32, needs)
     # GLM-5 hands the selection on, for the layers that have no indexer.
-    _divert(glm.GlmMoeDsaAttention, implementation, glm.apply_rotary_pos_emb_interleave, results=3)
-
-
-def _divert(layer_class: Any, implementation: str, rotate_indexer: _Rotation, results: int) -> None:
-    original = layer_class.forward
-    positional = list(inspect.signature(original).parameters)[1:]
-
-    @functools.wraps(original)
-    def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if layer.config._attn_implementation != implementation:
-            return original(layer, *args, **kwargs)
-        out, slots = _forward(layer, rotate_indexer, **dict(zip(positional, args, strict=False)), **kwargs)
-        return (out, None, slots)[:results]
-
-    layer_class.forward = forward
+    glm5 = functools.partial(_forward, rotate_indexer=glm.apply_rotary_pos_emb_interleave, results=3)
+    divert(glm.GlmMoeDsaAttention, glm5, needs)
 
 
 def _forward(
     layer: Any,
-    rotate_indexer: _Rotation,
     *,
+    rotate_indexer: _Rotation,
+    results: int,
     hidden_states: Tensor,
     position_embeddings: _Angles,
     attention_mask: Any,
@@ -69,10 +64,13 @@ def _forward(
     prev_topk_indices: Tensor | None = None,
     is_causal: bool | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor | None, ...]:
     refuse_unknown(kwargs, OF_EVERY_MODEL)
     refuse_options(
         attention_dropout=layer.training and layer.attention_dropout > 0, bidirectional=is_causal is False
+    )
+    require_parts(
+        layer, "q_a_proj q_a_layernorm q_b_proj kv_a_proj_with_mqa kv_a_layernorm kv_b_proj o_proj indexer"
     )
     cache = past_key_values if cache is None else cache
     rank, rotated = layer.kv_lora_rank, layer.qk_rope_head_dim
@@ -106,14 +104,13 @@ def _forward(
         lambda q, kv: foveal.sparse_attention(q, kv, slots, scale=layer.scaling, value_dim=rank)[0],
         *autocast(q, latents[:, 0]),
     )
-    return layer.o_proj(torch.einsum("bshr,hvr->bshv", out, to_values).flatten(2)), slots
+    return (layer.o_proj(torch.einsum("bshr,hvr->bshv", out, to_values).flatten(2)), None, slots)[:results]
 
 
 def _checked(mask: Any, keys: int) -> Any:
     if not _COUNTS_TOKENS:
-        mask = checked_mask(mask, keys)
-        refuse_options(sliding_window=mask.window, bidirectional=not mask.causal)
-    elif not isinstance(mask, Tensor) or mask.is_floating_point() or mask.shape[1:] != (keys + 1,):
+        return pattern_of(mask, keys)
+    if not isinstance(mask, Tensor) or mask.is_floating_point() or mask.shape[1:] != (keys + 1,):
         refuse("a ready-made attention mask; pass a padding mask [batch, keys]")
     return mask
 
@@ -122,6 +119,7 @@ def _project(
     indexer: Any, rotate: _Rotation, hidden: Tensor, q_latent: Tensor, angles: _Angles
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The indexer's queries, new keys and weights."""
+    require_parts(indexer, "wq_b wk k_norm weights_proj softmax_scale n_heads index_topk")
     rotated = indexer.qk_rope_head_dim
     q = indexer.wq_b(q_latent).unflatten(-1, (-1, indexer.head_dim))
     k = indexer.k_norm(indexer.wk(hidden)).unsqueeze(2)
@@ -153,21 +151,18 @@ def _select_by_counts(
     )
 
 
-def _select_by_mask(indexer: Any, q: Tensor, k: Tensor, weights: Tensor, mask: Mask, cache: Any) -> Tensor:
+def _select_by_mask(indexer: Any, q: Tensor, k: Tensor, weights: Tensor, mask: Pattern, cache: Any) -> Tensor:
     """The same, where the indexer's keys are cached with their padding."""
     if cache is not None:
         k = cache.update_indexer(k, indexer.layer_idx)
-    count = min(indexer.index_topk, k.shape[1])
-    lengths = (query_positions(mask, q.shape[1], q.device) + 1).expand(q.shape[:2])
-    if mask.lengths is not None:
-        lengths = torch.minimum(lengths, mask.lengths[:, None])
-    page_table = None
+    requests, keys = k.shape[:2]
+    starts, ends = ranges_of(mask, q, keys).unbind(-1)
+    options: dict[str, Any] = {"starts": starts, "lengths": ends}
     if mask.columns is not None:  # These pages are numbered as the slots of the latent cache are.
-        keys = token_pages(k.contiguous().unsqueeze(2))
-        k, page_table = keys.pages[:, :, 0], keys.table(mask.columns)
-    slots: Tensor = foveal.select_tokens(
-        q, k, weights, count, seqlens_k=mask.lengths, page_table=page_table, lengths=lengths
-    )
+        pages = token_pages(k.contiguous().unsqueeze(2))
+        k = pages.pages[:, :, 0]
+        options |= {"page_table": pages.table(mask.columns), "seqlens_k": ends.new_full((requests,), keys)}
+    slots: Tensor = foveal.select_tokens(q, k, weights, min(indexer.index_topk, keys), **options)
     return slots
 
 
