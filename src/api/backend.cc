@@ -16,6 +16,9 @@ namespace foveal::api {
 namespace {
 
 constexpr std::array kAttentionKernels = {
+#if FOVEAL_WITH_SM100
+    &cuda::sm100::kLatent,
+#endif
 #if FOVEAL_WITH_SM90
     &cuda::sm90::kFewRows,   &cuda::sm90::kLatent, &cuda::sm90::kDense,
 #endif

@@ -14,6 +14,10 @@ struct Probe {
   bool passed;
 };
 
+namespace sm100 {
+extern const core::AttentionKernel kLatent;
+}  // namespace sm100
+
 namespace sm90 {
 extern const core::AttentionKernel kFewRows;
 extern const core::AttentionKernel kLatent;

@@ -91,8 +91,9 @@ def pytest_generate_tests(metafunc):
     gpus = [pytest.param("cuda", marks=pytest.mark.gpu)]
     takes_torch = "torch" in metafunc.fixturenames or hasattr(metafunc.module, "torch")
     if not takes_torch and metafunc.definition.get_closest_marker("not_on_model") is None:
-        on_blackwell = metafunc.definition.get_closest_marker("on_blackwell") is not None
-        cards = [card for card in model.cards() if on_blackwell or card != model.BLACKWELL]
+        blackwell = metafunc.definition.get_closest_marker("on_blackwell")
+        takes_others = not (blackwell and blackwell.kwargs.get("only"))
+        cards = [card for card in model.cards() if (blackwell if card == model.BLACKWELL else takes_others)]
         gpus += [pytest.param(card, marks=pytest.mark.model) for card in cards]
     for name, values in [("device", ["cpu", *gpus]), ("gpu", gpus)]:
         if name in metafunc.fixturenames:

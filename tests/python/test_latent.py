@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import BF16, FP16, FP32, LATENT_FORMATS, check, dense_case, relaid
 
+pytestmark = pytest.mark.on_blackwell
 few_and_many_heads = pytest.mark.parametrize("heads", [16, 128])
 
 

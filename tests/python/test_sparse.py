@@ -18,6 +18,7 @@ from support import (
 
 import foveal
 
+pytestmark = pytest.mark.on_blackwell
 both_types = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 few_and_many_heads = pytest.mark.parametrize("heads", [16, 128])
 

@@ -13,7 +13,7 @@ _CARDS = (
     ("Jetson Orin", 87, "Compiled only"),
     ("RTX 4090, L40S", 89, "Compiled only"),
     ("H100, H200", 90, "Run on both"),
-    ("B200", 100, "Compiled only"),
+    ("B200, B300", 100, "Compiled only; sm100/ has run on the host model"),
     ("RTX 5090", 120, "Compiled only"),
 )
 _SUPPORT_PAGE = """\
@@ -24,6 +24,10 @@ _SUPPORT_PAGE = """\
 The GPU code has run on an H100 and an H200, and has only been compiled for the other cards. The portable
 kernels have also run on the H200 from compute_80 PTX with 99 KB of shared memory. Later cards compile the
 build's PTX as they load it. `foveal selftest` checks every kernel on your own card.
+
+The [Blackwell kernels](kernels/blackwell.md), `sm100/`, have run on the [host model](host-model.md) only, and
+on no card. So a call takes them only with `FOVEAL_KERNELS=native`, and otherwise takes the portable kernels.
+`foveal selftest` tries them in a child process, and tells you whether to turn them on.
 
 A build with CUDA 13 needs NVIDIA driver 580 or later, and one with CUDA 12 needs 525 or later. A card that
 compiles the PTX needs a driver as new as the toolkit. If there is no GPU, `foveal info` says why.
@@ -45,6 +49,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 def runs_on(kernel: foveal.KernelInfo, architecture: int) -> bool:
     last = kernel.last_architecture or architecture
     return kernel.device == "cuda" and kernel.first_architecture <= architecture <= last
+
+
+def is_native(kernel: foveal.KernelInfo) -> bool:
+    """Whether only FOVEAL_KERNELS=native chooses it."""
+    return kernel.name.startswith("sm100/")
 
 
 def _hardware(kernel: foveal.KernelInfo) -> str:

@@ -1,6 +1,7 @@
 #include "card/shared_memory.h"
 
 #include "card/dice.h"
+#include "card/planted.h"
 #include "card/reports.h"
 
 namespace foveal::model {
@@ -55,6 +56,7 @@ SharedAddress in_block_of_rank(SharedAddress address, unsigned rank) {
 
 void fence_async_proxy() {
   require_hopper("fence.proxy.async");
+  if (planted(Slip::kProxyFence) != 0) return;
   Warp& warp = this_warp();
   // The lanes share a clock, and the first may have passed later barriers by the time that the others fence.
   const uint32_t own = this_thread().bit();

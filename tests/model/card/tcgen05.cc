@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "card/barriers.h"
+#include "card/planted.h"
 #include "card/scheduler.h"
 #include "card/tensor_core.h"
 #include "card/tensor_operand.h"
@@ -105,7 +106,10 @@ void commit_to(MBarrier& barrier, const Clock& clock) {
 
 void issue_tensor_mma(const TensorMma& mma) {
   require_blackwell("tcgen05.mma", mma.blocks);
-  this_cluster().tensor_work.emplace_back(Mma(mma));
+  TensorMma issued = mma;
+  issued.b ^= planted(Slip::kOperandBit);
+  issued.descriptor ^= planted(Slip::kInstructionBit);
+  this_cluster().tensor_work.emplace_back(Mma(issued));
   this_warp().tensor.issuing_lanes |= this_thread().bit();
 }
 
@@ -131,12 +135,13 @@ void issue_tensor_copy(int blocks, TensorAddress target, uint64_t source) {
 
 void commit_tensor_work(int blocks, SharedAddress barrier, uint16_t ranks) {
   require_blackwell("tcgen05.commit", blocks);
+  if (planted(Slip::kCommit) != 0) return;
   Warp& warp = this_warp();
   if ((std::exchange(warp.tensor.issuing_lanes, 0) & ~this_thread().bit()) != 0)
     fault("runs a tcgen05.commit, which doesn't cover what other lanes have issued");
   Clock clock = warp.tensor.ordered;  // A commit includes `fence::before_thread_sync`.
   warp.release_to(clock);
-  clock.see(writer_of(warp, Stream::kFinishedWork), warp.tensor.time);
+  if (planted(Slip::kCommitsWait) == 0) clock.see(writer_of(warp, Stream::kFinishedWork), warp.tensor.time);
   if (ranks == 0) commit_to(mbarrier_at(this_block(), barrier), clock);
   for (unsigned rank = 0; ranks >> rank != 0; ++rank) {
     if ((ranks >> rank & 1) != 0)

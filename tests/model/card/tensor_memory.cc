@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "card/planted.h"
 #include "card/reports.h"
 
 namespace foveal::model {
@@ -144,12 +145,14 @@ void require_idle(Block& block, int column, int columns) {
 }
 
 void fence_before_sync() {
+  if (planted(Slip::kFenceBeforeSync) != 0) return;
   require_blackwell("tcgen05.fence");
   Warp& warp = this_warp();
   if (is_first_at_fence(warp.tensor.lanes_past_fence[0])) warp.clock.join(warp.tensor.ordered);
 }
 
 void fence_after_sync() {
+  if (planted(Slip::kFenceAfterSync) != 0) return;
   require_blackwell("tcgen05.fence");
   Warp& warp = this_warp();
   if (is_first_at_fence(warp.tensor.lanes_past_fence[1])) warp.tensor.ordered.join(warp.clock);

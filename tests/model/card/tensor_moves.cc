@@ -1,4 +1,5 @@
 // `tcgen05.ld`, `st` and `wait` (PTX ISA 9.7.16.8). The bits move at once: whatever could tell is reported.
+#include "card/planted.h"
 #include "card/reports.h"
 #include "card/scheduler.h"
 #include "card/tensor_memory.h"
@@ -57,6 +58,7 @@ constexpr Collective kWaitForStores{"tcgen05.wait::st", wait<Stream::kStores>};
 
 void run(const Collective& collective, Move operands = {}) {
   require_blackwell(collective.name);
+  if (planted(Slip::kLaneQuarter) != 0) operands.address ^= kLanes << 16;
   converge(kWholeWarp, collective, &operands);
 }
 
@@ -70,7 +72,12 @@ void store_tensor_memory(MoveShape shape, const void* registers, int count, Tens
   run(kStore, {shape, count, address, static_cast<uint32_t*>(const_cast<void*>(registers))});
 }
 
-void wait_for_tensor_loads() { run(kWaitForLoads); }
-void wait_for_tensor_stores() { run(kWaitForStores); }
+void wait_for_tensor_loads() {
+  if (planted(Slip::kWaitForLoads) == 0) run(kWaitForLoads);
+}
+
+void wait_for_tensor_stores() {
+  if (planted(Slip::kWaitForStores) == 0) run(kWaitForStores);
+}
 
 }  // namespace foveal::model

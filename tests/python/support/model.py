@@ -1,5 +1,6 @@
 """The host model of the card as a device. docs/host-model.md says how to build it."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -39,12 +40,23 @@ def cards():
 def _library():
     library = ctypes.CDLL(_core.__file__)
     library.foveal_model_kernel.restype = ctypes.c_char_p
+    library.foveal_model_plant.restype = ctypes.c_bool
     return library
 
 
 def seed(value):
     """The same seed and the same calls give the same schedule."""
     _library().foveal_model_seed(ctypes.c_uint64(value))
+
+
+@contextlib.contextmanager
+def planted(slip, warp, bit=0):
+    """Meanwhile, that warp of every block makes a slip that tests/model/card/planted.cc names."""
+    assert _library().foveal_model_plant(slip.encode(), warp, bit), f"there is no slip called {slip}"
+    try:
+        yield
+    finally:
+        _library().foveal_model_plant(slip.encode(), -1, 0)
 
 
 def launches():

@@ -21,7 +21,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "model: runs on the host model of the card")
     config.addinivalue_line("markers", "not_on_model: too large for the host model, or needs a real card")
     config.addinivalue_line("markers", "sampled_on_model(n): slow, so the host model runs one case in n")
-    config.addinivalue_line("markers", "on_blackwell: also runs on the modelled sm_100, with its own kernels")
+    config.addinivalue_line("markers", "on_blackwell(only=False): also runs on the modelled sm_100")
     config.stash[LAUNCHES] = collections.Counter()
     if config.getoption("every_kernel") and not model.cards():
         raise pytest.UsageError("--every-kernel needs the model's build of Foveal on PYTHONPATH")
