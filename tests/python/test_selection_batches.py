@@ -95,13 +95,28 @@ def test_the_choice_follows_the_very_bits_of_the_scores(device, rng, kind):
     assert_exactly(run(device, foveal.select_tokens, **in_large_cache(case), count=30, slots=False), expected)
 
 
+@pytest.mark.parametrize("heads", [4, 64])
+def test_a_prompt_under_a_table_of_a_million_keys(device, heads):
+    """More tokens than one job takes, so the last are chosen in rounds."""
+    case = index_case(keys=[1100], queries=[1070], heads=heads, dim=16, whole_numbers=True)
+    expected = reference.select_tokens(**case, count=1050)
+    case["page_table"] = np.pad(case["page_table"], [(0, 0), (0, 2**20 // 64)], constant_values=-1)
+    assert_exactly(run(device, foveal.select_tokens, **case, count=1050), expected)
+
+
+def test_rows_too_long_for_one_job(device):
+    """They are also too long for their marks to lie in shared memory."""
+    queries = 2 * info_of(device).processors + 2
+    check_selection(device, ragged_case([135_000, 50], [queries, 1], heads=1, whole_numbers=True), 300)
+
+
 @pytest.mark.model
 @pytest.mark.parametrize("card", list(model.cards()))
 @pytest.mark.parametrize("requests", [20, 200])
 def test_launches_do_not_grow_with_the_batch(card, requests):
     before = sum(model.launches().values())
     check_selection(card, ragged_case([64] * requests, 1), 16)
-    assert sum(model.launches().values()) - before == 2
+    assert sum(model.launches().values()) - before == 3
 
 
 def timed_batch(device, requests, form):

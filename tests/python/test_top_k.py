@@ -35,6 +35,8 @@ DISTRIBUTIONS = {
     "periodic": lambda rng, shape: (
         normal(rng, shape, FP32) + 9 * (np.arange(shape[-1]) % 64 == 0).astype(FP32)
     ),
+    "heavy-tail": lambda rng, shape: np.exp(6 * normal(rng, shape, FP32)),
+    "mostly-zero": lambda rng, shape: normal(rng, shape, FP32) * (rng.random(shape) < 0.02),
     "mostly-nan": lambda rng, shape: np.where(rng.random(shape) < 0.99, np.nan, normal(rng, shape, FP32)),
     "mostly-hidden": lambda rng, shape: np.where(rng.random(shape) < 0.99, -np.inf, normal(rng, shape, FP32)),
 }
@@ -74,7 +76,7 @@ def test_65536_equal_scores(device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "count"), [((1, 131072), 2048), ((5, 20001), 2048), ((300, 700), 64)], ids=str
+    ("shape", "count"), [((1, 131072), 2048), ((5, 20001), 2048), ((40, 700), 64)], ids=str
 )
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
 def test_distributions(device, rng, distribution, shape, count):
@@ -90,6 +92,18 @@ def test_many_long_rows(device, rng, distribution):
     expected = reference.top_k(scores, 2048, lengths=lengths)
     result = run(device, foveal.top_k, np.tile(scores, (41, 1)), 2048, lengths=np.tile(lengths, 41))
     assert_exactly(result, np.tile(expected, (41, 1)))
+
+
+@pytest.mark.parametrize("distribution", ["normal", "ties"])
+@pytest.mark.parametrize("count", [100, 2048])
+def test_short_rows_shared_by_several_blocks(device, rng, distribution, count):
+    check_top_k(device, DISTRIBUTIONS[distribution](rng, (1, 12000)), count, ints([11111]))
+
+
+@pytest.mark.parametrize("distribution", ["normal", "ties"])
+def test_very_long_rows_among_short_ones(device, rng, distribution):
+    lengths = ints([5000, 270_000, 10, 3000, 0, 260_001, 2049, 4097, 100])
+    check_top_k(device, DISTRIBUTIONS[distribution](rng, (9, 270_000)), 2048, lengths)
 
 
 @pytest.mark.parametrize("count", [0, 1, 5000, 49999, 50000, 70000])

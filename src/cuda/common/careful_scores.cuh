@@ -27,9 +27,8 @@ FOVEAL_DEVICE float careful_score(const core::IndexProblem& problem, int token, 
 }
 
 /// The block's warps share out `keys`.
-FOVEAL_DEVICE void redo_row(const core::IndexProblem& problem, int request_index, int token, core::Range keys,
-                            float* scores) {
-  const core::Request request = problem.batch.request(request_index);
+FOVEAL_DEVICE void redo_row(const core::IndexProblem& problem, const core::Request& request, int token,
+                            core::Range keys, float* scores) {
   const auto end = static_cast<unsigned>(keys.end);
   enum { kUnread, kNumbers, kNan } query = kUnread;
   for (unsigned first = keys.begin + warp_index() * kWarpSize; first < end; first += blockDim.x) {
@@ -53,13 +52,13 @@ FOVEAL_DEVICE void redo_row(const core::IndexProblem& problem, int request_index
 }
 
 /// By the whole block, after a barrier.
-FOVEAL_DEVICE void redo_nan_scores(const core::IndexProblem& problem, const ScoreJob& job,
-                                   const IndexSchedule& schedule, unsigned share) {
-  schedule.for_each_segment(job, share, [&](const Segment& segment) {
+FOVEAL_RARE_DEVICE void redo_nan_scores(const core::IndexProblem& problem, const ScoreJob& job,
+                                        const IndexSchedule& schedule, unsigned share) {
+  schedule.for_each_segment(share, [&](const Segment& segment) {
     for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
       const core::Range seen = schedule.keys(row);
       redo_row(problem, segment.request, job.tokens.begin + row, seen.intersect(segment.keys()),
-               job.row(row, seen));
+               schedule.scores(job, row));
     }
   });
 }

@@ -4,13 +4,12 @@
 //
 //   kThreads, kResident      threads in a block, and the most blocks on a multiprocessor
 //   Shape                    what the host works out from the problem, with `tile_tokens()`
-//   Shared                   its shared memory, with a `schedule` and `kLentBytes` at `lent()`
+//   Shared                   its shared memory, with a `schedule` and `kLentBytes` at `lent()` for top-k
 //   bool score(job, share)   writes a share's scores; true if this thread asks for the careful path
 #pragma once
 
 #include "cuda/common/careful_scores.cuh"
-#include "cuda/common/round_state.cuh"
-#include "cuda/common/row_choice.cuh"
+#include "cuda/common/round_choice.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
 
@@ -29,39 +28,19 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
                         const __grid_constant__ typename Block::Shape shape) {
   auto& shared = dynamic_shared<typename Block::Shared>();
   Block block(problem, shape, shared);
+  if (!job.follows_top_k) ptx::wait_for_previous_kernel();
+  shared.schedule.build(problem, job, shape.tile_tokens());
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  shared.schedule.build(problem, job, shape.tile_tokens());
   score_share(block, problem, job, shared.schedule, blockIdx.x);
+  if (job.progress != nullptr && blockIdx.x == 0) shared.schedule.report(job, *job.progress);
 }
 
 template <class Block>
 struct RoundsShared {
   typename Block::Shared scorer;
-  Candidates::Shared candidates;
   RoundState state;
-  Query query;
 };
-
-template <class Block>
-FOVEAL_DEVICE void choose_share(const core::IndexProblem& problem, const Rounds& rounds,
-                                RoundsShared<Block>& shared) {
-  const ScoreJob& job = shared.state.job();
-  const int choosers = min(rounds.choosers, static_cast<int>(gridDim.x));
-  const int share = static_cast<int>(shared.state.share());
-  if (share >= choosers) return;
-  Candidates candidates = candidates_in(rounds.lists, share, shared.candidates, shared.scorer.lent());
-  for (int row = share; row < job.tokens.size(); row += choosers) {
-    const int token = job.tokens.begin + row;
-    if (threadIdx.x == 0) shared.query = query_of(problem, shared.scorer.schedule.request(row), token);
-    __syncthreads();
-    const core::Range seen = shared.query.keys;
-    const ScoreRow scores{
-        reinterpret_cast<const uint8_t*>(job.row(row, seen)), DType::kFloat32, seen,
-        core::clamp_to_int(job.first_column(seen) + job.scores.row_stride, 0, core::kMaxInt)};
-    select_row(problem, rounds.selection, token, shared.query, scores, nullptr, candidates);
-  }
-}
 
 template <class Block>
 __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
@@ -69,26 +48,32 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
                          const __grid_constant__ Rounds rounds,
                          const __grid_constant__ typename Block::Shape shape) {
   auto& shared = dynamic_shared<RoundsShared<Block>>();
-  RoundState& state = shared.state.start();
+  Progress& progress = *rounds.first_job.progress;
+  // The first job's scorer wrote this, and its top-k has waited for that.
+  const int first_token = progress.rows;
+  RoundState& state = shared.state;
+  state.start(rounds.first_job, first_token);
   Block block(problem, shape, shared.scorer);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  if (first_token == problem.batch.tokens) return;
   while (true) {
-    state.take_task(*rounds.tasks);
+    state.take_task(progress.tasks);
     if (state.task_is_in_later_round()) {
       do {
         if (state.job().tokens.end == problem.batch.tokens) return;
-        state.plan_next_round(problem, rounds);
+        state.plan_next_round(problem, rounds, shape.tile_tokens(), shared.scorer.schedule);
       } while (state.task_is_in_later_round());
-      shared.scorer.schedule.build(problem, state.job(), shape.tile_tokens());
     }
-    state.wait_for_earlier_steps(*rounds.tasks);
+    state.wait_for_earlier_steps(progress.tasks);
     if (warp_uniform(state.task_scores())) {
-      score_share(block, problem, state.job(), shared.scorer.schedule, state.share());
+      score_share(block, problem, state.job(), shared.scorer.schedule, warp_uniform(state.share()));
     } else {
-      choose_share(problem, rounds, shared);
+      static_assert(Block::Shared::kLentBytes >= kLeastCrewBytes);
+      choose_share(rounds, state, shared.scorer.schedule, shared_address(shared.scorer.lent()),
+                   Block::Shared::kLentBytes);
     }
-    RoundState::finish_task(*rounds.tasks);
+    RoundState::finish_task(progress.tasks);
   }
 }
 

@@ -18,6 +18,12 @@ struct Query {
   core::Range keys;  ///< That it sees.
 };
 
+/// All that `Batch::place` needs of a request is one number.
+FOVEAL_DEVICE int origin_of(const core::Batch& batch, const core::Request& request) {
+  return batch.cu_seqlens_k.present() ? request.first_key : request.index;
+}
+FOVEAL_DEVICE core::Request request_at(int origin) { return {.index = origin, .first_key = origin}; }
+
 /// It sees no keys unless the token belongs to this request.
 FOVEAL_DEVICE Query query_of(const core::IndexProblem& problem, int request_index, int token) {
   const core::Request request = problem.batch.request(request_index);
@@ -44,12 +50,22 @@ FOVEAL_DEVICE Query locate_query(const core::IndexProblem& problem, int token) {
   return query_of(problem, low, token);
 }
 
+/// The same for `ScoreJob::is_usual_decode`, in a tenth of the instructions.
+FOVEAL_DEVICE Query locate_usual_query(const core::IndexProblem& problem, int token) {
+  const core::Batch& batch = problem.batch;
+  core::Request request{.index = problem.q.batch_tokens.quotient(token), .queries = batch.queries};
+  request.first_token = request.index * batch.queries;
+  const int length = *reinterpret_cast<const core::AliasedInt*>(batch.seqlens_k.address(request.index));
+  request.keys = min(max(length, 0), batch.max_keys);
+  return {request, {0, max(request.keys - (request.first_token + request.queries - 1 - token), 0)}};
+}
+
 /// The part of one tile that falls to a block.
 struct Segment {
   int first_row;  ///< The tile's first token, counted within the job.
   int rows;
-  int request;
-  int first_key;  ///< A multiple of `kKeyBlock`.
+  core::Request request;  ///< See `request_at`.
+  int first_key;          ///< A multiple of `kKeyBlock`.
   int blocks;
   int end_key;  ///< No token of the tile sees this key or a later one.
 
@@ -63,70 +79,141 @@ class IndexSchedule {
  public:
   /// By every thread of the block; it ends with a barrier.
   FOVEAL_DEVICE void build(const core::IndexProblem& problem, const ScoreJob& job, int tile_tokens) {
-    const int rows = job.tokens.size();
-    for (int row = static_cast<int>(threadIdx.x); row < rows; row += static_cast<int>(blockDim.x)) {
-      const int token = job.tokens.begin + row;
-      const Query query = locate_query(problem, token);
-      const int first = max(query.request.first_token, job.tokens.begin);
-      const int end = min(query.request.first_token + query.request.queries, job.tokens.end);
-      keys_[row] = query.keys.size() > job.unscored_keys ? query.keys : core::Range{};
-      requests_[row] = query.request.index;
-      tile_rows_[row] =
-          (token - first) % tile_tokens == 0 ? core::clamp_to_int(end - token, 0, tile_tokens) : 0;
+    const int threads = static_cast<int>(blockDim.x);
+    int rows = job.tokens.size();
+    if (thread_index() == threads - 1) {
+      share_step_ = ~0U / gridDim.x;
+      unscored_keys_ = job.unscored_keys;
+    }
+    if (job.is_usual_decode) {
+#pragma unroll 1
+      for (int row = thread_index(); row < rows; row += threads)
+        enter(problem, job.tokens.begin, row, tile_tokens,
+              locate_usual_query(problem, job.tokens.begin + row));
+    } else {
+      enter_any(problem, job.tokens, tile_tokens);
     }
     __syncthreads();
 
     tile::BlockScan scan(scan_storage_);
+    if (job.trims_rows) rows = pack_rows(job);
     int before = 0;
-    for (int first = 0; first < rows; first += static_cast<int>(blockDim.x)) {
-      const int row = first + static_cast<int>(threadIdx.x);
-      const core::Range span = row < rows ? keys_of_tile(row) : core::Range{};
-      const int cost =
-          span.empty() ? 0 : (span.end - 1) / kKeyBlock - span.begin / kKeyBlock + 1 + kTileCharge;
+#pragma unroll 1
+    for (int first = 0; first < rows; first += threads) {
+      const int row = first + thread_index();
+      const core::Range span = row < rows ? keys_of_tile(row, rows) : core::Range{};
+      const int cost = span.empty() ? 0 : block_of(span.end - 1) - block_of(span.begin) + 1 + kTileCharge;
       const auto sums = scan(cost);
       if (row < rows) cost_before_[row] = before + sums.before;
       before += sums.total;
     }
-    if (threadIdx.x == 0) cost_before_[rows] = before;
+    if (threadIdx.x == 0) {
+      cost_before_[rows] = before;
+      rows_ = rows;
+      cost_ = before;
+    }
     __syncthreads();
   }
 
+  /// How many of the job's tokens it takes.
+  FOVEAL_DEVICE int rows() const { return rows_; }
   /// The keys to score for a token of the job.
-  FOVEAL_DEVICE core::Range keys(int row) const { return keys_[row]; }
-  FOVEAL_DEVICE int request(int row) const { return requests_[row]; }
+  FOVEAL_DEVICE core::Range keys(int row) const {
+    const core::Range seen = keys_[row];
+    return seen.size() > unscored_keys_ ? seen : core::Range{};
+  }
+  /// Where a token's score of key 0 is, or would be.
+  FOVEAL_DEVICE float* scores(const ScoreJob& job, int row) const {
+    return job.row(row, keys_[row]) + (job.trims_rows ? offsets_[row] : 0);
+  }
+  FOVEAL_DEVICE RowRecord record(const ScoreJob& job, int row) const {
+    const unsigned offset =
+        job.trims_rows ? offsets_[row] : row * static_cast<unsigned>(job.scores.row_stride);
+    return {keys_[row], origins_[row], row < rows_ ? offset : RowRecord::kLeftOut};
+  }
+
+  /// By one block.
+  FOVEAL_DEVICE void report(const ScoreJob& job, Progress& progress) const {
+#pragma unroll 1
+    for (int row = thread_index(); row < job.tokens.size(); row += static_cast<int>(blockDim.x))
+      progress.records[row] = record(job, row);
+    if (threadIdx.x != 0) return;
+    progress.tasks = {};
+    progress.rows = rows_;
+  }
 
   /// Calls `visit(segment)` for the segments of one of `gridDim.x` shares, in order.
   template <class Visitor>
-  FOVEAL_DEVICE void for_each_segment(const ScoreJob& job, unsigned share, const Visitor& visit) const {
-    const int rows = job.tokens.size();
-    for (int cursor = share_before(share, rows), limit = share_before(share + 1, rows); cursor < limit;) {
-      const int row = row_at(cursor, rows);
+  FOVEAL_DEVICE void for_each_segment(unsigned share, const Visitor& visit) const {
+    const int limit = share + 1 < gridDim.x ? share_before(share + 1) : cost_;
+    for (int cursor = share_before(share); cursor < limit;) {
+      const int row = row_at(cursor, rows_);
       const int origin = cost_before_[row] + kTileCharge;
       const int first_block = max(cursor - origin, 0);
       cursor = min(cost_before_[row + 1], limit);
       const int blocks = cursor - origin - first_block;
       if (blocks <= 0) continue;
-      const core::Range span = keys_of_tile(row);
-      const int first_key = (span.begin / kKeyBlock + first_block) * kKeyBlock;
-      visit(Segment{row, tile_rows_[row], requests_[row], first_key, blocks, span.end});
+      const core::Range span = keys_of_tile(row, rows_);
+      const int first_key = (block_of(span.begin) + first_block) * kKeyBlock;
+      visit(Segment{row, min(tile_rows_[row], rows_ - row), request_at(origins_[row]), first_key, blocks,
+                    span.end});
     }
   }
 
  private:
+  static FOVEAL_DEVICE int block_of(unsigned key) { return static_cast<int>(key / kKeyBlock); }
+
+  FOVEAL_DEVICE void enter(const core::IndexProblem& problem, int first_token, int row, int tile_tokens,
+                           const Query& query) {
+    const int token = first_token + row;
+    const int place = token - max(query.request.first_token, first_token);
+    const int left = query.request.first_token + query.request.queries - token;
+    int in_tile = place;
+    if (place >= tile_tokens) in_tile = place % tile_tokens;
+    keys_[row] = query.keys;
+    origins_[row] = origin_of(problem.batch, query.request);
+    tile_rows_[row] = in_tile == 0 ? min(max(left, 0), tile_tokens) : 0;
+  }
+
+  /// Out of line, like the next: a decode waits for every instruction that it fetches or jumps over.
+  FOVEAL_RARE_DEVICE void enter_any(const core::IndexProblem& problem, core::Range tokens, int tile_tokens) {
+    for (int row = thread_index(); row < tokens.size(); row += static_cast<int>(blockDim.x))
+      enter(problem, tokens.begin, row, tile_tokens, locate_query(problem, tokens.begin + row));
+  }
+
+  /// Lays the rows end to end, and returns how many to take.
+  FOVEAL_RARE_DEVICE int pack_rows(const ScoreJob& job) {
+    tile::BlockScan scan(scan_storage_);
+    const int rows = job.tokens.size();
+    int fitting = 0;
+#pragma unroll 1
+    for (int first = 0, before = 0; first < rows; first += static_cast<int>(blockDim.x)) {
+      const int row = first + thread_index();
+      const int size = row < rows ? static_cast<int>(job.columns(keys_[row]) / kScoreRowAlignment) : 0;
+      const auto sums = scan(size);
+      const auto offset = static_cast<unsigned>(before + sums.before);
+      if (row < rows) offsets_[row] = offset * kScoreRowAlignment;
+      fitting += __syncthreads_count(row < rows && offset + size <= job.capacity / kScoreRowAlignment);
+      before += sums.total;
+    }
+    // Top-k deals whole rows, so a job should fill whole waves.
+    const int blocks = static_cast<int>(gridDim.x);
+    return fitting < rows && fitting > blocks ? fitting - fitting % blocks : fitting;
+  }
+
   /// Empty unless a tile begins at `row`.
-  FOVEAL_DEVICE core::Range keys_of_tile(int row) const {
+  FOVEAL_DEVICE core::Range keys_of_tile(int row, int rows) const {
     core::Range span{core::kMaxInt, 0};
 #pragma unroll 1
-    for (int i = 0; i < tile_rows_[row]; ++i) {
-      const core::Range own = keys_[row + i];
+    for (int i = row; i < min(row + tile_rows_[row], rows); ++i) {
+      const core::Range own = keys(i);
       if (!own.empty()) span = {min(span.begin, own.begin), max(span.end, own.end)};
     }
     return span;
   }
 
-  FOVEAL_DEVICE int share_before(unsigned share, int rows) const {
-    const auto total = static_cast<unsigned>(cost_before_[rows]);
-    return static_cast<int>(total / gridDim.x * share + total % gridDim.x * share / gridDim.x);
+  FOVEAL_DEVICE int share_before(unsigned share) const {
+    return static_cast<int>(__umulhi(cost_, share * share_step_));
   }
 
   /// The row whose tile holds this unit of cost.
@@ -139,8 +226,13 @@ class IndexSchedule {
     return low;
   }
 
-  core::Range keys_[kMaxJobTokens];
-  int requests_[kMaxJobTokens];
+  alignas(16) int rows_;
+  int cost_;
+  unsigned share_step_;  ///< A share, of 2^32.
+  int unscored_keys_;
+  alignas(8) core::Range keys_[kMaxJobTokens];
+  int origins_[kMaxJobTokens];
+  unsigned offsets_[kMaxJobTokens];
   int cost_before_[kMaxJobTokens + 1];
   uint8_t tile_rows_[kMaxJobTokens];
   tile::BlockScan::Storage scan_storage_;

@@ -12,12 +12,11 @@ namespace foveal::cuda {
 /// One block's progress, in shared memory. Every method is called by all its threads.
 class RoundState {
  public:
-  FOVEAL_DEVICE RoundState& start() {
-    if (threadIdx.x == 0) {
-      job_.tokens = {};
-      first_task_ = 0 - 2 * gridDim.x;
-    }
-    return *this;
+  FOVEAL_DEVICE void start(const ScoreJob& first_job, int first_token) {
+    if (threadIdx.x != 0) return;
+    job_ = first_job;
+    job_.tokens.end = first_token;
+    first_task_ = 0 - 2 * gridDim.x;
   }
 
   FOVEAL_DEVICE void take_task(TaskCounts& counts) {
@@ -30,23 +29,17 @@ class RoundState {
   FOVEAL_DEVICE unsigned share() const { return task_ - first_task_ - (task_scores() ? 0 : gridDim.x); }
   FOVEAL_DEVICE const ScoreJob& job() const { return job_; }
 
-  /// Takes as many of the next tokens as fit in rows of one length. Every block comes to the same number.
-  FOVEAL_DEVICE void plan_next_round(const core::IndexProblem& problem, const Rounds& rounds) {
-    ScoreJob job{{job_.tokens.end, 0}, {rounds.scores, 0}, rounds.selection.count, true};
-    const int left = problem.batch.tokens - job.tokens.begin;
-    int rows = min(left, rounds.most_tokens);
-    for (int row = thread_index(); row < rows; row += static_cast<int>(blockDim.x)) {
-      const unsigned columns = job.columns(locate_query(problem, job.tokens.begin + row).keys);
-      // Either the job ends before this row, or all its rows are at least as long.
-      if (columns > 0) rows = min(rows, max(row, static_cast<int>(rounds.score_capacity / columns)));
-    }
-    rows = block_minimum(rows);
-    // Top-k gives a row to a block, so a job should fill whole waves.
-    if (rows < left && rows > static_cast<int>(gridDim.x)) rows -= rows % static_cast<int>(gridDim.x);
+  /// Takes as many of the next tokens as fit. Every block comes to the same number.
+  FOVEAL_RARE_DEVICE void plan_next_round(const core::IndexProblem& problem, const Rounds& rounds,
+                                          int tile_tokens, IndexSchedule& schedule) {
+    const int first = job_.tokens.end;
+    __syncthreads();
+    if (threadIdx.x == 0)
+      job_.tokens = {first, first + min(problem.batch.tokens - first, rounds.first_job.tokens.size())};
+    __syncthreads();
+    schedule.build(problem, job_, tile_tokens);
     if (threadIdx.x == 0) {
-      job.tokens.end = job.tokens.begin + rows;
-      job.scores.row_stride = rounds.score_capacity / rows / kScoreRowAlignment * kScoreRowAlignment;
-      job_ = job;
+      job_.tokens = {first, first + schedule.rows()};
       first_task_ += 2 * gridDim.x;
     }
     __syncthreads();
@@ -69,17 +62,9 @@ class RoundState {
   }
 
  private:
-  FOVEAL_DEVICE int block_minimum(int value) {
-    value = __reduce_min_sync(kAllLanes, value);
-    if (lane_index() == 0) warp_minima_[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    return __reduce_min_sync(kAllLanes, warp_minima_[lane_index() % (blockDim.x / kWarpSize)]);
-  }
-
   ScoreJob job_;
   unsigned first_task_;  ///< Of the round.
   unsigned task_;
-  int warp_minima_[kWarpSize];
 };
 
 }  // namespace foveal::cuda

@@ -1,164 +1,422 @@
-// Exact top-k of one row by one block, in one pass.
+// Exact top-k of one row, by a team of blocks that each take a slice of it.
 //
-//   sample -> threshold -> mark the columns that reach it -> list them in order -> keep the best -> write
+//   sample -> count into bins -> find the bin of the cut -> mark the columns above it -> rank those in it ->
+//   write
 //
-// The sample only saves time. If the list fills up, the best are kept and the threshold rises; if too few
-// columns reach it, the pass is repeated with a lower one.
+// If that bin holds too many columns to rank, it is cut into finer bins, by key and in the end by column.
 #pragma once
 
-#include <algorithm>
-
-#include "cuda/common/index_schedule.cuh"
-#include "cuda/common/score_row.cuh"
+#include "cuda/common/row_output.cuh"
+#include "cuda/common/score_bins.cuh"
 
 namespace foveal::cuda {
 
-/// How long a block's list of candidates is, and where it lies.
-struct ListShape {
-  static constexpr int kEntryBytes = 8;
-  static constexpr int kLeastCapacity = 6144;
-  static_assert(kLeastCapacity >= kMaxSamples);
+/// A crew's shared memory. A pool follows it: a bit for each column of the slice, and then, if there is room,
+/// a byte for each vector of scores.
+struct ChoiceMemory {
+  static constexpr int kMostCandidates = 256;
+  static constexpr int kListed = 2048;
+  static constexpr int kLeastPoolBytes = kSharedMarkColumns / 8;
+  static constexpr int kFirstBin = 4;  ///< Where bin 1 lies, so that vectors of bins are aligned.
 
-  int capacity;
-  bool is_in_shared;
+  /// What the bins have settled.
+  struct alignas(16) Cut {
+    int bin;
+    int size;         ///< Of that bin, over the team.
+    int needed;       ///< How many of its columns are among the best.
+    int first_slot;   ///< Of this block's candidates among the team's.
+    int first_place;  ///< How many columns of earlier blocks are known to be among the best.
+    int own_size;     ///< The candidates that this block has found.
+  };
 
-  ListShape(int columns, int count, int shared_bytes) {
-    const auto whole_vectors = [](int64_t entries) {
-      return core::clamp_to_int(core::round_up<int64_t>(entries, Candidates::kVector), 0,
-                                core::kMaxInt - (Candidates::kVector - 1));
-    };
-    const int enough = columns > count ? whole_vectors(columns) : 0;
-    const int fitting = shared_bytes / kEntryBytes / Candidates::kVector * Candidates::kVector;
-    const int least = std::min(enough, whole_vectors(std::max<int64_t>(kLeastCapacity, 2 * int64_t{count})));
-    is_in_shared = least <= fitting;
-    capacity = is_in_shared
-                   ? core::clamp_to_int(whole_vectors(3 * int64_t{count}), least, std::min(enough, fitting))
-                   : least;
+  union {
+    struct {
+      /// Once the cut is found, the columns of this block's candidates.
+      alignas(16) int histogram[kFirstBin + kBins];
+      uint4 candidates[kMostCandidates];  ///< The columns of the cut's bin: x is the complement, y the key.
+    } search;
+    int listed[kListed];
+  };
+  int warp_totals[kWarpSize];
+  alignas(16) ScoreBins bins;
+  Cut cut;
+
+  /// Of the pool, for a slice of so many columns.
+  static FOVEAL_HD uint32_t wanted_bytes(uint32_t columns) {
+    return core::ceil_div(columns, kStripColumns) * (kStripColumns / 8 + kStripColumns / Strip::kVector);
   }
-
-  size_t shared_bytes() const { return is_in_shared ? size_t{kEntryBytes} * capacity : 0; }
-  size_t scratch_bytes(int lists) const { return is_in_shared ? 0 : size_t{kEntryBytes} * capacity * lists; }
-  CandidateLists lists(void* scratch) const {
-    return {capacity, is_in_shared ? nullptr : static_cast<uint32_t*>(scratch)};
-  }
+  FOVEAL_DEVICE uint32_t* pool() { return reinterpret_cast<uint32_t*>(this + 1); }
 };
 
-/// List `index`, or the one at `in_shared`.
-FOVEAL_DEVICE Candidates candidates_in(CandidateLists lists, unsigned index, Candidates::Shared& shared,
-                                       uint32_t* in_shared) {
-  return {shared, lists.data != nullptr ? lists.data + 2 * int64_t{lists.capacity} * index : in_shared,
-          lists.capacity};
-}
+/// The columns of a row that fall to one block of a team.
+struct Slice {
+  unsigned begin;  ///< A multiple of `kWordColumns`, unless the slice is empty.
+  unsigned size;
 
-/// A window is the columns that a block marks at a time, a word a thread.
-FOVEAL_DEVICE unsigned window_columns() { return kWordColumns * blockDim.x; }
-FOVEAL_DEVICE unsigned window_at(unsigned column) { return column / kWordColumns * kWordColumns; }
-FOVEAL_DEVICE unsigned own_column(unsigned window) { return window + kWordColumns * threadIdx.x; }
+  /// The most that any block gets: a multiple of `unit`.
+  static FOVEAL_DEVICE unsigned most_columns(core::Range row, int team_bits, unsigned unit) {
+    return ((row.end - origin(row) - 1) / unit >> team_bits) * unit + unit;
+  }
 
-/// The bits of the word from column `first` on that stand for columns before `end`.
-FOVEAL_DEVICE uint32_t bits_before(unsigned first, unsigned end) {
-  return end > first ? __funnelshift_lc(~0U, 0, end - first) : 0;
-}
+  FOVEAL_DEVICE Slice(core::Range row, int rank, unsigned most)
+      : begin(min(origin(row) + rank * most, static_cast<unsigned>(row.end))),
+        size(min(most, row.end - begin)) {}
 
-/// Lists the columns that reach `threshold`, or that `marks` names, and keeps the best `count` of them.
-/// Returns false if there are too few.
-FOVEAL_DEVICE bool collect(const ScoreRow& scores, int count, uint32_t threshold, const uint32_t* marks,
-                           Candidates& candidates) {
-  const auto end = static_cast<unsigned>(scores.columns.end);
-  const auto stored_marks = [&](unsigned first) { return first < end ? marks[first / kWordColumns] : 0; };
-  auto cursor = static_cast<unsigned>(scores.columns.begin);
-  uint32_t next_marks = marks != nullptr ? stored_marks(own_column(window_at(cursor))) : 0;
-  int size = 0;
-  int with_keys = 0;
-  while (cursor < end) {
-    const unsigned first = own_column(window_at(cursor));
-    uint32_t word = next_marks;
-    if (marks != nullptr) {
-      next_marks = stored_marks(first + window_columns());
+ private:
+  static FOVEAL_DEVICE unsigned origin(core::Range row) { return row.begin & ~(kWordColumns - 1); }
+};
+
+/// Every thread of the team makes one and calls `run`. `Held` is `Strip` or `ShortStrip`.
+template <class Held, bool kVectors, class Team>
+class RowChoice {
+ public:
+  /// The row has more than `count` columns. `row_marks` has a word for each 32 columns from column 0 on, and
+  /// is used if the slice has more than `kSharedMarkColumns`.
+  FOVEAL_DEVICE RowChoice(const ScoreRow<kVectors>& row, uint32_t* row_marks, Crew crew, Team& team,
+                          ChoiceMemory& shared, unsigned pool_bytes)
+      : row_(row), crew_(crew), team_(team), shared_(shared), row_marks_(row_marks) {
+    const Slice slice(row.columns, team.rank(),
+                      Slice::most_columns(row.columns, team.size_bits(), kHeldColumns));
+    begin_ = slice.begin;
+    size_ = slice.size;
+    keeps_peaks_ = kVectors && ChoiceMemory::wanted_bytes(size_) <= pool_bytes;
+  }
+
+  /// A barrier must lie between this and the next use of the shared memory. With `ShortStrip` it gives up
+  /// where the cut's bin is crowded, and returns false in every block.
+  FOVEAL_DEVICE bool run(const RowOutput& output) {
+    Held strip;
+    const unsigned last = count_scores(output.selection.count, strip);
+    find_cut();
+    const int bin = shared_.cut.bin;
+    const float low = bin > 0 ? shared_.bins.edge(bin) : core::not_a_number();
+    const float high = bin < kBins ? shared_.bins.edge(bin + 1) : core::not_a_number();
+    if (__builtin_expect(bin > 0 && shared_.cut.size <= ChoiceMemory::kMostCandidates, 1)) {
+      mark(strip, last, low, high);
+    } else if constexpr (Held::kIsShort) {
+      return false;
     } else {
-      scores.prefetch(first + window_columns());
-      word = scores.mark(first, threshold);
+      refine_and_mark(low, high);
     }
-    word &= bits_before(first, end) & ~bits_before(first, cursor);
-
-    const int marked = __popc(word);
-    const auto sums = candidates.scan(marked);
-    const int room = candidates.capacity - size;
-    for (int entry = sums.before + marked - 1; word != 0; --entry) {
-      const int bit = 31 - __clz(static_cast<int>(word));
-      if (entry < room) (candidates.columns + size)[entry] = first + bit;
-      word ^= 1U << bit;
-    }
-    const bool overflows = sums.total > room;
-    size += min(sums.total, room);
-    cursor = window_at(cursor) + window_columns();
-    // Keys are fetched while their lines are in the caches, but stored marks brought no lines.
-    if (marks != nullptr && !overflows && cursor < end) continue;
-
-    __syncthreads();
-    if (overflows) cursor = candidates.columns[size - 1] + 1;
-    scores.gather_keys(with_keys, size, candidates,
-                       [&](unsigned entry) { return candidates.columns[entry]; });
-    if (overflows || (cursor >= end && size > count)) {
-      threshold = candidates.keep_best(size, count);
-      marks = nullptr;
-      size = count;
-    }
-    with_keys = size;
+    rank_candidates();
+    write_marked(output);
+    return true;
   }
-  return size == count;
-}
 
-/// Leaves the best `count` of more than `count` columns at the front of `candidates`.
-FOVEAL_DEVICE void choose(const ScoreRow& scores, int count, const uint32_t* marks, Candidates& candidates) {
-  for (auto wanted = static_cast<float>(count);; wanted *= 3, marks = nullptr) {
-    uint32_t threshold = 0;
-    if (marks == nullptr && scores.columns.size() > candidates.capacity) {
-      scores.prefetch(own_column(window_at(scores.columns.begin)));
-      threshold = scores.estimate_threshold(wanted, candidates);
-    }
-    if (collect(scores, count, threshold, marks, candidates)) return;
+ private:
+  /// A score's key above its column's complement: no two columns have the same, and the highest is the best.
+  using Order = uint64_t;
+
+  struct Orders {
+    Order lowest;
+    Order highest;
+  };
+
+  static constexpr unsigned kHeldColumns = kWarpSize * Held::kScores;
+
+  static FOVEAL_DEVICE int bit_width(uint32_t bits) { return 32 - __clz(static_cast<int>(bits)); }
+
+  /// From one of a warp's strips to its next.
+  FOVEAL_DEVICE unsigned step() const { return crew_.warps * kHeldColumns; }
+
+  FOVEAL_DEVICE uint32_t* marks() const {
+    return Held::kIsShort || size_ <= kSharedMarkColumns ? shared_.pool()
+                                                         : row_marks_ + begin_ / kWordColumns;
   }
-}
 
-/// `chosen` is null if every column is.
-FOVEAL_DEVICE void write_row(const core::IndexProblem& problem, const core::Selection& selection, int row,
-                             const Query query, const uint32_t* chosen) {
-  constexpr int kInFlight = 2;
-  const core::Batch& batch = problem.batch;
-  int32_t* const out = selection.data + row * selection.row_stride;
-  const auto count = static_cast<unsigned>(selection.count);
-  const unsigned found = min(count, query.keys.size());
-  for (unsigned first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
-    int columns[kInFlight];
-    core::IndexEntry entries[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const unsigned place = first + i * blockDim.x;
-      columns[i] = -1;
-      if (place >= found) continue;
-      columns[i] = static_cast<int>(chosen != nullptr ? chosen[place] : query.keys.begin + place);
-      if (selection.as_slots) entries[i] = batch.fetch_entry(problem.k, query.request, columns[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (selection.as_slots && columns[i] >= 0) {
-        columns[i] = problem.k.slot(batch.place(problem.k, query.request, columns[i], entries[i]));
+  /// The highest bin of each of the lane's vectors in a strip, in a byte. With these, the second sweep
+  /// reads little of the row again.
+  FOVEAL_DEVICE uint2& peaks(unsigned start) const {
+    const unsigned mark_words = core::round_up(size_, kStripColumns) / kWordColumns;
+    return reinterpret_cast<uint2*>(shared_.pool() + mark_words)[start / kWordColumns + lane_index()];
+  }
+  /// Byte 2 is the peak.
+  static FOVEAL_DEVICE uint32_t scaled_for_peak(uint32_t bin) { return bin * (0xFF0000 / kBins); }
+
+  FOVEAL_DEVICE int& bin_count(uint32_t bin) const {
+    return (shared_.search.histogram + ChoiceMemory::kFirstBin - 1)[bin];
+  }
+
+  FOVEAL_DEVICE void clear_bins() const {
+#pragma unroll 1
+    for (int i = crew_.thread(); i < kBins / 4; i += crew_.threads())
+      reinterpret_cast<int4*>(&bin_count(1))[i] = {};
+  }
+
+  /// Returns where in the slice the warp's last strip begins. A short one stays in `strip`.
+  FOVEAL_DEVICE unsigned count_scores(int count, Held& strip) const {
+    unsigned start = crew_.warp * kHeldColumns;
+    // The last warp is the likeliest to have no strip.
+    const bool samples = crew_.warp == crew_.warps - 1;
+    RowSample sample;
+    if (samples) sample.load(row_);
+    if (start < size_) strip.load(row_, begin_ + start);
+    if (samples) {
+      const ScoreBins bins = sample.bins<!Held::kIsShort>(row_.type(), count, row_.columns.size());
+      if (lane_index() == 0) {
+        shared_.bins = bins;
+        shared_.cut.needed = count;
+        shared_.cut.first_place = 0;
       }
-      if (first + i * blockDim.x < count) out[first + i * blockDim.x] = columns[i];
+    }
+    clear_bins();
+    crew_.sync();
+    if (start >= size_) return start;
+    const ScoreBins bins = shared_.bins;
+#pragma unroll 1
+    while (true) {
+      const unsigned ahead = start + step() + lane_index() * kWordColumns;
+      if (!Held::kIsShort) row_.prefetch_if(ahead < size_, begin_ + ahead);
+      uint32_t own_peaks[2] = {};
+#pragma unroll
+      for (int vector = 0; vector < Held::kScores / Strip::kVector; ++vector) {
+        uint32_t peak = 0;
+#pragma unroll
+        for (int i = 0; i < Strip::kVector; ++i) {
+          const uint32_t bin = bins.bin(strip.scores()[vector * Strip::kVector + i]);
+          atomicAdd(&bin_count(bin), 1);
+          peak = max(peak, bin);
+        }
+        own_peaks[vector / 4] = ptx::permute_bytes(own_peaks[vector / 4], scaled_for_peak(peak), 0x6321);
+      }
+      if (Held::kIsShort) return start;
+      if (keeps_peaks_) peaks(start) = {own_peaks[0], own_peaks[1]};
+      if (start + step() >= size_) return start;
+      start += step();
+      strip.load(row_, begin_ + start);
     }
   }
-}
 
-/// Fills a row of `selection` with the best of the keys that `query` sees, and ends with a barrier. `marks`
-/// is null, or names the columns that reach a sampled threshold.
-FOVEAL_DEVICE void select_row(const core::IndexProblem& problem, const core::Selection& selection, int row,
-                              const Query& query, const ScoreRow& scores, const uint32_t* marks,
-                              Candidates& candidates) {
-  const bool takes_all = scores.columns.size() <= selection.count;
-  if (!takes_all) choose(scores, selection.count, marks, candidates);
-  write_row(problem, selection, row, query, takes_all ? nullptr : candidates.columns);
-  __syncthreads();
-}
+  /// One warp does the work. A lane stands for 32 bins, and then for one of those that hold the cut.
+  FOVEAL_DEVICE void find_cut() {
+    crew_.sync();
+    if (crew_.warp == 0) {
+      constexpr int kLaneVectors = kWarpSize / 4;
+      const auto* const own_bins =
+          reinterpret_cast<const int4*>(&bin_count(kBins + 1 - kWarpSize * (lane_index() + 1)));
+      int own = 0;
+#pragma unroll
+      for (int i = 0; i < kLaneVectors; ++i) {
+        const int4 counts = own_bins[i ^ lane_index() % kLaneVectors];  // No two lanes in one bank.
+        own += counts.x + counts.y + counts.z + counts.w;
+      }
+
+      ChoiceMemory::Cut cut{kBins, 0, shared_.cut.needed, 0, shared_.cut.first_place, 0};
+#pragma unroll 1
+      for (int step = 0; step < 2; ++step) {
+        const auto sums = team_.add_up(step, own);
+        const bool wins = tile::warp_sum_before(sums.total) + sums.total < cut.needed;
+        const int winners = __popc(__ballot_sync(kAllLanes, wins));
+        cut.bin = max(cut.bin - (step == 0 ? kWarpSize * winners : winners), 0);
+        own = cut.bin > lane_index() ? bin_count(cut.bin - lane_index()) : 0;
+        cut.needed -= __reduce_add_sync(kAllLanes, wins ? sums.total : 0);
+        cut.first_place += __reduce_add_sync(kAllLanes, wins ? sums.before : 0);
+        cut.size = __shfl_sync(kAllLanes, sums.total, winners);
+        cut.first_slot = __shfl_sync(kAllLanes, sums.before, winners);
+      }
+      if (lane_index() == 0) shared_.cut = cut;
+    }
+    crew_.sync();
+  }
+
+  FOVEAL_DEVICE void add_candidate(unsigned column) const {
+    shared_.search.histogram[atomicAdd(&shared_.cut.own_size, 1)] = static_cast<int>(column);
+  }
+
+  /// Marks the columns that reach `high`, and makes candidates of those from `low` on. It goes backwards from
+  /// the warp's last strip, which is likeliest to be in a cache.
+  FOVEAL_DEVICE void mark(Held& strip, unsigned start, float low, float high) const {
+    if (start >= size_) return;
+#pragma unroll 1
+    for (;; start -= step()) {
+      if constexpr (!Held::kIsShort) {
+        const uint2 own_peaks = keeps_peaks_ ? peaks(start) : uint2{~0U, ~0U};
+        const uint32_t least = scaled_for_peak(shared_.cut.bin) >> 16;
+        strip.load(row_, begin_ + start, [&](int vector) {
+          return ((vector < 4 ? own_peaks.x : own_peaks.y) >> vector % 4 * 8 & 0xFF) >= least;
+        });
+      }
+      const uint32_t winners = strip.reaching(high);
+      for (uint32_t open = strip.reaching(low) & ~winners; open != 0;) {
+        const int place = bit_width(open) - 1;
+        open ^= 1U << place;
+        add_candidate(strip.column(place));
+      }
+      Held::store_marks(winners, marks() + start / kWordColumns, size_ - start);
+      if (Held::kIsShort || start < step()) return;
+    }
+  }
+
+  /// Marks the columns for which `wins(column, key)`. A warp takes a few words at a time.
+  template <class Wins>
+  FOVEAL_DEVICE void mark_slowly(const Wins& wins) const {
+    constexpr int kWords = 4;
+#pragma unroll 1
+    for (unsigned start = crew_.warp * kWords * kWordColumns; start < size_;
+         start += kWords * crew_.threads()) {
+      const unsigned own = begin_ + start + lane_index();
+      uint32_t bits[kWords];
+#pragma unroll
+      for (int i = 0; i < kWords; ++i)
+        bits[i] = row_.bits(min(own + i * kWordColumns, row_.columns.end - 1U));
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        const unsigned column = own + i * kWordColumns;
+        const bool takes_part = column - row_.columns.begin < static_cast<unsigned>(row_.columns.size());
+        const uint32_t word = __ballot_sync(
+            kAllLanes, takes_part && wins(column, core::rank_key(tile::float_of_bits(bits[i], row_.type()))));
+        if (lane_index() == 0 && start + i * kWordColumns < size_) marks()[start / kWordColumns + i] = word;
+      }
+    }
+  }
+
+  /// Cuts the bin from `low` to `high` into bins of orders, again and again, until the cut's is small.
+  FOVEAL_DEVICE void refine_and_mark(float low, float high) {
+    constexpr uint32_t kFineBins = kBins / 2;
+    const int column_bits = bit_width(row_.columns.end);
+    const uint32_t column_mask = (1U << column_bits) - 1;
+    const auto orders_of = [&](uint32_t lowest_key, uint32_t highest_key) {
+      return Orders{Order{lowest_key} << column_bits, Order{highest_key} << column_bits | column_mask};
+    };
+    Orders open = orders_of(core::rank_key(low), core::rank_key(high) - 1);
+    // A crowded bin is most likely one score many times over. So at first only that gets the fine bins, from
+    // bin 2 on, and the rest of `open` one bin at either end.
+    RowSample sample;
+    sample.load(row_);
+    const uint32_t likely = sample.key_within(row_.type(), core::rank_key(low), core::rank_key(high) - 1);
+    Orders fine = likely != 0 ? orders_of(likely, likely) : open;
+#pragma unroll 1
+    for (bool is_last = false;; is_last = shared_.cut.size <= ChoiceMemory::kMostCandidates) {
+      const Order per_bin = (fine.highest - fine.lowest) / kFineBins;
+      const int shift =
+          per_bin >> 32 != 0 ? 32 + bit_width(per_bin >> 32) : bit_width(static_cast<uint32_t>(per_bin));
+      if (!is_last) {
+        clear_bins();
+        crew_.sync();
+      }
+      mark_slowly([&](unsigned column, uint32_t key) {
+        const Order order = Order{key} << column_bits | (column ^ column_mask);
+        if (order < open.lowest || order > open.highest) return order > open.highest;
+        if (is_last) {
+          add_candidate(column);
+        } else {
+          const uint32_t bin = 2 + static_cast<uint32_t>((order - fine.lowest) >> shift);
+          atomicAdd(&bin_count(order < fine.lowest ? 1 : order > fine.highest ? kBins : bin), 1);
+        }
+        return false;
+      });
+      if (is_last) return;
+      find_cut();
+      const int bin = shared_.cut.bin;
+      if (bin == 1) {
+        open.highest = fine.lowest - 1;
+      } else if (bin == kBins) {
+        open.lowest = fine.highest + 1;
+      } else {
+        open.lowest = fine.lowest + (static_cast<Order>(bin - 2) << shift);
+        open.highest = min(open.lowest + ((Order{1} << shift) - 1), fine.highest);
+      }
+      fine = open;
+    }
+  }
+
+  /// Every block gets all the candidates, and four lanes count those that are better than theirs.
+  FOVEAL_DEVICE void rank_candidates() {
+    constexpr int kLanes = 4;
+    uint4* const candidates = shared_.search.candidates;
+    crew_.sync();
+    const ChoiceMemory::Cut cut = shared_.cut;
+#pragma unroll 1
+    for (int i = crew_.thread(); i >> team_.size_bits() < cut.own_size; i += crew_.threads()) {
+      const int own = i >> team_.size_bits();
+      const auto column = static_cast<unsigned>(shared_.search.histogram[own]);
+      team_.publish(i - (own << team_.size_bits()), candidates[cut.first_slot + own],
+                    {~column, core::rank_key(row_.score(column)), 0, 0});
+    }
+    team_.wait_for_published(crew_, cut.size);
+
+    const auto order_of = [&](int index) { return *reinterpret_cast<const Order*>(candidates + index); };
+#pragma unroll 1
+    for (int first = crew_.warp * (kWarpSize / kLanes); first < cut.size; first += crew_.threads() / kLanes) {
+      const int own = first + lane_index() / kLanes;
+      const Order order = order_of(min(own, cut.size - 1));
+      int better = 0;
+#pragma unroll 1
+      for (int others = 0; others < cut.size; others += 4 * kLanes) {
+#pragma unroll
+        for (int i = 0; i < 4 * kLanes; i += kLanes) {
+          const int other = others + i + lane_index() % kLanes;
+          better += (order_of(other) > order) & (other < cut.size);
+        }
+      }
+      better += __shfl_xor_sync(kAllLanes, better, 1);
+      better += __shfl_xor_sync(kAllLanes, better, 2);
+      if (lane_index() % kLanes != 0 || own >= cut.size || better >= cut.needed) continue;
+      const unsigned place = ~static_cast<unsigned>(order) - begin_;
+      if (own < cut.first_slot) atomicAdd(&shared_.cut.first_place, 1);
+      if (place < size_) atomicAdd(&marks()[place / kWordColumns], 1U << place % kWordColumns);
+    }
+    crew_.sync();
+  }
+
+  /// Each thread lists an equal run of the marks, and then the crew writes the list in whole lines.
+  FOVEAL_DEVICE void write_marked(const RowOutput& output) const {
+    if (size_ == 0) return;
+    const unsigned run = Held::kIsShort
+                             ? Held::kScores
+                             : 1U << max(bit_width(size_ - 1) - (bit_width(crew_.threads()) - 1), 0);
+    const unsigned own_begin = crew_.thread() * run;
+    const unsigned own_end = min(own_begin + run, size_);
+    const uint32_t run_mask = __funnelshift_lc(~0U, 0, run);
+    const auto for_each_word = [&](const auto& visit) {
+#pragma unroll 1
+      for (unsigned column = own_begin; column < own_end; column += kWordColumns) {
+        visit(column, marks()[column / kWordColumns] >> column % kWordColumns & run_mask);
+        if (Held::kIsShort) break;
+      }
+    };
+
+    int own = 0;
+    for_each_word([&](unsigned, uint32_t word) { own += __popc(word); });
+    const int in_warp = __reduce_add_sync(kAllLanes, own);
+    if (lane_index() == 0) shared_.warp_totals[crew_.warp] = in_warp;
+    int before = tile::warp_sum_before(own);
+    crew_.sync();
+    const int warp_total = lane_index() < crew_.warps ? shared_.warp_totals[lane_index()] : 0;
+    before += __reduce_add_sync(kAllLanes, lane_index() < crew_.warp ? warp_total : 0);
+    const auto total = static_cast<unsigned>(__reduce_add_sync(kAllLanes, warp_total));
+
+#pragma unroll 1
+    for (unsigned first = 0; first < total; first += ChoiceMemory::kListed) {
+      if (first > 0) crew_.sync();
+      unsigned place = before - first;
+      if (place < ChoiceMemory::kListed || place + own < place) {
+        for_each_word([&](unsigned column, uint32_t word) {
+          place += __popc(word);
+#pragma unroll 1
+          for (unsigned entry = place - 1; word != 0; --entry) {
+            const int bit = bit_width(word) - 1;
+            word ^= 1U << bit;
+            if (entry < ChoiceMemory::kListed)
+              shared_.listed[entry] = static_cast<int>(begin_ + column) + bit;
+          }
+        });
+      }
+      crew_.sync();
+      output.write<Held::kIsShort ? 1 : 4>(crew_, shared_.cut.first_place + static_cast<int>(first),
+                                           min(total - first, ChoiceMemory::kListed),
+                                           [&](unsigned i) { return shared_.listed[i]; });
+    }
+  }
+
+  const ScoreRow<kVectors> row_;
+  const Crew crew_;
+  Team& team_;
+  ChoiceMemory& shared_;
+  uint32_t* const row_marks_;
+  unsigned begin_;  ///< Of the block's slice: a multiple of `kWordColumns`, unless it is empty.
+  unsigned size_;
+  bool keeps_peaks_;
+};
 
 }  // namespace foveal::cuda

@@ -1,8 +1,7 @@
-// One row of scores as top-k reads it: by a sample, and 32 columns a thread against a threshold.
+// One row of scores as top-k reads it: a warp holds a strip of its columns in registers.
 #pragma once
 
 #include "core/selection_problem.h"
-#include "cuda/common/candidates.cuh"
 #include "cuda/ptx/memory.cuh"
 #include "cuda/tile/element.cuh"
 
@@ -10,150 +9,154 @@ namespace foveal::cuda {
 
 /// Bit i of a mark word stands for the ith of this many neighbouring columns.
 inline constexpr unsigned kWordColumns = 32;
-inline constexpr int kHalfWord = kWordColumns / 2;
-inline constexpr unsigned kWarpColumns = kWarpSize * kWordColumns;
-inline constexpr int kMaxSamples = 4096;
+inline constexpr unsigned kStripColumns = kWarpSize * kWordColumns;
 
-/// Among `32 / kBits` neighbouring lanes, field i of lane l becomes field l of lane i. A field is `kBits`
-/// bits.
-template <int kBits>
-FOVEAL_DEVICE uint32_t transpose_fields(uint32_t word) {
-  uint32_t low = 0xFFFF;
-#pragma unroll
-  for (int bits = 16; bits >= kBits; bits /= 2, low ^= low << bits) {
-    const bool upper = (lane_index() & bits / kBits) != 0;
-    const uint32_t other = __shfl_xor_sync(kAllLanes, word, bits / kBits);
-    word = upper ? (word & ~low) | (other >> bits & low) : (word & low) | (other << bits & ~low);
-  }
-  return word;
-}
-
-/// Bit i tells whether `score(i)` is at least `lowest`, for i below 16; the upper bits are 0. The bits are
-/// added up in a float's mantissa, which spares the integer units: they are the busiest here.
-template <class Score>
-FOVEAL_DEVICE uint32_t compare_half_word(float lowest, const Score& score) {
-  float sum = 0x1p23F;
-#pragma unroll
-  for (int i = 0; i < kHalfWord; ++i)
-    sum = fmaf(score(i) >= lowest ? 1.0F : 0.0F, static_cast<float>(1 << i), sum);
-  return __float_as_uint(sum) & 0xFFFF;
-}
-
+/// With `kVectors` the scores are fp32, and the row's memory consists of whole, aligned vectors of four.
+template <bool kVectors>
 struct ScoreRow {
   const uint8_t* data;
-  DType type;
+  DType stored_type;
   core::Range columns;  ///< That take part.
-  int readable;         ///< The row's memory has this many columns.
 
-  FOVEAL_DEVICE void prefetch(unsigned column) const {
-    if (column >= static_cast<unsigned>(columns.end)) return;
-    ptx::prefetch_to_l2(data + size_t{column} * (type == DType::kFloat32 ? 4 : 2));
+  FOVEAL_DEVICE DType type() const { return kVectors ? DType::kFloat32 : stored_type; }
+  FOVEAL_DEVICE uint32_t bits(unsigned column) const { return tile::load_bits(data, column, type()); }
+  FOVEAL_DEVICE float score(unsigned column) const { return tile::float_of_bits(bits(column), type()); }
+
+  FOVEAL_DEVICE void prefetch_if(bool wanted, unsigned column) const {
+    ptx::prefetch_to_l2_if(wanted, data + size_t{column} * (type() == DType::kFloat32 ? 4 : 2));
   }
+};
 
-  /// A key that somewhat more than `count` of the columns reach, all but certainly. By the whole block, which
-  /// must have room for `kMaxSamples` candidates; the same row always gives the same key.
-  FOVEAL_DEVICE uint32_t estimate_threshold(float count, Candidates& candidates) const {
-    constexpr int kRun = 4;  // Neighbours come for free, but they may be alike.
-    const int run_bits = columns.size() > 64 * (kMaxSamples / 2) ? 10 : 9;
-    const int samples = kRun << run_bits;
-    const float expected = __fdividef(count, static_cast<float>(columns.size())) * samples;
-    const int rank = static_cast<int>(expected + 3.5F * expected * rsqrtf(expected)) + 3;
-    if (rank >= samples) return 0;
+/// A lane's 32 scores of a strip. Eight lanes read each of their eight words together, as one line.
+class Strip {
+ public:
+  static constexpr bool kIsShort = false;
+  static constexpr int kScores = kWordColumns;
+  static constexpr int kVector = 4;
 
-    // One run from each equal span, at a scattered place so that no period in the scores matches.
-    const auto sampled_column = [&](unsigned sample) {
-      const unsigned run = sample / kRun;
-      const unsigned fraction = __funnelshift_r(run * 0x9E3779B9U, run, run_bits);
-      return columns.begin + __umulhi(fraction, columns.size() / kRun) * kRun + sample % kRun;
-    };
-    gather_keys(0, samples, candidates, sampled_column);
-    return candidates.find_cut(samples, rank, rank / 16).key;
-  }
+  struct EveryVector {
+    FOVEAL_DEVICE bool operator()(int /*vector*/) const { return true; }
+  };
 
-  /// Sets candidate i's key to that of `column_of(i)` for i in [begin, end), and ends with a barrier.
-  template <class ColumnOf>
-  FOVEAL_DEVICE void gather_keys(unsigned begin, unsigned end, Candidates& candidates,
-                                 const ColumnOf& column_of) const {
-    if (type == DType::kFloat32) {
-      gather_keys_of<4>(DType::kFloat32, begin, end, candidates.keys, column_of);
+  /// By a whole warp. `start` is a multiple of `kWordColumns`. Columns that take no part read as NaN.
+  /// So may the lane's ith vector, unless `is_wanted(i)`.
+  template <bool kVectors, class Filter = EveryVector>
+  FOVEAL_DEVICE void load(const ScoreRow<kVectors>& row, unsigned start, const Filter& is_wanted = {}) {
+    first_ = start + lane_index() / 8 * (8 * kWordColumns) + lane_index() % 8 * kVector;
+    const unsigned last = row.columns.end - 1;
+    if constexpr (kVectors) {
+#pragma unroll
+      for (int i = 0; i < kScores; i += kVector) {
+        const float none = core::not_a_number();
+        float4 vector{none, none, none, none};
+        if (is_wanted(i / kVector))
+          vector = reinterpret_cast<const float4*>(
+              row.data)[min(first_ / kVector + offset(i) / kVector, last / kVector)];
+        memcpy(scores_ + i, &vector, sizeof(vector));
+      }
+      if (start >= static_cast<unsigned>(row.columns.begin) && start + kStripColumns - 1 <= last) return;
     } else {
-      gather_keys_of<1>(type, begin, end, candidates.keys, column_of);
+      // Rolled, for the code's sake: each turn shifts eight scores in.
+      constexpr int kAtOnce = 8;
+#pragma unroll 1
+      for (int first = 0; first < kScores; first += kAtOnce) {
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) {
+          const int place = first + i % kAtOnce;
+          scores_[i] = i + kAtOnce < kScores ? scores_[i + kAtOnce]
+                                             : __uint_as_float(row.bits(min(column(place), last)));
+        }
+#pragma unroll
+        for (int i = kScores - kAtOnce; i < kScores; ++i)
+          scores_[i] = tile::float_of_bits(__float_as_uint(scores_[i]), row.type());
+      }
     }
-    __syncthreads();
+    const uint32_t places = places_before(row.columns.end) & ~places_before(row.columns.begin);
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) scores_[i] = (places >> i & 1) != 0 ? scores_[i] : core::not_a_number();
   }
 
-  /// Marks those of the 32 columns from `first` on whose keys reach `threshold`; bits beyond the row's end
-  /// mean nothing. By a whole warp, whose lanes ask for consecutive words.
-  FOVEAL_DEVICE uint32_t mark(unsigned first, uint32_t threshold) const {
-    if (threshold == 0) return ~0U;
-    const unsigned warp_first = first - kWordColumns * lane_index();
-    if (warp_first >= static_cast<unsigned>(columns.end)) return 0;
-    const float lowest = core::lowest_score_reaching(threshold);
-    const bool takes_vectors = type == DType::kFloat32 &&
-                               reinterpret_cast<uintptr_t>(data) % sizeof(float4) == 0 &&
-                               warp_first + kWarpColumns <= static_cast<unsigned>(readable);
-    return takes_vectors ? mark_vectors(warp_first, lowest) : mark_elements(warp_first, lowest);
+  FOVEAL_DEVICE unsigned column(int place) const { return first_ + offset(place); }
+
+  FOVEAL_DEVICE const auto& scores() const { return scores_; }
+
+  /// A bit for each place whose score is at least `lowest`. The bits are added up in floats' mantissas, which
+  /// spares the integer units.
+  FOVEAL_DEVICE uint32_t reaching(float lowest) const {
+    float halves[2] = {0x1p23F, 0x1p23F};
+#pragma unroll
+    for (int i = 0; i < kScores; ++i) {
+      halves[i / 16] =
+          fmaf(scores_[i] >= lowest ? 1.0F : 0.0F, static_cast<float>(1 << i % 16), halves[i / 16]);
+    }
+    return ptx::permute_bytes(__float_as_uint(halves[0]), __float_as_uint(halves[1]), 0x5410);
+  }
+
+  /// By the whole warp, which turns its bits by place into words. Only the first `columns` need marks.
+  static FOVEAL_DEVICE void store_marks(uint32_t word, uint32_t* marks, unsigned columns) {
+    uint32_t low = 0xFFFF;
+#pragma unroll
+    for (int bits = 16; bits >= kVector; bits /= 2, low ^= low << bits) {
+      const bool upper = (lane_index() & bits / kVector) != 0;
+      const uint32_t other = __shfl_xor_sync(kAllLanes, word, bits / kVector);
+      word = upper ? (word & ~low) | (other >> bits & low) : (word & low) | (other << bits & ~low);
+    }
+    if (lane_index() * kWordColumns < columns) marks[lane_index()] = word;
   }
 
  private:
-  template <int kInFlight, class ColumnOf>
-  FOVEAL_DEVICE void gather_keys_of(DType known_type, unsigned begin, unsigned end, uint32_t* keys,
-                                    const ColumnOf& column_of) const {
-    const unsigned own = kInFlight * (threadIdx.x - lane_index()) + lane_index();
-#pragma unroll 1
-    for (unsigned first = begin + own; first < end; first += kInFlight * blockDim.x) {
-      uint32_t bits[kInFlight];
+  static FOVEAL_DEVICE unsigned offset(unsigned place) {
+    return place / kVector * kWordColumns + place % kVector;
+  }
+
+  FOVEAL_DEVICE uint32_t places_before(unsigned column) const {
+    const unsigned distance = max(column, first_) - first_;
+    return __funnelshift_lc(~0U, 0,
+                            distance / kWordColumns * kVector + min(distance % kWordColumns, kVector));
+  }
+
+  float scores_[kScores] = {};
+  unsigned first_ = 0;
+};
+
+/// The same for a slice so short that each thread takes eight neighbouring columns, once.
+class ShortStrip {
+ public:
+  static constexpr bool kIsShort = true;
+  static constexpr int kScores = 8;
+
+  FOVEAL_DEVICE void load(const ScoreRow<true>& row, unsigned start) {
+    first_ = start + lane_index() * kScores;
+    const unsigned last = row.columns.end - 1;
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        bits[i] = tile::load_bits(data, column_of(min(first + i * kWarpSize, end - 1)), known_type);
-      }
+    for (int i = 0; i < kScores; i += 4) {
+      const float4 vector = reinterpret_cast<const float4*>(row.data)[min(first_ + i, last) / 4];
+      memcpy(scores_ + i, &vector, sizeof(vector));
+    }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t key = core::rank_key(tile::float_of_bits(bits[i], known_type));
-        if (first + i * kWarpSize < end) (keys + first)[i * kWarpSize] = key;
-      }
+    for (int i = 0; i < kScores; ++i) {
+      if (column(i) - row.columns.begin >= static_cast<unsigned>(row.columns.size()))
+        scores_[i] = core::not_a_number();
     }
   }
 
-  /// Eight lanes read each of their eight words together, as one line.
-  FOVEAL_DEVICE uint32_t mark_vectors(unsigned warp_first, float lowest) const {
-    const auto* const own =
-        reinterpret_cast<const float4*>(data) + (warp_first / 4 + lane_index() / 8 * 64 + lane_index() % 8);
-    float scores[kWordColumns];
+  FOVEAL_DEVICE unsigned column(int place) const { return first_ + place; }
+  FOVEAL_DEVICE const auto& scores() const { return scores_; }
+
+  FOVEAL_DEVICE uint32_t reaching(float lowest) const {
+    uint32_t bits = 0;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const float4 vector = own[8 * i];
-      memcpy(scores + 4 * i, &vector, sizeof(vector));
-    }
-    const auto half = [&](int first) {
-      return compare_half_word(lowest, [&](int i) { return scores[first + i]; });
-    };
-    return transpose_fields<4>(half(0) | half(kHalfWord) << kHalfWord);
+    for (int i = 0; i < kScores; ++i) bits |= scores_[i] >= lowest ? 1U << i : 0;
+    return bits;
   }
 
-  /// For any type and alignment: the whole warp reads each word together.
-  FOVEAL_DEVICE uint32_t mark_elements(unsigned warp_first, float lowest) const {
-    const auto compare = [&](const auto* elements, DType known_type) {
-      uint32_t word = 0;
-#pragma unroll 1
-      for (int half = 0; half < 2; ++half) {
-        const unsigned first = warp_first + half * kHalfWord * kWarpSize + lane_index();
-        const int left = static_cast<int>(columns.end - first);
-        uint32_t bits[kHalfWord];
-#pragma unroll
-        for (int i = 0; i < kHalfWord; ++i)
-          bits[i] = i * kWarpSize < left ? (elements + first)[i * kWarpSize] : 0;
-        word |= compare_half_word(lowest, [&](int i) { return tile::float_of_bits(bits[i], known_type); })
-                << half * kHalfWord;
-      }
-      return word;
-    };
-    const auto* const narrow = reinterpret_cast<const uint16_t*>(data);
-    return transpose_fields<1>(type == DType::kFloat32
-                                   ? compare(reinterpret_cast<const uint32_t*>(data), DType::kFloat32)
-                               : type == DType::kBFloat16 ? compare(narrow, DType::kBFloat16)
-                                                          : compare(narrow, DType::kFloat16));
+  static FOVEAL_DEVICE void store_marks(uint32_t bits, uint32_t* marks, unsigned /*columns*/) {
+    reinterpret_cast<uint8_t*>(marks)[lane_index()] = static_cast<uint8_t>(bits);
   }
+
+ private:
+  float scores_[kScores] = {};
+  unsigned first_ = 0;
 };
 
 }  // namespace foveal::cuda

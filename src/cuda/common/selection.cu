@@ -1,7 +1,8 @@
 // Cuts a call's tokens into jobs for a scorer, and finishes each job's rows.
 #include <algorithm>
 
-#include "cuda/common/row_choice.cuh"
+#include "cuda/common/index_schedule.cuh"
+#include "cuda/common/row_output.cuh"
 #include "cuda/common/selection.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
@@ -11,8 +12,6 @@ namespace {
 
 /// Scores held at a time. Smaller jobs lose too much between kernels.
 constexpr int64_t kScoreBytesPerProcessor = 1 << 20;
-/// With fewer requests, a batch's total is a fair guess at the length of a row.
-constexpr int kManyRequests = 8;
 
 constexpr int kHideThreads = 256;
 constexpr int kHideColumns = 16384;  // A block's share of a row.
@@ -38,15 +37,30 @@ __global__ void __launch_bounds__(kHideThreads)
   }
 }
 
-__global__ void clear_tasks(TaskCounts* tasks) {
+/// For a call in which no query can see more keys than are wanted. Block x takes token x.
+__global__ void __launch_bounds__(kWarpgroupSize)
+    take_all_keys(const __grid_constant__ core::IndexProblem problem,
+                  const __grid_constant__ core::Selection selection, const __grid_constant__ SlotMap slots) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  *tasks = {};
+  const Query query = locate_query(problem, block_index());
+  RowOutput{selection, slots, block_index(), origin_of(problem.batch, query.request)}.write_all(
+      {warp_index(), kWarpgroupSize / kWarpSize, 0}, query.keys);
 }
 
-/// A schedule adds up its costs in 32 bits.
+ScoreJob job_for(const core::IndexProblem& problem, const core::ScoreJob& scores) {
+  const core::Batch& batch = problem.batch;
+  ScoreJob job{scores};
+  job.is_usual_decode = batch.seqlens_k.present() && !batch.seqlens_k.is_int64 &&
+                        !batch.has_uneven_queries() && !batch.cu_seqlens_k.present() &&
+                        !problem.starts.present() && !problem.lengths.present() &&
+                        problem.q.batch_tokens.value() == batch.queries;
+  return job;
+}
+
+/// A schedule adds up its costs and its rows' sizes in 32 bits.
 int most_job_tokens(const core::IndexProblem& problem) {
-  const int tile_cost = core::ceil_div(problem.batch.max_keys, kKeyBlock) + kTileCharge;
+  const int tile_cost = core::ceil_div(problem.batch.max_keys, kScoreRowAlignment) + 1 + kTileCharge;
   return std::min(kMaxJobTokens, core::kMaxInt / tile_cost);
 }
 
@@ -59,69 +73,41 @@ void for_each_job(int tokens, int job_tokens, const Run& run) {
   }
 }
 
-/// The scores that `select_tokens` holds at a time. They lead its scratch memory.
-struct ScoreBuffer {
-  int64_t row_stride;
-  int rows;
+/// The scratch memory of `select_tokens`: the scores that it holds at a time, top-k's marks, the progress.
+struct SelectionLayout {
+  int64_t row_stride = 0;
+  int rows;  ///< Of a job.
+  /// Whether the card cuts the jobs. A page table's width, or the total of ragged keys, may be far beyond any
+  /// row's length, and jobs cut by it would be many and small.
+  bool runs_in_rounds = false;
+  int64_t scores = 0;
+  size_t marks_bytes = 0;
 
-  ScoreBuffer(const core::IndexProblem& problem, int count, const core::Target& target) {
+  SelectionLayout(const core::IndexProblem& problem, int count, const core::Target& target)
+      : rows(problem.batch.tokens) {
     const int keys = problem.batch.max_keys;
-    row_stride = keys > count ? core::round_up<int64_t>(keys, kScoreRowAlignment) : 0;
-    if (row_stride == 0) {
-      rows = problem.batch.tokens;
-      return;
+    if (keys <= count) return;
+    row_stride = core::round_up<int64_t>(keys, kScoreRowAlignment);
+    const bool has_marks = keys > kSharedMarkColumns;
+    int64_t budget = kScoreBytesPerProcessor * target.processors / sizeof(float);
+    if (has_marks) budget -= budget / 33;
+    budget = std::max(budget / kScoreRowAlignment * kScoreRowAlignment, row_stride);
+
+    rows = std::min(rows, most_job_tokens(problem));
+    runs_in_rounds = budget / row_stride < rows && !shapes_tell_lengths(problem);
+    if (!runs_in_rounds && budget / row_stride < rows) {
+      rows = static_cast<int>(budget / row_stride);
+      // Top-k deals whole rows, so a job should fill whole waves.
+      if (rows > target.processors) rows -= rows % target.processors;
     }
-    const int64_t budget = kScoreBytesPerProcessor * target.processors / sizeof(float);
-    rows = core::clamp_to_int(budget / row_stride, 1, most_job_tokens(problem));
-    // Top-k gives a row to a block, so a job should fill whole waves.
-    if (rows > target.processors) rows -= rows % target.processors;
-    rows = std::min(rows, problem.batch.tokens);
+    scores = runs_in_rounds ? budget : rows * row_stride;
+    marks_bytes = has_marks ? core::round_up<size_t>(scores / 8, alignof(Progress)) : 0;
   }
 
-  size_t bytes() const { return rows * row_stride * sizeof(float); }
+  size_t marks_offset() const { return scores * sizeof(float); }
+  size_t progress_offset() const { return marks_offset() + marks_bytes; }
+  size_t bytes() const { return progress_offset() + (scores > 0 ? sizeof(Progress) : 0); }
 };
-
-/// Where requests' keys lie end to end, the shapes bound a row only by their total, and jobs cut by that
-/// would grow in number as the square of the batch.
-bool needs_rounds(const core::IndexProblem& problem, const ScoreBuffer& buffer, const core::Target& target) {
-  const core::Batch& batch = problem.batch;
-  if (buffer.rows == batch.tokens) return false;
-  if (batch.cu_seqlens_k.present() && batch.requests >= kManyRequests)
-    return buffer.rows < 3 * target.processors;
-  // `starts` may part one request's keys into many, but more often its rows are really that long.
-  return problem.starts.present() && buffer.rows < target.processors;
-}
-
-/// The scratch memory of `Rounds`: the scores, the lists if they are too long for shared memory, the counts.
-struct RoundsLayout {
-  ListShape list;
-  int choosers;
-  size_t lists_offset;
-  size_t tasks_offset;
-
-  RoundsLayout(const core::IndexProblem& problem, int count, const ScoreBuffer& buffer,
-               const core::Target& target)
-      : list(problem.batch.max_keys, count, kLentBytes),
-        choosers(std::min(problem.batch.tokens, list.is_in_shared ? kMaxJobTokens : target.processors)),
-        lists_offset(buffer.bytes()),
-        tasks_offset(lists_offset + list.scratch_bytes(choosers)) {}
-
-  size_t bytes() const { return tasks_offset + sizeof(TaskCounts); }
-};
-
-void select_in_rounds(Scorer scorer, const core::IndexProblem& problem, const core::Selection& selection,
-                      const ScoreBuffer& buffer, uint8_t* scratch, const core::Target& target) {
-  const RoundsLayout layout(problem, selection.count, buffer, target);
-  const Rounds rounds{.selection = selection,
-                      .scores = reinterpret_cast<float*>(scratch),
-                      .score_capacity = static_cast<unsigned>(buffer.bytes() / sizeof(float)),
-                      .most_tokens = most_job_tokens(problem),
-                      .lists = layout.list.lists(scratch + layout.lists_offset),
-                      .choosers = layout.choosers,
-                      .tasks = reinterpret_cast<TaskCounts*>(scratch + layout.tasks_offset)};
-  launch<clear_tasks>({dim3(1), 1}, target, rounds.tasks);
-  scorer.select(problem, rounds, target);
-}
 
 }  // namespace
 
@@ -130,8 +116,10 @@ void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::
   const core::Batch& batch = problem.batch;
   if (batch.tokens == 0 || batch.max_keys == 0) return;
   for_each_job(batch.tokens, most_job_tokens(problem), [&](core::Range tokens) {
-    scorer.score(problem, {tokens, {scores.data + tokens.begin * scores.row_stride, scores.row_stride}},
-                 target);
+    scorer.score(
+        problem,
+        job_for(problem, {tokens, {scores.data + tokens.begin * scores.row_stride, scores.row_stride}}),
+        target);
   });
   const int pieces = std::min(core::ceil_div(batch.max_keys, kHideColumns),
                               core::ceil_div(4 * target.processors, batch.tokens));
@@ -139,24 +127,34 @@ void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::
 }
 
 size_t select_scratch_bytes(const core::IndexProblem& problem, int count, const core::Target& target) {
-  const ScoreBuffer buffer(problem, count, target);
-  if (needs_rounds(problem, buffer, target)) return RoundsLayout(problem, count, buffer, target).bytes();
-  return buffer.bytes() + top_keys_scratch_bytes(buffer.rows, problem.batch.max_keys, count, target);
+  return SelectionLayout(problem, count, target).bytes();
 }
 
 void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core::Selection& selection,
                    void* scratch, const core::Target& target) {
   if (selection.count == 0) return;
-  const ScoreBuffer buffer(problem, selection.count, target);
-  if (needs_rounds(problem, buffer, target))
-    return select_in_rounds(scorer, problem, selection, buffer, static_cast<uint8_t*>(scratch), target);
-  for_each_job(problem.batch.tokens, buffer.rows, [&](core::Range tokens) {
-    const ScoreJob job{tokens, {static_cast<float*>(scratch), buffer.row_stride}, selection.count};
-    if (buffer.row_stride > 0) scorer.score(problem, job, target);
-    core::Selection rows = selection;
-    rows.data += tokens.begin * selection.row_stride;
-    top_keys(problem, job, rows, static_cast<uint8_t*>(scratch) + buffer.bytes(), target);
-  });
+  const SelectionLayout layout(problem, selection.count, target);
+  const SlotMap slots(problem, selection);
+  if (layout.scores == 0)
+    return launch<take_all_keys>({dim3(problem.batch.tokens), kWarpgroupSize}, target, problem, selection,
+                                 slots);
+
+  auto* const bytes = static_cast<uint8_t*>(scratch);
+  auto* const marks = reinterpret_cast<uint32_t*>(bytes + layout.marks_offset());
+  const core::ScoreMatrix scores{static_cast<float*>(scratch), layout.runs_in_rounds ? 0 : layout.row_stride};
+  ScoreJob job = job_for(problem, {{}, scores, selection.count, layout.runs_in_rounds});
+  job.capacity = static_cast<unsigned>(layout.scores);
+  job.progress = reinterpret_cast<Progress*>(bytes + layout.progress_offset());
+  // Before the rounds comes one ordinary job. It often takes every token, and only top-k's own kernel can
+  // share a long row among blocks.
+  for_each_job(layout.runs_in_rounds ? layout.rows : problem.batch.tokens, layout.rows,
+               [&](core::Range tokens) {
+                 job.tokens = tokens;
+                 job.follows_top_k = tokens.begin > 0;
+                 scorer.score(problem, job, target);
+                 top_keys(problem, job, selection, marks, target);
+               });
+  if (layout.runs_in_rounds) scorer.select(problem, {job, selection, slots, marks}, target);
 }
 
 }  // namespace foveal::cuda

@@ -6,7 +6,6 @@
 namespace foveal::cuda {
 
 using core::kScoreRowAlignment;
-using core::ScoreJob;
 
 /// The most query tokens in one job of a scorer: its schedule lies in shared memory.
 inline constexpr int kMaxJobTokens = 1056;
@@ -14,14 +13,8 @@ inline constexpr int kMaxJobTokens = 1056;
 inline constexpr int kKeyBlock = 128;
 /// What loading a tile's queries costs, in key blocks.
 inline constexpr int kTileCharge = 2;
-/// Every scorer has this much shared memory to lend to top-k between its jobs.
-inline constexpr int kLentBytes = 48 << 10;
-
-/// Where the blocks of top-k keep their candidates.
-struct CandidateLists {
-  int capacity = 0;          ///< Of each list.
-  uint32_t* data = nullptr;  ///< Null if they lie in shared memory.
-};
+/// Top-k keeps a bit for each column: for so many in shared memory, and for more in scratch memory.
+inline constexpr int kSharedMarkColumns = 131072;
 
 /// Counts a kernel's tasks. Both numbers may wrap around.
 struct TaskCounts {
@@ -29,15 +22,57 @@ struct TaskCounts {
   unsigned finished;
 };
 
-/// A whole `select_tokens`, which one kernel cuts into jobs by the lengths that it finds.
+/// What a scorer's kernel tells top-k of a row.
+struct alignas(16) RowRecord {
+  static constexpr unsigned kLeftOut = ~0U;
+
+  core::Range keys;  ///< That its query sees.
+  int origin;        ///< The request's index, or with ragged keys its first key.
+  unsigned offset;   ///< Of the row among the job's scores, or `kLeftOut`.
+};
+
+/// How far a job got. It lies in scratch memory.
+struct Progress {
+  TaskCounts tasks;
+  int rows;
+  RowRecord records[kMaxJobTokens];
+};
+
+struct ScoreJob : core::ScoreJob {
+  /// With `trims_rows`, rows lie end to end, and the job ends before the first that would pass so many
+  /// scores.
+  unsigned capacity = 0;
+  Progress* progress = nullptr;  ///< To be written, unless null.
+  /// Whether the kernel before is this call's own, which has waited for the inputs.
+  bool follows_top_k = false;
+  /// Whether requests have equally many queries, which see their keys by the causal rule and int32
+  /// `seqlens_k`.
+  bool is_usual_decode = false;
+};
+
+/// `Batch::place` and `KvCache::slot` in few bytes and without branches. By default a column stays itself.
+struct SlotMap {
+  core::IndexArray page_table;
+  core::Divisor page_size;
+  unsigned pages = 0;
+  int origin_slots = 0;  ///< Without a table, the slots from one `RowRecord::origin` to the next.
+
+  SlotMap() = default;
+  SlotMap(const core::IndexProblem& problem, const core::Selection& selection) {
+    if (!selection.as_slots) return;
+    page_table = problem.batch.page_table;
+    page_size = problem.k.page_size;
+    pages = problem.k.pages;
+    if (!page_table.present()) origin_slots = problem.batch.cu_seqlens_k.present() ? 1 : page_size.value();
+  }
+};
+
+/// The rest of a `select_tokens`, which one kernel cuts into jobs by the lengths that it finds.
 struct Rounds {
+  ScoreJob first_job;  ///< Which is done. No later one takes more tokens than it was given.
   core::Selection selection;
-  float* scores;
-  unsigned score_capacity;  ///< At least the longest row that the shapes allow.
-  int most_tokens;          ///< In a job.
-  CandidateLists lists;
-  int choosers;  ///< The most blocks that run top-k at a time.
-  TaskCounts* tasks;
+  SlotMap slots;
+  uint32_t* marks;  ///< A bit for each score.
 };
 
 /// The launches that an architecture brings.
@@ -49,15 +84,21 @@ struct Scorer {
 void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::ScoreMatrix& scores,
                   const core::Target& target);
 
+/// Whether every token's row is about as long as the shapes allow.
+inline bool shapes_tell_lengths(const core::IndexProblem& problem) {
+  const core::Batch& batch = problem.batch;
+  return !batch.seqlens_k.present() && !batch.cu_seqlens_k.present() && !batch.page_table.present() &&
+         !problem.starts.present() && !problem.lengths.present();
+}
+
 size_t select_scratch_bytes(const core::IndexProblem& problem, int count, const core::Target& target);
 void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core::Selection& selection,
                    void* scratch, const core::Target& target);
 
-/// The best of the keys that each of the job's tokens sees. Row 0 of `selection` belongs to the first token.
-/// The scratch memory serves every job of up to `rows` tokens.
-size_t top_keys_scratch_bytes(int rows, int columns, int count, const core::Target& target);
+/// The best of the keys that each of the job's tokens sees, right after its scorer.
+/// `marks` has a bit for each score, if a row may be longer than `kSharedMarkColumns`.
 void top_keys(const core::IndexProblem& problem, const ScoreJob& job, const core::Selection& selection,
-              void* scratch, const core::Target& target);
+              uint32_t* marks, const core::Target& target);
 
 /// A row of the kernel table, from a scorer.
 template <const Scorer& kScorer>

@@ -1,165 +1,191 @@
-// Top-k's kernels. A block takes a row. When rows are few and long, a first kernel shares out the marking.
+// Top-k's kernel. A row goes to one block, or to several of a cluster.
 #include <algorithm>
 
 #include "cuda/backend.h"
 #include "cuda/common/row_choice.cuh"
 #include "cuda/common/selection.h"
 #include "cuda/launch.cuh"
-#include "cuda/ptx/sync.cuh"
 
 namespace foveal::cuda {
 namespace {
 
-constexpr int kMaxThreads = 1024;
-constexpr int kMarkThreads = 512;
-/// One block marks a row of up to this many columns sooner than a second kernel could.
-constexpr int kLongRow = 49152;
+constexpr int kMaxThreads = 512;
+constexpr int kResident = 2;
+/// One block is through with a row of so many columns before a team has agreed on its cut.
+constexpr int kShortRow = 4096;
+/// A row of more columns goes to the whole cluster if the cluster's other rows are short beside it.
+constexpr int kLongRow = 131072;
 
 struct Job {
+  core::Selection selection;
+  SlotMap slots;
+  int rows = 0;
+  int cluster_bits = 0;  ///< A cluster has `1 << cluster_bits` blocks,
+  int team_bits = 0;     ///< and each of its rows `1 << team_bits` of them.
+  int pool_bytes = ChoiceMemory::kLeastPoolBytes;
+  uint32_t* marks = nullptr;
+
+  /// Either a scorer tells where the rows lie among its scores,
+  const RowRecord* records = nullptr;
+  const float* scores = nullptr;
+  bool trims_rows = false;
+  /// or they are the caller's.
   core::TopKProblem problem;
-  /// With these, row r belongs to token `first_token + r`, whose keys replace `problem.lengths`.
-  bool of_tokens = false;
-  core::IndexProblem index;
-  int first_token = 0;
+  int64_t row_words = 0;  ///< Of `marks`.
 
-  CandidateLists lists;
-  uint32_t* marks = nullptr;  ///< Of the long rows, if a first kernel makes them.
-
-  FOVEAL_DEVICE Query query(int row) const {
-    return of_tokens ? locate_query(index, first_token + row) : Query{{}, {0, problem.length(row)}};
-  }
-  FOVEAL_DEVICE ScoreRow scores(int row, core::Range columns) const {
-    return {problem.scores.row(row, 0), problem.scores.type, columns, problem.columns};
-  }
-  /// Null unless the first kernel marks this row.
-  FOVEAL_DEVICE uint32_t* marks_of(int row, core::Range columns) const {
-    if (marks == nullptr || columns.size() <= max(kLongRow, problem.selection.count)) return nullptr;
-    return marks + int64_t{row} * core::ceil_div<int>(problem.columns, kWordColumns);
+  FOVEAL_DEVICE RowRecord record(unsigned row) const {
+    if (row >= static_cast<unsigned>(rows)) return {{}, 0, RowRecord::kLeftOut};
+    return records != nullptr ? records[row] : RowRecord{{0, problem.length(static_cast<int>(row))}, 0, 0};
   }
 };
 
 struct SharedMemory {
-  Candidates::Shared candidates;
-  Query query;
-
-  /// By the whole block. One thread does the work, which is long and the same for all.
-  FOVEAL_DEVICE void find_query(const Job& job, int row) {
-    if (threadIdx.x == 0) query = job.query(row);
-    __syncthreads();
-  }
-  FOVEAL_DEVICE uint32_t* lists() { return reinterpret_cast<uint32_t*>(this + 1); }
+  ClusterTeam::Shared team;
+  ChoiceMemory choice;
 };
 
-/// Block (x, y) marks every `gridDim.x`th window of row y.
-__global__ void __launch_bounds__(kMarkThreads) mark_long_rows(const __grid_constant__ Job job) {
+/// A bit for each of the cluster's rows that all its blocks should take together. By a whole warp.
+FOVEAL_DEVICE uint32_t find_long_rows(const Job& job, unsigned first_row) {
+  const bool has_row = lane_index() < 1 << (job.cluster_bits - job.team_bits);
+  const int size = job.record(has_row ? first_row + lane_index() : ~0U).keys.size();
+  const int mean = __reduce_add_sync(kAllLanes, size >> job.cluster_bits);
+  return __ballot_sync(kAllLanes,
+                       size >> job.team_bits > max(kLongRow, mean + mean / 2) && size > job.selection.count);
+}
+
+/// By `1 << team_bits` blocks, or by the first of them if the row is short.
+template <bool kVectors>
+FOVEAL_DEVICE void choose_row(const Job& job, unsigned row, int team_bits, ClusterTeam& team,
+                              SharedMemory& shared) {
+  const Crew crew{warp_index(), static_cast<int>(blockDim.x / kWarpSize), 0};
+  const RowRecord record = job.record(row);
+  const core::Range keys{warp_uniform(record.keys.begin), warp_uniform(record.keys.end)};
+  team.regroup(team_bits);
+  const bool takes_all = keys.size() <= job.selection.count;
+  if (warp_uniform(record.offset) == RowRecord::kLeftOut) return;
+  if (takes_all || keys.size() <= kShortRow || !ptx::has_clusters()) {
+    if (team.rank() > 0) return;
+    team.regroup(0);
+  }
+  const RowOutput output{job.selection, job.slots, static_cast<int>(row), record.origin};
+  if (takes_all) return output.write_all(crew, keys);
+
+  const int64_t key_zero = int64_t{record.offset} - (job.trims_rows ? keys.begin & -kScoreRowAlignment : 0);
+  const ScoreRow<kVectors> scores{job.records != nullptr
+                                      ? reinterpret_cast<const uint8_t*>(job.scores + key_zero)
+                                      : job.problem.scores.row(static_cast<int>(row), 0),
+                                  job.problem.scores.type, keys};
+  if constexpr (kVectors) {
+    constexpr unsigned kWarpColumns = kWarpSize * ShortStrip::kScores;
+    if (Slice::most_columns(keys, team.size_bits(), kWarpColumns) <= crew.warps * kWarpColumns) {
+      if (RowChoice<ShortStrip, true, ClusterTeam>(scores, nullptr, crew, team, shared.choice, 0).run(output))
+        return;
+      crew.sync();
+    }
+  }
+  uint32_t* const marks =
+      job.marks + (job.records != nullptr ? key_zero / int{kWordColumns} : row * job.row_words);
+  RowChoice<Strip, kVectors, ClusterTeam>(scores, marks, crew, team, shared.choice, job.pool_bytes)
+      .run(output);
+}
+
+template <bool kVectors>
+__global__ void __launch_bounds__(kMaxThreads, kVectors ? kResident : 1)
+    choose_rows(const __grid_constant__ Job job) {
   auto& shared = dynamic_shared<SharedMemory>();
-  Candidates candidates(shared.candidates, shared.lists(), kMaxSamples);
+  const int rank = block_index() & ((1 << job.cluster_bits) - 1);
+  if (ptx::has_clusters() && job.cluster_bits > 0) {
+    if (threadIdx.x == 0) shared.team.init();
+    __syncwarp();
+    ptx::cluster_arrive_relaxed();
+    ptx::cluster_wait();
+  }
+  ClusterTeam team(shared.team, rank);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
-  const int row = static_cast<int>(blockIdx.y);
-  shared.find_query(job, row);
-  const ScoreRow scores = job.scores(row, shared.query.keys);
-  uint32_t* const marks = job.marks_of(row, scores.columns);
-  const auto end = static_cast<unsigned>(scores.columns.end);
-  unsigned window = window_at(scores.columns.begin) + blockIdx.x * window_columns();
-  if (marks == nullptr || window >= end) return;
-
-  scores.prefetch(own_column(window));
-  const uint32_t threshold =
-      scores.estimate_threshold(static_cast<float>(job.problem.selection.count), candidates);
-  for (; window < end; window += gridDim.x * window_columns()) {
-    const uint32_t word = scores.mark(own_column(window), threshold);
-    if (own_column(window) < end) marks[own_column(window) / kWordColumns] = word;
+  const unsigned first_row = (blockIdx.x - rank) >> job.team_bits;
+  uint32_t long_rows =
+      ptx::has_clusters() && job.cluster_bits > job.team_bits ? find_long_rows(job, first_row) : 0;
+  unsigned row = (long_rows >> (rank >> job.team_bits) & 1) == 0 ? blockIdx.x >> job.team_bits : ~0U;
+#pragma unroll 1
+  for (int team_bits = job.team_bits;; team_bits = job.cluster_bits) {
+    choose_row<kVectors>(job, row, team_bits, team, shared);
+    if (!ptx::has_clusters() || long_rows == 0) return;
+    ptx::cluster_arrive();
+    ptx::cluster_wait();
+    row = first_row + __ffs(static_cast<int>(long_rows)) - 1;
+    long_rows &= long_rows - 1;
   }
 }
 
-__global__ void __launch_bounds__(kMaxThreads, 1) choose_rows(const __grid_constant__ Job job) {
-  auto& shared = dynamic_shared<SharedMemory>();
-  Candidates candidates = candidates_in(job.lists, blockIdx.x, shared.candidates, shared.lists());
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-
-  for (unsigned next = blockIdx.x; next < static_cast<unsigned>(job.problem.rows); next += gridDim.x) {
-    const int row = static_cast<int>(next);
-    shared.find_query(job, row);
-    const core::Range columns = shared.query.keys;
-    select_row(job.index, job.problem.selection, row, shared.query, job.scores(row, columns),
-               job.marks_of(row, columns), candidates);
-  }
+int64_t row_words(int columns) {
+  return columns > kSharedMarkColumns ? core::ceil_div<int>(columns, kWordColumns) : 0;
 }
 
-/// How a call runs. The scratch memory holds the lists, if they are too long for shared memory, and the
-/// marks.
-struct Layout {
-  ListShape list;
-  int blocks;
-  int threads;
-  int marked_rows;  ///< The most rows for which a first kernel pays.
-  size_t list_bytes;
-  size_t mark_bytes;
-
-  Layout(int rows, int columns, int count, const core::Target& target)
-      : list(columns, count, target.shared_bytes - static_cast<int>(sizeof(SharedMemory))) {
-    blocks = list.is_in_shared ? rows : std::min(rows, target.processors);
-    threads = blocks <= target.processors ? kMaxThreads : kMaxThreads / 2;
-    while (threads > 128 && threads * (blocks <= target.processors ? 2 : 16) >= std::max(columns, count))
-      threads /= 2;
-
-    marked_rows = columns > kLongRow ? target.processors / 2 : 0;
-    list_bytes = list.scratch_bytes(blocks);
-    mark_bytes = sizeof(uint32_t) * core::ceil_div<int>(columns, kWordColumns) * std::min(rows, marked_rows);
+/// Sets the job's teams and pool, for rows of up to `columns`.
+LaunchShape shape_for(Job& job, int columns, bool rows_are_alike, const core::Target& target) {
+  constexpr int kMostBits = 3;
+  static_assert(1 << kMostBits == ClusterTeam::kMostBlocks);
+  const int64_t rows = job.rows;
+  if (target.architecture >= 90 && columns > std::max(kShortRow, job.selection.count)) {
+    while (job.team_bits < kMostBits && rows << (job.team_bits + 1) <= target.processors) ++job.team_bits;
+    job.cluster_bits = job.team_bits;
+    // Large clusters leave places empty, so they are only for calls that may have a very long row.
+    if (!rows_are_alike && columns >> job.team_bits > 2 * kLongRow && rows <= kMaxJobTokens)
+      job.cluster_bits = rows <= target.processors ? kMostBits : kMostBits - 1;
   }
-};
+  const auto blocks = core::round_up(rows << job.team_bits, int64_t{1} << job.cluster_bits);
 
-void run(Job job, void* scratch, const core::Target& target) {
-  const core::TopKProblem& problem = job.problem;
-  if (problem.rows == 0 || problem.selection.count == 0) return;
-  const Layout layout(problem.rows, problem.columns, problem.selection.count, target);
-  job.lists = layout.list.lists(scratch);
+  // Much of the work is the same for each warp, and rows overlap best when all are under way at once.
+  const int slice = columns >> job.team_bits;
+  const int least_threads =
+      rows_are_alike && slice > kMaxThreads * Strip::kScores ? kMaxThreads / 2 : kWarpgroupSize;
+  int threads = kMaxThreads;
+  while (threads > least_threads && blocks * threads > int64_t{kResident} * kMaxThreads * target.processors)
+    threads /= 2;
 
-  if (problem.rows <= layout.marked_rows) {
-    job.marks = reinterpret_cast<uint32_t*>(static_cast<uint8_t*>(scratch) + layout.list_bytes);
-    const int parts = std::min(core::ceil_div<int>(problem.columns, kWordColumns * kMarkThreads),
-                               2 * target.processors / problem.rows);
-    launch<mark_long_rows>(
-        {dim3(parts, problem.rows), kMarkThreads, sizeof(SharedMemory) + sizeof(uint32_t) * kMaxSamples},
-        target, job);
-  }
-  launch<choose_rows>(
-      {dim3(layout.blocks), layout.threads, sizeof(SharedMemory) + layout.list.shared_bytes()}, target, job);
+  constexpr size_t kReservedBytes = 1024;  // By the card, for each block.
+  const size_t wanted_pool = ChoiceMemory::wanted_bytes(slice);
+  const size_t room = target.shared_bytes / (kResident * kMaxThreads / threads);
+  if (sizeof(SharedMemory) + wanted_pool + kReservedBytes <= room)
+    job.pool_bytes = std::max(job.pool_bytes, static_cast<int>(wanted_pool));
+  return {dim3(static_cast<unsigned>(blocks)), threads, sizeof(SharedMemory) + job.pool_bytes,
+          1U << job.cluster_bits};
 }
 
 }  // namespace
 
-size_t top_keys_scratch_bytes(int rows, int columns, int count, const core::Target& target) {
-  const Layout layout(rows, columns, count, target);
-  return layout.list_bytes + layout.mark_bytes;
-}
-
 void top_keys(const core::IndexProblem& problem, const ScoreJob& scored, const core::Selection& selection,
-              void* scratch, const core::Target& target) {
-  Job job;
-  job.problem.rows = scored.tokens.size();
-  job.problem.columns = problem.batch.max_keys;
-  job.problem.scores.data = reinterpret_cast<uint8_t*>(scored.scores.data);
-  job.problem.scores.batch_stride = scored.scores.row_stride * static_cast<int64_t>(sizeof(float));
-  job.problem.scores.type = DType::kFloat32;
-  job.problem.selection = selection;
-  job.of_tokens = true;
-  job.index = problem;
-  job.first_token = scored.tokens.begin;
-  run(job, scratch, target);
+              uint32_t* marks, const core::Target& target) {
+  Job job{.selection = selection,
+          .slots = SlotMap(problem, selection),
+          .rows = scored.tokens.size(),
+          .marks = marks,
+          .records = scored.progress->records,
+          .scores = scored.scores.data,
+          .trims_rows = scored.trims_rows};
+  job.selection.data += scored.tokens.begin * selection.row_stride;
+  const LaunchShape shape = shape_for(job, problem.batch.max_keys, shapes_tell_lengths(problem), target);
+  launch<choose_rows<true>>(shape, target, job);
 }
 
-size_t top_k_scratch_bytes(const core::TopKProblem& problem, const core::Target& target) {
-  return top_keys_scratch_bytes(problem.rows, problem.columns, problem.selection.count, target);
+size_t top_k_scratch_bytes(const core::TopKProblem& problem, const core::Target&) {
+  return sizeof(uint32_t) * problem.rows * row_words(problem.columns);
 }
 
 void top_k(const core::TopKProblem& problem, void* scratch, const core::Target& target) {
-  Job job;
-  job.problem = problem;
-  run(job, scratch, target);
+  if (problem.rows == 0 || problem.selection.count == 0) return;
+  Job job{.selection = problem.selection,
+          .rows = problem.rows,
+          .marks = static_cast<uint32_t*>(scratch),
+          .problem = problem,
+          .row_words = row_words(problem.columns)};
+  const LaunchShape shape = shape_for(job, problem.columns, !problem.lengths.present(), target);
+  const bool has_vectors = problem.scores.type == DType::kFloat32 &&
+                           problem.scores.is_aligned(sizeof(float4)) && problem.columns % 4 == 0;
+  has_vectors ? launch<choose_rows<true>>(shape, target, job)
+              : launch<choose_rows<false>>(shape, target, job);
 }
 
 }  // namespace foveal::cuda

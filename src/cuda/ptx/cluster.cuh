@@ -6,6 +6,15 @@
 
 namespace foveal::cuda::ptx {
 
+/// For kernels that older cards run too.
+FOVEAL_DEVICE constexpr bool has_clusters() {
+#if __CUDA_ARCH__ >= 900
+  return true;
+#else
+  return false;
+#endif
+}
+
 FOVEAL_DEVICE int rank_in_cluster() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));

@@ -49,10 +49,8 @@ struct SharedMemory {
   float weights[kMaxPanelHeads];
   IndexSchedule schedule;
 
-  FOVEAL_DEVICE uint32_t* lent() {
-    static_assert(sizeof(panel) >= kLentBytes);
-    return reinterpret_cast<uint32_t*>(panel);
-  }
+  static constexpr size_t kLentBytes = sizeof(panel);
+  FOVEAL_DEVICE void* lent() { return panel; }
 };
 
 /// How rows of queries or keys are stored.
@@ -190,7 +188,7 @@ class Block {
 
   FOVEAL_DEVICE bool score(const ScoreJob& job, unsigned share) {
     bool wrote_nan = false;
-    shared_.schedule.for_each_segment(job, share, [&](const Segment& segment) {
+    shared_.schedule.for_each_segment(share, [&](const Segment& segment) {
       const auto end = static_cast<unsigned>(segment.keys().end);
       for (int head = 0; head < problem_.heads; head += shape_.panel.heads) {
         load_panel(job.tokens.begin + segment.first_row, segment.rows, head);
@@ -231,10 +229,9 @@ class Block {
   FOVEAL_DEVICE bool score_keys(const ScoreJob& job, const Segment& segment, unsigned first_key,
                                 bool adds) const {
     const PanelShape& shape = shape_.panel;
-    const core::Request request = problem_.batch.request(segment.request);
     const int key = static_cast<int>(first_key) + KeySlice<kType>::own_key();
     const core::Place place =
-        key < request.keys ? problem_.batch.place(problem_.k, request, key) : core::Place{};
+        key < segment.end_key ? problem_.batch.place(problem_.k, segment.request, key) : core::Place{};
     const uint8_t* const own_row = place.exists() ? problem_.k.row(place) : nullptr;
     const float scale = place.exists() ? problem_.key_scale(place) : core::not_a_number();
 
@@ -258,7 +255,7 @@ class Block {
       const float part = scale * sum_own_value(totals);
       const int row = segment.first_row + token++;
       if (const core::Range seen = shared_.schedule.keys(row); seen.contains(key)) {
-        float& out = job.row(row, seen)[key];
+        float& out = shared_.schedule.scores(job, row)[key];
         const float score = finite_or_nan(adds ? out + part : part);
         out = score;
         wrote_nan |= core::is_nan(score);

@@ -9,13 +9,39 @@
 // whole tile, as in decoding, they all take the same tokens and share out the keys instead.
 #include "cuda/backend.h"
 #include "cuda/common/index_kernels.cuh"
+#include "cuda/common/index_loader.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/indexer_loader.cuh"
 #include "cuda/tile/head_sum.cuh"
 
 namespace foveal::cuda::sm90 {
 namespace indexer {
 namespace {
+
+using namespace cuda::indexer;
+
+constexpr int kScorers = 3;
+constexpr int kThreads = (kScorers + 1) * kWarpgroupSize;
+constexpr int kRegisters = 128;
+constexpr int kScorerRegisters = 136;
+constexpr int kLoaderRegisters = (kScorers + 1) * kRegisters - kScorers * kScorerRegisters;
+constexpr int kProductKeys = 64;
+constexpr int kColumns = 128;
+constexpr int kQuad = 4;
+/// The columns are so ordered that those of one lane are neighbouring heads of one token.
+constexpr int kLaneHeads = kColumns / kQuad;
+
+static_assert(kColumns == kWarpgroupSize, "a thread loads a row");
+
+template <DType kType>
+struct SharedMemory {
+  KeyRing<kType> ring;
+  alignas(16) float weights[kScorers][kQuad][kLaneHeads];
+  IndexSchedule schedule;
+  alignas(1024) uint8_t queries[kScorers][KeyRing<kType>::kPanels * Rows::kPanelBytes];
+
+  static constexpr size_t kLentBytes = sizeof(ring.keys);
+  FOVEAL_DEVICE void* lent() { return ring.keys; }
+};
 
 /// How a quad of lanes is divided among a scorer's tokens.
 struct QuadShare {
@@ -33,7 +59,7 @@ struct QuadShare {
 template <DType kType, bool kTwoLanes>
 class Scorer {
  public:
-  using Position = typename SharedMemory<kType>::Position;
+  using Position = typename KeyRing<kType>::Position;
 
   FOVEAL_DEVICE Scorer(const core::IndexProblem& problem, const ScoreJob& job, QuadShare share,
                        SharedMemory<kType>& shared, int index, Position& position)
@@ -69,17 +95,17 @@ class Scorer {
     bool is_fenced = false;
     for (skip(block); block < blocks; block += stride, skip(stride)) {
       if (!is_fenced) {
-        shared_.keys_ready.wait(position_, "keys_ready");
+        shared_.ring.keys_ready.wait(position_, "keys_ready");
         ptx::fence_async_proxy();
       }
       if (has_tokens) {
         score_keys(0, [] {});
         score_keys(kProductKeys, [&] {
-          is_fenced = __all_sync(kAllLanes, shared_.keys_ready.is_complete(position_ + stride));
+          is_fenced = __all_sync(kAllLanes, shared_.ring.keys_ready.is_complete(position_ + stride));
           ptx::fence_async_proxy();
         });
       }
-      shared_.keys_free[position_].arrive_as_warp(stride);
+      shared_.ring.keys_free[position_].arrive_as_warp(stride);
     }
     write_pending();
     pending_.place = kNowhere;
@@ -87,7 +113,7 @@ class Scorer {
   }
 
  private:
-  static constexpr int kPanels = SharedMemory<kType>::kPanels;
+  static constexpr int kPanels = KeyRing<kType>::kPanels;
   /// e4m3 has no infinity and a narrow range, so only an extreme weight can spoil its scores.
   static constexpr bool kChecksScores = kType != DType::kFloat8E4m3;
   static constexpr unsigned kNowhere = 1U << 31;
@@ -132,7 +158,7 @@ class Scorer {
     const int row = first_row + share_.token(quad_lane());
     const bool writes = share_.token(quad_lane()) < rows && share_.part(quad_lane()) < 2;
     const core::Range seen = writes ? shared_.schedule.keys(row) : core::Range{};
-    out_ = job_.row(row, seen) + seen.begin;
+    out_ = shared_.schedule.scores(job_, writes ? row : first_row) + seen.begin;
     place_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
     seen_keys_ = seen.size();
   }
@@ -141,7 +167,7 @@ class Scorer {
   /// this one runs.
   template <class Action>
   FOVEAL_DEVICE void score_keys(int first, const Action& meanwhile) {
-    const Rows keys = Rows{shared_address(shared_.keys[position_.stage()])}.from_row(first);
+    const Rows keys = Rows{shared_address(shared_.ring.keys[position_.stage()])}.from_row(first);
     float sums[kColumns / 2];
     ptx::wgmma_fence();
 #pragma unroll
@@ -150,7 +176,7 @@ class Scorer {
     }
     ptx::wgmma_commit();
     write_pending();
-    const float* const scales = &shared_.scales[position_.stage()][first + own_key_];
+    const float* const scales = &shared_.ring.scales[position_.stage()][first + own_key_];
     pending_ = {{}, {scales[0], lane_bits() == 0 ? scales[8] : 0}, place_ + first};
     meanwhile();
     ptx::wgmma_wait();
@@ -206,26 +232,33 @@ class Block {
   struct Shape {
     QuadShare quad;
     Loading loading;
+    bool reads_once;
 
-    explicit Shape(const core::IndexProblem& problem) : quad(problem.heads), loading(loading_of(problem)) {}
-    FOVEAL_DEVICE int tile_tokens() const { return kScorers * quad.tokens(); }
+    explicit Shape(const core::IndexProblem& problem)
+        : quad(problem.heads),
+          loading(loading_of(problem)),
+          reads_once(reads_keys_once(problem, tile_tokens())) {}
+    FOVEAL_HD int tile_tokens() const { return kScorers * quad.tokens(); }
   };
 
   FOVEAL_DEVICE Block(const core::IndexProblem& problem, const Shape& shape, Shared& shared)
       : problem_(problem), shape_(shape), shared_(shared) {
-    constexpr int kWarps = kWarpgroupSize / kWarpSize;
-    if (threadIdx.x == kThreads - 1) {
-      shared.keys_ready.init(kWarpgroupSize + kWarps);
-      shared.keys_free.init(kScorers * kWarps);
-    }
+    if (threadIdx.x == kThreads - 1) shared.ring.init(kScorers * kWarpgroupSize / kWarpSize);
   }
 
   FOVEAL_DEVICE bool score(const ScoreJob& job, unsigned share) {
     const int warpgroup = warpgroup_index();
-    if (warpgroup == kScorers)
-      return Loader<kType>(problem_, shared_, position_).run(job, share, shape_.loading);
+    if (warpgroup == kScorers) {
+      ptx::shrink_registers<kLoaderRegisters>();
+      const bool misses_page = Loader<kType>(problem_, shared_.ring, position_, shape_.reads_once)
+                                   .run(shared_.schedule, share, shape_.loading);
+      ptx::grow_registers<kRegisters>();
+      return misses_page;
+    }
+    ptx::grow_registers<kScorerRegisters>();
     Scorer<kType, kTwoLanes> scorer(problem_, job, shape_.quad, shared_, warpgroup, position_);
-    shared_.schedule.for_each_segment(job, share, [&](const Segment& segment) { scorer.run(segment); });
+    shared_.schedule.for_each_segment(share, [&](const Segment& segment) { scorer.run(segment); });
+    ptx::shrink_registers<kRegisters>();
     return scorer.needs_care();
   }
 
@@ -233,7 +266,7 @@ class Block {
   const core::IndexProblem& problem_;
   const Shape& shape_;
   Shared& shared_;
-  typename Shared::Position position_;  ///< In the ring of keys, which goes on from share to share.
+  typename KeyRing<kType>::Position position_;  ///< In the ring of keys, which goes on from share to share.
 };
 
 static_assert(sizeof(RoundsShared<Block<DType::kFloat16>>) <= 227 << 10);
@@ -242,9 +275,7 @@ const char* refusal(const core::IndexProblem& problem, const core::Target& targe
   const DType type = problem.q.type;
   if (type == DType::kFloat32 || type != problem.key_type()) return "q and k are not both e4m3, bf16 or fp16";
   if (problem.heads > kColumns) return "there are more than 128 heads";
-  if (problem.dim > kMaxDim || problem.dim % 16 != 0) return "the size is not a multiple of 16 up to 128";
-  if (!problem.k.is_aligned(4)) return "k is not aligned to 4 bytes";
-  if (problem.k.is_packed() && problem.k_scale.data != nullptr) return "a packed cache comes with k_scale";
+  if (const char* const reason = loading_refusal(problem)) return reason;
   if (target.shared_bytes < static_cast<int>(sizeof(RoundsShared<Block<DType::kFloat16>>)))
     return "shared memory is capped";
   return nullptr;
@@ -254,7 +285,10 @@ template <class Work>
 void run(const core::IndexProblem& problem, const Work& work, const core::Target& target) {
   switch (problem.q.type) {
     case DType::kFloat8E4m3:
-      return launch_scorer<Block<DType::kFloat8E4m3>>(problem, work, target);
+      // FP8 products are short, so the loop's own instructions show. Models have 64 heads, hence two lanes.
+      return QuadShare(problem.heads).lane_bits == 1
+                 ? launch_scorer<Block<DType::kFloat8E4m3, true>>(problem, work, target)
+                 : launch_scorer<Block<DType::kFloat8E4m3>>(problem, work, target);
     case DType::kBFloat16:
       return launch_scorer<Block<DType::kBFloat16>>(problem, work, target);
     default:
@@ -262,14 +296,7 @@ void run(const core::IndexProblem& problem, const Work& work, const core::Target
   }
 }
 
-void score(const core::IndexProblem& problem, const ScoreJob& job, const core::Target& target) {
-  // FP8 products are short, so the loop's own instructions show. Models have 64 heads, hence two lanes.
-  if (problem.q.type == DType::kFloat8E4m3 && QuadShare(problem.heads).lane_bits == 1)
-    return launch_scorer<Block<DType::kFloat8E4m3, true>>(problem, job, target);
-  run(problem, job, target);
-}
-
-constexpr cuda::Scorer kLaunches{score, run<Rounds>};
+constexpr cuda::Scorer kLaunches{run<ScoreJob>, run<Rounds>};
 
 }  // namespace
 }  // namespace indexer

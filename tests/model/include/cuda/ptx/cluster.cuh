@@ -4,6 +4,7 @@
 
 namespace foveal::cuda::ptx {
 
+inline bool has_clusters() { return model::architecture() >= 90; }
 inline int rank_in_cluster() { return static_cast<int>(model::rank_in_cluster()); }
 
 inline void cluster_arrive() { model::arrive_at_cluster_barrier(); }

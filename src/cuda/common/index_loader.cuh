@@ -1,9 +1,9 @@
 // The indexer's loading warpgroup. Each warp fills 32 rows of every block of keys.
 #pragma once
 
-#include "cuda/sm90/indexer_pipeline.cuh"
+#include "cuda/common/index_ring.cuh"
 
-namespace foveal::cuda::sm90::indexer {
+namespace foveal::cuda::indexer {
 
 enum class Loading : uint8_t {
   kRuns,    ///< A warp's 32 keys lie in one page.
@@ -17,19 +17,34 @@ inline Loading loading_of(const core::IndexProblem& problem) {
   return has_runs ? Loading::kRuns : Loading::kChunks;
 }
 
+/// Null if the loader takes these keys.
+inline const char* loading_refusal(const core::IndexProblem& problem) {
+  if (problem.dim > kMaxDim || problem.dim % 16 != 0) return "the size is not a multiple of 16 up to 128";
+  if (!problem.k.is_aligned(4)) return "k is not aligned to 4 bytes";
+  if (problem.k.is_packed() && problem.k_scale.data != nullptr) return "a packed cache comes with k_scale";
+  return nullptr;
+}
+
+/// Whether no two tiles of so many tokens read the same keys, as a rule. The keys then needn't push the
+/// scores out of L2.
+inline bool reads_keys_once(const core::IndexProblem& problem, int tile_tokens) {
+  return problem.batch.tokens <= int64_t{problem.batch.requests} * tile_tokens;
+}
+
 template <DType kType>
 class Loader {
  public:
-  using Position = typename SharedMemory<kType>::Position;
+  using Position = typename KeyRing<kType>::Position;
 
-  FOVEAL_DEVICE Loader(const core::IndexProblem& problem, SharedMemory<kType>& shared, Position& position)
-      : problem_(problem), shared_(shared), position_(position) {}
+  FOVEAL_DEVICE Loader(const core::IndexProblem& problem, KeyRing<kType>& ring, Position& position,
+                       bool reads_once)
+      : problem_(problem), ring_(ring), position_(position), policy_(ptx::cache_policy(reads_once)) {}
 
   /// Returns whether a page was missing.
-  FOVEAL_DEVICE bool run(const ScoreJob& job, unsigned share, Loading loading) {
-    shared_.schedule.for_each_segment(job, share, [&](const Segment& segment) {
-      const core::Request request = problem_.batch.request(segment.request);
-      const auto end = static_cast<unsigned>(min(segment.end_key, request.keys));
+  FOVEAL_DEVICE bool run(const IndexSchedule& schedule, unsigned share, Loading loading) {
+    schedule.for_each_segment(share, [&](const Segment& segment) {
+      const core::Request& request = segment.request;
+      const auto end = static_cast<unsigned>(segment.end_key);
       if (loading == Loading::kRuns) {
         load_runs(segment, request, end);
       } else {
@@ -42,8 +57,9 @@ class Loader {
   }
 
  private:
-  static constexpr int kPanels = SharedMemory<kType>::kPanels;
+  static constexpr int kPanels = KeyRing<kType>::kPanels;
 
+  FOVEAL_DEVICE int lane() const { return thread_ % kWarpSize; }
   FOVEAL_DEVICE int row_bytes() const { return problem_.dim * core::element_bytes(kType); }
 
   /// Null if keys have no scales.
@@ -53,20 +69,20 @@ class Loader {
   }
 
   FOVEAL_DEVICE Rows free_rows() const {
-    shared_.keys_free.wait_for_last_lap(position_, "keys_free");
-    return {shared_address(shared_.keys[position_.stage()])};
+    ring_.keys_free.wait_for_last_lap(position_, "keys_free");
+    return {shared_address(ring_.keys[position_.stage()])};
   }
 
   /// Adds the scale of this thread's key, and passes the block on.
   FOVEAL_DEVICE void finish_block(bool exists, const uint8_t* scale) {
-    float& own_scale = shared_.scales[position_.stage()][thread_in_warpgroup()];
+    float& own_scale = ring_.scales[position_.stage()][thread_];
     if (exists && scale != nullptr) {
       ptx::copy_async<4>(shared_address(&own_scale), scale);
     } else {
       own_scale = exists ? 1 : core::not_a_number();
     }
-    shared_.keys_ready[position_].arrive_after_copies();
-    shared_.keys_ready[position_].arrive_as_warp();
+    ring_.keys_ready[position_].arrive_after_copies();
+    ring_.keys_ready[position_].arrive_as_warp();
     position_.advance();
   }
 
@@ -76,7 +92,7 @@ class Loader {
       return key < end ? problem_.batch.fetch_entry(problem_.k, request, static_cast<int>(key))
                        : core::IndexEntry{};
     };
-    unsigned key = segment.first_key + thread_in_warpgroup();
+    unsigned key = segment.first_key + thread_;
     core::IndexEntry entry = fetch_entry(key);
     for (int block = 0; block < segment.blocks; ++block, key += kKeyBlock) {
       const core::Place place =
@@ -96,13 +112,12 @@ class Loader {
 
   /// Each lane looks up the warp's run of one block, 32 blocks at a time.
   FOVEAL_DEVICE void load_runs(const Segment& segment, const core::Request& request, unsigned end) {
-    const int first_row = thread_in_warpgroup() / kWarpSize * kWarpSize;
+    const int first_row = thread_ / kWarpSize * kWarpSize;
     const int64_t scale_stride =
         problem_.k.is_packed() ? problem_.k.scales_stride : problem_.k_scale.row_stride;
     const int blocks = warp_uniform(segment.blocks);
     for (int first = 0; first < blocks; first += kWarpSize) {
-      const unsigned key =
-          segment.first_key + static_cast<unsigned>(first + lane_index()) * kKeyBlock + first_row;
+      const unsigned key = segment.first_key + static_cast<unsigned>(first + lane()) * kKeyBlock + first_row;
       const core::Place place =
           key < end ? problem_.batch.place(problem_.k, request, static_cast<int>(key)) : core::Place{};
       misses_page_ |= key < end && !place.exists();
@@ -115,32 +130,34 @@ class Loader {
         const uint8_t* const rows = from_lane(run_rows, block);
         const uint8_t* const scales = from_lane(run_scales, block);
         copy_run(free_rows().from_row(first_row), rows, keys);
-        finish_block(lane_index() < keys, scales != nullptr ? scales + lane_index() * scale_stride : nullptr);
+        finish_block(lane() < keys, scales != nullptr ? scales + lane() * scale_stride : nullptr);
       }
     }
   }
 
   FOVEAL_DEVICE void copy_run(Rows target, const uint8_t* source, int keys) const {
     constexpr int kRowsAtOnce = kWarpSize / tile::kLineChunks;
-    const int chunk = lane_index() % tile::kLineChunks;
-    const int own_row = lane_index() / tile::kLineChunks;
+    const int chunk = lane() % tile::kLineChunks;
+    const int own_row = lane() / tile::kLineChunks;
     source += own_row * problem_.k.row_stride + chunk * kChunkBytes;
 #pragma unroll
     for (int first = 0; first < kWarpSize; first += kRowsAtOnce) {
       const SharedAddress address = target.from_row(first / 8 * 8).chunk(first % 8 + own_row, chunk);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        ptx::copy_async(address + panel * Rows::kPanelBytes,
-                        source + first * problem_.k.row_stride + panel * kLineBytes,
-                        first + own_row < keys && panel * kLineBytes + chunk * kChunkBytes < row_bytes());
+        ptx::copy_async(
+            address + panel * Rows::kPanelBytes, source + first * problem_.k.row_stride + panel * kLineBytes,
+            first + own_row < keys && panel * kLineBytes + chunk * kChunkBytes < row_bytes(), policy_);
       }
     }
   }
 
   const core::IndexProblem& problem_;
-  SharedMemory<kType>& shared_;
+  KeyRing<kType>& ring_;
   Position& position_;
+  const ptx::CachePolicy policy_;
+  const int thread_ = static_cast<int>(fresh_thread_index() % kWarpgroupSize);
   bool misses_page_ = false;
 };
 
-}  // namespace foveal::cuda::sm90::indexer
+}  // namespace foveal::cuda::indexer
