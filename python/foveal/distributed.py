@@ -36,14 +36,19 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """`foveal.attention` over all ranks' keys. Every rank gets the same `(out, lse)`.
 
-    `q_offset` counts from a request's first key on any rank. Lengths, offsets and tables of keys describe
-    this rank's shard. `dropout` and `plan` are refused.
+    `q_offset`, `key_ranges` and `mask` are those of the whole request. Lengths, offsets and tables of keys
+    describe this rank's shard. `dropout` and `plan` are refused.
     """
     for name in ("dropout", "plan"):
         if options.get(name):
             raise ValueError(f"{name} is given; expected none, as it depends on how the keys are sharded")
     queries = _queries_of_requests(q, options.get("cu_seqlens_q"))
-    before, total = _locate_shard(_keys_of_requests(k, queries, options), group)
+    own_keys = _keys_of_requests(k, queries, options)
+    before, total = _locate_shard(own_keys, group)
+    if options.get("seqlens_q") is not None:
+        queries = options["seqlens_q"].clamp(min=0)
+    if len(before) > 0:
+        options |= _masks_of_shard(q, options, before, total - before - own_keys)
     first_query = total - queries if q_offset is None else q_offset
     part, lse = foveal.attention(q, k, v, q_offset=first_query - before, **options)
     return foveal.merge(*gather(group, out=part, lse=lse), sink=sink, out=out)
@@ -116,6 +121,24 @@ def select_tokens(
     else:
         chosen = request * k.shape[-2] + positions
     return torch.where(positions >= 0, chosen, -1).int()
+
+
+def _masks_of_shard(q: Tensor, options: dict[str, Any], before: Tensor, after: Tensor) -> dict[str, Tensor]:
+    """`before` and `after` count each request's keys on the other ranks."""
+    ranges, mask = options.get("key_ranges"), options.get("mask")
+    if ranges is None and mask is None:
+        return {}
+    request, moved = token_places(q, options.get("cu_seqlens_q")).request, {}
+    for name, tensor, axes in (("key_ranges", ranges, 1), ("mask", mask, 2)):
+        if tensor is not None and tensor.shape[:-axes] != request.shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected {list(request.shape)} first")
+    if ranges is not None:
+        moved["key_ranges"] = ranges.clamp(min=0) - before[request, None]
+    if mask is not None:
+        columns = torch.arange(mask.shape[-1], device=mask.device) - after[request, None, None]
+        own = mask.gather(-1, columns.clamp(min=0).expand(mask.shape))
+        moved["mask"] = own.masked_fill(columns < 0, mask.dtype == torch.bool)
+    return moved
 
 
 def _queries_of_requests(q: Tensor, cu_seqlens_q: Tensor | None) -> Tensor:

@@ -76,6 +76,13 @@ def check_dense(shard, whole):
         {"causal": True, "window": (9, 0), "alibi_slopes": slopes, "softcap": 3.0, "sink": sink},
         {"window": (4, 7), "alibi_slopes": slopes, "q_offset": ints([28, 0, -3])},
         {"causal": True, "q_offset": 0},
+        {
+            "causal": True,
+            "seqlens_q": ints([4, 0, 2]),
+            "key_ranges": torch.randint(-5, 55, (*q.shape[:-2], 2)),
+        },
+        {"mask": torch.rand(*q.shape[:-2], 1, 25) < 0.5},
+        {"mask": torch.randn(*q.shape[:-1], 50)},
     ]:
         actual = distributed.attention(q, shard.of(k), shard.of(v), **shard.options, **ragged, **options)
         assert_close(

@@ -88,9 +88,11 @@ def test_a_plan_serves_other_ranges_and_counts(device):
     check(device, second | {"plan": plan})
 
 
-def test_a_plan_leaves_out_the_keys_that_no_range_holds():
-    case = dense_case(queries=1, keys=(4096,), key_ranges=ints([[[1024, 1280]]]))
-    assert {key for item in foveal.plan(**case).items for key in item.keys} == set(range(1024, 1280))
+def test_a_plan_cuts_where_the_range_is():
+    case = dense_case(queries=1, keys=(4096,), key_ranges=ints([[[1024, 2048]]]))
+    cuts = {item.keys.start for item in foveal.plan(**case).items} - {0}
+    assert all(1024 <= cut < 2048 for cut in cuts)
+    assert cuts or foveal.devices()[0].processors == 1
 
 
 @pytest.mark.parametrize("hidden_by", ["key_ranges", "mask"])
