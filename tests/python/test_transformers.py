@@ -222,6 +222,18 @@ def test_a_compiled_model(name):
     assert_same(compiled(**inputs, use_cache=False).logits[real], eager(**inputs).logits[real])
 
 
+def test_generate_hands_its_masks_to_a_compiled_step(transformers):
+    """As it does by itself on a GPU, with a static cache."""
+    compilation = transformers.CompileConfig(backend="eager", mode=None, fullgraph=True)
+    compilation._compile_all_devices = True
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "do_sample": False, "cache_implementation": "static"}
+    eager, model = pair("gemma2")
+    model = copy.deepcopy(model)
+    tokens = model.generate(**batch("left"), **options, compile_config=compilation)
+    assert hasattr(model, "_compiled_call")
+    assert torch.equal(tokens, eager.generate(**batch("left"), **options))
+
+
 @pytest.mark.parametrize("keyword", ["past_key_values", "cache"])
 @pytest.mark.parametrize("name", SPARSE)
 def test_a_sparse_layer_fills_its_cache_under_either_name(transformers, name, keyword):

@@ -50,7 +50,6 @@ FIXES = {
     "bailing_hybrid": {"num_local_experts": 4, "n_group": 1, "head_dim": 16, "num_experts_per_tok": 2},
     "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
     "chameleon": {"vocabulary_map": {"<image>": 127}},
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "dense"]},
     "glm5_next_text": {"qk_rope_head_dim": 0, "head_dim": 0},
