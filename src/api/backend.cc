@@ -29,6 +29,9 @@ constexpr std::array kAttentionKernels = {
 };
 
 constexpr std::array kIndexKernels = {
+#if FOVEAL_WITH_SM100
+    &cuda::sm100::kIndexer,
+#endif
 #if FOVEAL_WITH_SM90
     &cuda::sm90::kIndexer,
 #endif

@@ -16,6 +16,7 @@ struct Probe {
 
 namespace sm100 {
 extern const core::AttentionKernel kLatent;
+extern const core::IndexKernel kIndexer;
 }  // namespace sm100
 
 namespace sm90 {

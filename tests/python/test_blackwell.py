@@ -11,10 +11,12 @@ from support import (
     BF16,
     FP16,
     assert_close,
+    assert_exactly,
     assert_same_bits,
     check,
     dense_case,
     expected_of,
+    index_case,
     info_of,
     model,
     normal,
@@ -25,7 +27,7 @@ from support import (
 )
 
 import foveal
-from foveal import _core
+from foveal import _core, reference
 from foveal._cli import main, native_trial
 
 pytestmark = pytest.mark.on_blackwell(only=True)
@@ -72,6 +74,13 @@ def test_only_native_chooses_them(blackwell, monkeypatch):
     monkeypatch.setenv("FOVEAL_KERNELS", "Native")
     with pytest.raises(ValueError, match="expected auto, portable or native"):
         kernel_of(blackwell, cases[0])
+
+
+def test_only_native_chooses_the_indexer(blackwell, monkeypatch):
+    case = put(index_case(kind="index_fp8"), blackwell)
+    assert foveal.kernel_name(foveal.index_scores, **case) == "sm100/indexer"
+    monkeypatch.delenv("FOVEAL_KERNELS")
+    assert foveal.kernel_name(foveal.index_scores, **case) == "sm80/indexer"
 
 
 def test_every_probe_passes_and_tells_what_each_warp_reads(blackwell):
@@ -150,6 +159,17 @@ def test_many_schedules(blackwell, heads, seed):
     check(blackwell, case)
 
 
+@pytest.mark.parametrize("seed", range(16))
+def test_many_schedules_of_the_indexer(blackwell, seed):
+    """Tiles of every height follow each other, so scorers share keys, take their own and stand idle."""
+    rng = np.random.default_rng(seed)
+    queries, keys = rng.integers(8, size=7).tolist(), rng.choice([9, 128, 700, 2000], 7).tolist()
+    case = index_case(
+        kind="index_fp8", queries=queries, keys=keys, heads=[64, 20][seed % 2], whole_numbers=True
+    )
+    assert_exactly(run(blackwell, foveal.index_scores, **case), reference.index_scores(**case))
+
+
 @alone_and_in_pairs
 def test_legs_give_the_bits_of_merged_pieces(blackwell, heads):
     case = latent_case(heads=heads, keys=[300] * 6, split_size=128, batch_invariant=True)
@@ -197,6 +217,22 @@ def test_the_model_names_a_planted_fault(modelled, heads, slip, warp, bit, repor
     case = rising_case(heads, tokens=1, count=192)
     with model.planted(slip, warp, bit), pytest.raises(RuntimeError, match=re.compile(report, re.DOTALL)):
         run(modelled, foveal.sparse_attention, **case)
+
+
+@pytest.mark.parametrize(
+    ("slip", "bit", "report"),
+    [
+        ("lane quarter", 0, "but its warp has lanes 0 to 31"),
+        ("commit", 0, "deadlock"),
+        ("fence after sync", 0, "no tcgen05.fence::after_thread_sync"),
+        ("proxy fence", 0, "no fence.proxy.async"),
+        ("instruction bit", 26, "an instruction descriptor with a wrong bit"),
+    ],
+)
+def test_the_model_names_a_fault_planted_in_the_indexer(modelled, slip, bit, report):
+    case = index_case(kind="index_fp8", queries=3, keys=[900])
+    with model.planted(slip, 4, bit), pytest.raises(RuntimeError, match=report):
+        run(modelled, foveal.index_scores, **case)
 
 
 @pytest.mark.parametrize(("slip", "bits"), [("operand bit", 64), ("instruction bit", 32)])

@@ -1,5 +1,6 @@
 """The lightning indexer: `index_scores`, and `select_tokens`, which also takes the top-k."""
 
+import os
 import re
 from pathlib import Path
 
@@ -32,6 +33,7 @@ from support.checks import describe
 import foveal
 from foveal import reference
 
+pytestmark = pytest.mark.on_blackwell
 KINDS = ["index_fp8", E4M3, BF16, FP16]
 
 
@@ -215,7 +217,9 @@ def test_selected_slots_go_straight_into_sparse_attention(device, rng):
     assert_close(result, reference.sparse_attention(q, kv, reference.select_tokens(**case, count=64)))
 
 
-def test_the_tuned_shape_reaches_the_hopper_kernel(gpu):
+def test_the_tuned_shape_reaches_the_hopper_kernel(gpu, monkeypatch):
+    if os.environ.get("FOVEAL_KERNELS") == "native":
+        monkeypatch.delenv("FOVEAL_KERNELS")
     for case in (index_case(kind="index_fp8"), index_case(layout="ragged", with_k_scale=True)):
         name = foveal.kernel_name(foveal.select_tokens, **put(case, gpu), count=8)
         assert name.startswith("sm90/" if is_hopper(gpu) else "sm80/")

@@ -58,6 +58,7 @@ def test_short_requests_of_equally_many_queries(device, rng, kind, slots):
     check_selection(device, ragged_case(keys, 2, kind=kind), 16, slots)
 
 
+@pytest.mark.on_blackwell
 def test_more_tokens_than_a_job_takes_with_padding_at_both_ends(device, rng):
     case = ragged_case(rng.choice([0, 3, 3, 40], 250), rng.integers(0, 10, 250).tolist())
     case["cu_seqlens_q"] += 3
@@ -67,6 +68,7 @@ def test_more_tokens_than_a_job_takes_with_padding_at_both_ends(device, rng):
     check_selection(device, case, 8)
 
 
+@pytest.mark.on_blackwell
 @pytest.mark.parametrize("count", [100, 5000])
 def test_long_requests_among_short_ones(device, rng, count):
     """Not all rows fit at the length of the longest. The larger count's lists lie in the workspace."""

@@ -92,6 +92,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .least_piece = 2,
           .invariant_piece = 4096,
           .longest_sum = tile::longest_sum(problem.q.type, kKeys),
+          .takes_even_deals = true,
           .cluster_tiles = blocks};
 }
 
