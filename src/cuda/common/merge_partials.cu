@@ -84,11 +84,16 @@ struct Span {
   }
 };
 
+struct SpanGrid;
+
 /// What a warp is repairing. In registers it would spill.
 struct Repair {
+  const core::PlanView* plan;
+  const SpanGrid* grid;
+  int run;  ///< The block has taken every `gridDim.x`th run of so many spans.
   core::Request request;
   int kv_head;
-  core::Range rows;
+  int row;
   core::Range columns;
   unsigned span;  ///< The next one.
 };
@@ -183,37 +188,32 @@ FOVEAL_DEVICE void begin_watch() {
 }
 
 /// By one lane. False after the last.
-FOVEAL_RARE_DEVICE bool find_repair(const core::AttentionProblem& problem, const core::PlanView& plan,
-                                    const SpanGrid& grid, int run, Repair& repair) {
+FOVEAL_RARE_DEVICE bool find_repair(const core::AttentionProblem& problem, Repair& repair) {
+  const core::PlanView& plan = *repair.plan;
+  const SpanGrid& grid = *repair.grid;
+  const int run = repair.run;
   if (repair.span >= grid.count(plan)) return false;
   const int row = grid.per_row.quotient(static_cast<int>(repair.span));
   const int column = grid.per_row.remainder(static_cast<int>(repair.span)) * kSpanColumns;
   const auto rows_each = static_cast<int>(SpanGrid::rows_per_item(plan));
   const core::MergeItem item = plan.merge(row / rows_each);
-  const int own = item.rows.begin + row % rows_each;
-  repair.span += kWarps * gridDim.x * run;
-  repair.kv_head = item.kv_head;
-  repair.rows = item.rows.intersect({own, own + 1});
-  repair.columns = {column, column + run * kSpanColumns};
+  if (++repair.span % run == 0) repair.span += (kWarps * gridDim.x - 1) * run;
   repair.request = problem.request(item.request);
-  if (!plan.fits(problem, item.request, repair.request)) repair.rows = {};
+  repair.kv_head = item.kv_head;
+  repair.row = item.rows.begin + row % rows_each;
+  const bool is_merged = item.rows.contains(repair.row) && plan.fits(problem, item.request, repair.request);
+  repair.columns = {column, is_merged ? min(column + kSpanColumns, problem.value_dim) : 0};
   return true;
 }
 
-FOVEAL_RARE_DEVICE void repair(const core::AttentionProblem& problem, const Repair& own) {
-  tile::repair_rows(problem, own.request, own.kv_head, own.rows, own.columns);
-}
-
-/// For a block that has taken every `gridDim.x`th run of so many spans.
-FOVEAL_DEVICE void repair_runs(const core::AttentionProblem& problem, const core::PlanView& plan,
-                               const SpanGrid& grid, int run) {
-  Repair& own = dynamic_shared<SharedMemory>().repairs[warp_index()];
-  if (lane_index() == 0) own.span = (blockIdx.x + threadIdx.x / kWarpSize * gridDim.x) * run;
+FOVEAL_RARE_DEVICE void repair_runs(const core::AttentionProblem& problem) {
+  static_assert(tile::Fp64Row::kLaneColumns * kWarpSize >= kSpanColumns);
   while (true) {
-    const bool has_more = lane_index() == 0 && find_repair(problem, plan, grid, run, own);
-    if (!__any_sync(kAllLanes, has_more)) return;
+    Repair& own = dynamic_shared<SharedMemory>().repairs[fresh_thread_index() / kWarpSize];
+    if (!__any_sync(kAllLanes, lane_index() == 0 && find_repair(problem, own))) return;
     __syncwarp();
-    repair(problem, own);
+    if (__all_sync(kAllLanes, !own.columns.empty()))
+      tile::Fp64Row(problem, own.request, own.kv_head, own.row).repair(own.columns);
     __syncwarp();
   }
 }
@@ -221,8 +221,16 @@ FOVEAL_DEVICE void repair_runs(const core::AttentionProblem& problem, const core
 FOVEAL_DEVICE void end_watch(const core::AttentionProblem& problem, const core::PlanView& plan,
                              const SpanGrid& grid, int run) {
   __syncthreads();
-  if (__any_sync(kAllLanes, dynamic_shared<SharedMemory>().needs_repair)) [[unlikely]]
-    repair_runs(problem, plan, grid, run);
+  if (!__any_sync(kAllLanes, dynamic_shared<SharedMemory>().needs_repair)) [[likely]]
+    return;
+  if (lane_index() == 0) {
+    Repair& own = dynamic_shared<SharedMemory>().repairs[threadIdx.x / kWarpSize];
+    own.plan = &plan;
+    own.grid = &grid;
+    own.run = run;
+    own.span = (blockIdx.x + threadIdx.x / kWarpSize * gridDim.x) * run;
+  }
+  repair_runs(problem);
 }
 
 FOVEAL_DEVICE void merge_as_warp(const core::AttentionProblem& problem, const core::Partials& partials,

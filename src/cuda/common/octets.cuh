@@ -104,6 +104,11 @@ class Octet {
     }
   }
 
+  FOVEAL_DEVICE bool has_bf16_nan() const {
+    const auto carries = [](uint32_t pair) { return (pair & 0x7FFF7FFFU) + 0x007F007FU; };
+    return ((carries(low_.x) | carries(low_.y) | carries(low_.z) | carries(low_.w)) & 0x80008000U) != 0;
+  }
+
   FOVEAL_DEVICE Octet converted(DType from, DType to) const {
     if (from == to) return *this;
     float values[kOctet];

@@ -13,6 +13,7 @@ namespace {
 
 constexpr int kMostThreads = LastRows::kMostTokens;
 constexpr int kMostSegments = 4;
+constexpr int kFewTokens = 256;
 constexpr int kMostBlockSteps = 1 << 30;
 /// A thread quantises so many elements at a time: the smallest group that shares a scale.
 constexpr int kRun = 2 * kOctet;
@@ -20,6 +21,8 @@ constexpr int kRun = 2 * kOctet;
 constexpr int kStepsAhead = 4;
 
 enum class Treatment : uint8_t { kCopy, kConvert, kScale, kPack };
+
+FOVEAL_HD bool quantises(Treatment treatment) { return treatment >= Treatment::kScale; }
 
 /// Columns that are all treated alike: a plain cache's, or a packed one's codes or its tail.
 struct Segment {
@@ -59,20 +62,31 @@ struct Step {
   }
 };
 
+FOVEAL_RARE_DEVICE void store_any_scale(const core::PackedLayout& layout, uint8_t* scales, int group,
+                                        core::GroupScale scale) {
+  core::store_scale(layout, scales, group, scale);
+}
+
 FOVEAL_RARE_DEVICE float exact_quotient(float dividend, float divisor) { return dividend / divisor; }
 
 template <bool kQuick>
 class RowWriter {
  public:
-  FOVEAL_DEVICE RowWriter(const Segment& segment, const Step<kQuick>& step, core::Place place)
-      : problem_(segment.problem), cache_(problem_.cache), step_(step), place_(place) {}
+  /// Starts to load. A lane past the last step repeats another, and then gets no slot.
+  FOVEAL_DEVICE RowWriter(const Segment& segment, const Step<kQuick>& step)
+      : problem_(segment.problem), cache_(problem_.cache), step_(step), treatment_(segment.treatment) {
+    halves_[0] = load(0);
+    if (quantises(treatment_)) halves_[1] = load(kOctet);
+  }
 
-  /// By the whole warp, whose lanes may have no place.
-  FOVEAL_DEVICE void write(Treatment treatment) const {
-    if (treatment == Treatment::kScale || treatment == Treatment::kPack) return quantise(treatment);
+  /// By the whole warp.
+  FOVEAL_DEVICE void write(int64_t slot) {
+    place_ = cache_.place_of_slot(slot);
+    if (quantises(treatment_)) return quantise();
     if (!place_.exists()) return;
-    Octet elements = load(0);
-    if (treatment == Treatment::kConvert) {
+    Octet elements = halves_[0];
+    const bool is_bf16_copy = source_type() == DType::kBFloat16 && target_type() == DType::kBFloat16;
+    if (treatment_ == Treatment::kConvert && (!is_bf16_copy || elements.has_bf16_nan())) {
       float values[kOctet];
       elements.widen(source_type(), values);
       elements = {values, target_type()};
@@ -134,23 +148,27 @@ class RowWriter {
     for (int distance = 1; distance * kRun < layout.group; distance *= 2)
       largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     const core::GroupScale scale = core::choose_scale(layout.scale_type, largest);
-    if (place_.exists() && (step_.column & (layout.group - 1)) == 0)
-      core::store_scale(layout, cache_.scales(place_, step_.head), step_.column >> (__ffs(layout.group) - 1),
-                        scale);
+    if (!place_.exists() || (step_.column & (layout.group - 1)) != 0) return scale.value;
+    uint8_t* const scales = cache_.scales(place_, step_.head);
+    const int group = step_.column >> (__ffs(layout.group) - 1);
+    if (kQuick && layout.scale_type == core::ScaleType::kFloat32) {
+      reinterpret_cast<uint32_t*>(scales)[group] = scale.code;
+    } else {
+      store_any_scale(layout, scales, group, scale);
+    }
     return scale.value;
   }
 
-  FOVEAL_DEVICE void quantise(Treatment treatment) const {
-    Octet halves[2];
-    if (place_.exists()) {
-      halves[0] = load(0);
-      halves[1] = load(kOctet);
-    }
+  FOVEAL_DEVICE void quantise() const {
     float values[kRun];
-    halves[0].widen(source_type(), values);
-    halves[1].widen(source_type(), values + kOctet);
+    const auto widen = [&](DType type) {
+      halves_[0].widen(type, values);
+      halves_[1].widen(type, values + kOctet);
+    };
+    // Each arm then has only its own conversions.
+    source_type() == DType::kBFloat16 ? widen(DType::kBFloat16) : widen(source_type());
     const float top = highest(values);
-    const bool is_packed = treatment == Treatment::kPack;
+    const bool is_packed = treatment_ == Treatment::kPack;
     const float scale = is_packed ? share_scale(values, top) : problem_.scale(0, step_.head);
     if (!place_.exists()) return;
     divide(values, scale, top);
@@ -166,6 +184,8 @@ class RowWriter {
   const core::CacheProblem& problem_;
   const core::KvCache& cache_;
   const Step<kQuick>& step_;
+  Treatment treatment_;
+  Octet halves_[2];
   core::Place place_;
 };
 
@@ -199,15 +219,34 @@ __global__ __launch_bounds__(kMostThreads,
     for (int number = thread_index(); number - lane_index() < steps; number += threads) {
       if (number + kStepsAhead * threads < steps)
         ptx::prefetch_to_l2(Step<kQuick>(segment, first, number + kStepsAhead * threads).source);
-      const Step<kQuick> step(segment, first, number);
-      const int slot = number < steps ? last_rows.slot(step.index, first + step.index) : -1;
-      RowWriter<kQuick>(segment, step, segment.problem.cache.place_of_slot(slot)).write(segment.treatment);
+      const Step<kQuick> step(segment, first, min(number, steps - 1));
+      RowWriter<kQuick> writer(segment, step);
+      writer.write(number < steps ? last_rows.slot(step.index, first + step.index) : -1);
     }
   });
 }
 
+/// For a decode step, in which time is that of fetching the code. A block has one token and one segment, and
+/// a thread for each step and for each later token.
+__global__ __launch_bounds__(kMostThreads,
+                             1) void write_few_kernel(const __grid_constant__ Segments segments) {
+  const Segment& segment = segments.all[blockIdx.y];
+  const core::IndexArray& slots = segments.all[0].problem.slots;
+  const int later = block_index() + 1 + thread_index();
+  const bool has_step = thread_index() < segment.token_steps.value();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const core::IndexEntry own = slots.fetch(0, block_index());
+  const core::IndexEntry other = slots.fetch(0, min(later, segments.tokens.end - 1));
+  const Step<true> step(segment, block_index(), has_step ? thread_index() : 0);
+  RowWriter<true> writer(segment, step);
+  const bool is_overwritten = __syncthreads_or((later < segments.tokens.end) & (own.low == other.low) &
+                                               (own.high == other.high)) != 0;
+  writer.write(has_step && !is_overwritten ? slots.value(own) : -1);
+}
+
 Segment make_segment(const core::CacheProblem& problem, Treatment treatment) {
-  const int columns = treatment == Treatment::kScale || treatment == Treatment::kPack ? kRun : kOctet;
+  const int columns = quantises(treatment) ? kRun : kOctet;
   const int steps = core::ceil_div(problem.cache.width, columns);
   return {problem, core::Divisor(steps), core::Divisor(steps * problem.heads), columns, treatment};
 }
@@ -241,7 +280,8 @@ bool is_quick(const Segment& segment) {
       segment.problem.tokens <= batch_tokens || (rows.batch_stride == batch_tokens * rows.token_stride &&
                                                  slot_strides[0] == batch_tokens * slot_strides[1]);
   return is_flat && core::element_bytes(rows.type) == 2 && cache.type != DType::kFloat32 &&
-         rows.is_aligned(16) && cache.is_aligned(16) && cache.width % segment.step_columns == 0;
+         rows.is_aligned(16) && cache.is_aligned(16) &&
+         (cache.scales_offset | cache.scales_stride) % 4 == 0 && cache.width % segment.step_columns == 0;
 }
 
 void launch_run(std::span<const Segment> some, core::Range tokens, const core::Target& target) {
@@ -256,6 +296,11 @@ void launch_run(std::span<const Segment> some, core::Range tokens, const core::T
     segments.all[index++] = segment;
     most_steps = std::max(most_steps, segment.token_steps.value());
   }
+  const bool are_quick = std::all_of(some.begin(), some.end(), is_quick);
+  if (are_quick && tokens.end <= kFewTokens && tokens.begin == 0 && most_steps <= kMostThreads) {
+    const int threads = core::round_up(std::max(most_steps, tokens.end), kWarpSize);
+    return launch<write_few_kernel>({dim3(tokens.end, segments.count), threads}, target, segments);
+  }
   const int blocks = core::ceil_div(tokens.size(), segments.block_tokens);
   const int64_t wanted_threads =
       std::max<int64_t>(int64_t{most_steps} * segments.block_tokens, tokens.size() / 2);
@@ -264,7 +309,7 @@ void launch_run(std::span<const Segment> some, core::Range tokens, const core::T
   const int columns =
       blocks * segments.count * threads <= target.processors * kMostThreads ? segments.count : 1;
   const LaunchShape shape{dim3(blocks, columns), threads, LastRows::bytes(segments.table_bits)};
-  if (std::all_of(some.begin(), some.end(), is_quick)) {
+  if (are_quick) {
     launch<write_cache_kernel<true>>(shape, target, segments);
   } else {
     launch<write_cache_kernel<false>>(shape, target, segments);
