@@ -11,9 +11,9 @@ namespace {
 constexpr int kMostThinRows = 32;
 /// A request of so many rows costs such a kernel little.
 constexpr int kMostRowsInThinTiles = 64;
-/// A launch that finds nothing to do takes 5 to 15 microseconds, as long as wide tiles lose on so many
-/// decodes.
-constexpr int kLeastRequestsForTwo = 48;
+/// An idle launch of a wide kernel takes up to 16 microseconds. Wide tiles lose as much on decodes of a
+/// thousand keys, once one key of each comes to so many elements for a multiprocessor.
+constexpr int kLeastElementsForTwo = 1000;
 /// Up to so many tokens that divide evenly among the requests are taken for speculative ones.
 constexpr int kMostSpeculativeTokens = 512;
 /// See `core::ThinRule`.
@@ -56,13 +56,16 @@ Dealing dealing_for(const core::PlanOptions& options) {
   return has_cuts(options) || options.schedule != Schedule::kAuto ? Dealing::kByPlan : Dealing::kAny;
 }
 
-bool may_mix(const core::AttentionProblem& problem, const core::PlanOptions& options) {
+bool may_mix(const core::AttentionProblem& problem, const core::PlanOptions& options,
+             const core::Target& target) {
   const core::Batch& batch = problem.batch;
   if (!batch.is_ragged()) return false;
   // With the caller's own cuts, a query has the same bits in a chunk of any length.
   if (problem.batch_invariant) return !has_cuts(options);
-  return batch.requests >= kLeastRequestsForTwo && mean_rows(problem) <= kMostThinRows &&
-         !looks_thin(problem);
+  const int64_t elements = int64_t{batch.requests} * problem.kv_heads *
+                           (problem.key_dim + (problem.is_latent ? 0 : problem.value_dim));
+  return elements >= int64_t{kLeastElementsForTwo} * target.processors &&
+         mean_rows(problem) <= kMostThinRows && !looks_thin(problem);
 }
 
 }  // namespace
@@ -77,7 +80,7 @@ bool Route::exists(const core::AttentionProblem& problem, const core::PlanOption
 Route::Route(const core::AttentionProblem& problem, const core::PlanOptions& options,
              const core::Target& target) {
   const bool is_gpu = target.device.kind != DeviceKind::kCpu;
-  if (is_gpu && may_mix(problem, options) && take_two_kernels(problem, options, target)) return;
+  if (is_gpu && may_mix(problem, options, target) && take_two_kernels(problem, options, target)) return;
   core::AttentionProblem usual = problem;
   usual.usual_rows = usual_rows(problem);
   stops_[0] = {&choose_kernel(usual, target, dealing_for(options)), usual.usual_rows};

@@ -60,7 +60,7 @@ _ENCODERS: dict[str, Callable[[Array], list[Array]]] = {
 
 
 def _store_tokens(target: Cache, slots: Array, tokens: Array) -> None:
-    whole = tokens.shape[1]
+    whole: int = tokens.shape[1]
     first = BYTES_FIRST.get(target.kv_format or "", whole)
     page, row = (each[:, None] for each in np.divmod(slots, max(target.page_size, 1)))
     byte = np.arange(whole)
