@@ -107,6 +107,18 @@ TEST_P(Attention, WindowsAndOffsetsFarBeyondAnyLength) {
   expect_runs(results.lse, {-kInfinity});
 }
 
+TEST_P(Attention, RangesAMaskAndUnusedQueries) {
+  const HostTensor q = zeros({1, 3, 2, 5});
+  const HostTensor cache = counting({1, 8, 1, 5});
+  const HostTensor used = integers({1}, {2});
+  const HostTensor ranges = integers({1, 3, 2}, {-9, 3, 5, 99, 0, 8});
+  const HostTensor mask = floats({1, 3, 1, 2}, {0, 0, -kInfinity, 0, 0, 0});
+  const Outputs results(q, 5);
+  attention(q, cache, cache, results.dense(), {.seqlens_q = used, .key_ranges = ranges, .mask = mask});
+  expect_runs(results.out, {1, 6, 0}, rounding());
+  expect_runs(results.lse, {log(3.0F), log(2.0F), -kInfinity});
+}
+
 TEST_P(Attention, E4m3ScalesApplyToScoresAndValues) {
   const HostTensor q = filled(GetParam(), {1, 1, 2, 1}, 1);
   const HostTensor kv(DType::kFloat8E4m3, {1, 2, 2, 1}, {0, 0, 1, 1});
