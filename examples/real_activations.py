@@ -19,6 +19,7 @@ import foveal
 from foveal import reference
 
 ROW = 576
+LONG_CALL = 1 << 21  # Entries of all lists.
 # Neighbouring tokens can share a list, their heads side by side. That reaches the kernels for many heads.
 TOKENS_PER_LIST = (1, 3, 8)
 
@@ -68,13 +69,34 @@ def choose_keys(queries, rows, scale, count):
     return indices, held.sum(1).mean().item()
 
 
+def union_size(indices, neighbours):
+    """The mean union of so many neighbouring tokens' lists, in lists."""
+    groups = indices[: len(indices) // neighbours * neighbours].reshape(-1, neighbours * indices.shape[1])
+    joined = sum(group[group >= 0].unique().numel() for group in groups)
+    return joined * neighbours / (groups >= 0).sum().item()
+
+
+def check_shared_rows(queries, rows, indices, scale):
+    """Copies of the prompt make a call that is long enough for neighbours to share their rows."""
+    copies = -(-LONG_CALL // indices.numel())
+    arguments = queries.bfloat16(), rows.bfloat16(), indices
+    q, kv, lists = (tensor.cuda() for tensor in arguments)
+    results = foveal.sparse_attention(q.repeat(copies, 1, 1), kv, lists.repeat(copies, 1), scale=scale)
+    expected = reference.sparse_attention(*arguments, scale=scale)
+    accuracy = reference.accuracy(tuple(result[: len(q)] for result in results), expected)
+    print(f"  {copies} prompts at once: {accuracy} {'ok' if accuracy.ok else 'FAILED'}")
+    return accuracy.ok
+
+
 def check_layer(q, k, v, count, devices):
     scale = q.shape[-1] ** -0.5
     queries, rows = as_latent(q, k, v)
     indices, share = choose_keys(queries, rows, scale, count)
     print(f"the top {count} of {len(rows)} keys hold {share:.1%} of the attention")
+    for neighbours in (4, 8):
+        print(f"  the union of {neighbours} neighbours' lists is {union_size(indices, neighbours):.2f} lists")
 
-    passed = True
+    passed = "cuda" not in devices or check_shared_rows(queries, rows, indices, scale)
     for sharing, dtype in itertools.product(TOKENS_PER_LIST, (torch.bfloat16, torch.float16)):
         lists = len(rows) // sharing
         shared = queries[: lists * sharing].reshape(lists, -1, ROW)

@@ -1,5 +1,6 @@
 #include "api/attention_call.h"
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 
@@ -121,11 +122,14 @@ void AttentionCall::prepare() {
   if (!has_work()) return;
 
   choose_route();
+  if (route_.kernel().own_items == nullptr) shared_lists_ = SharedLists::of(problem_, options_, target());
+  if (shared_lists_) token_counts_offset_ = reserve(static_cast<size_t>(problem_.batch.tokens));
   // This layer may need another kernel than the plan's, with other tiles.
   const bool is_planned =
       given_plan_ != nullptr && given_plan_->has_work && given_plan_->route.layout() == route_.layout();
   if (route_.needs_planner() && !is_planned) plan_offset_ = reserve(route_.layout().plan_bytes());
-  route_offset_ = reserve(route_.workspace_bytes(problem_, target()));
+  route_offset_ = reserve(std::max(route_.workspace_bytes(problem_, target()),
+                                   shared_lists_ ? shared_lists_->workspace_bytes() : 0));
 }
 
 void AttentionCall::launch(uint8_t* workspace) {
@@ -138,6 +142,10 @@ void AttentionCall::launch(uint8_t* workspace) {
   }
   fetch_queries(problem_.q, workspace);
   if (out_offset_) problem_.out.data = workspace + *out_offset_;
+  if (shared_lists_) {
+    shared_lists_->run(problem_, workspace + token_counts_offset_, workspace + route_offset_, target());
+    problem_.token_counts = workspace + token_counts_offset_;
+  }
   const bool takes_given_plan = given_plan_ != nullptr && !plan_offset_;
   void* const plan = takes_given_plan ? given_plan_->memory : workspace + plan_offset_.value_or(0);
   if (plan_offset_) backend().plan(problem_, route_.layout(), plan, 0, target());

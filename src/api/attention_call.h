@@ -5,6 +5,7 @@
 
 #include "api/call.h"
 #include "api/plan_state.h"
+#include "api/shared_lists.h"
 #include "foveal/attention.h"
 
 namespace foveal::api {
@@ -53,7 +54,9 @@ class AttentionCall final : public PlannedCall {
   void prepare() override;
   void launch(uint8_t* workspace) override;
 
-  std::optional<size_t> plan_offset_;  ///< None if the given plan serves, or none is needed.
+  std::optional<size_t> plan_offset_;        ///< None if the given plan serves, or none is needed.
+  std::optional<SharedLists> shared_lists_;  ///< The route takes the tokens that these leave.
+  size_t token_counts_offset_ = 0;
   size_t route_offset_ = 0;
   std::optional<size_t> out_offset_;  ///< If the kernel writes another type than that of `out`.
 };

@@ -9,6 +9,7 @@
 #include "cpu/parallel_for.h"
 #include "cuda/backend.h"
 #include "cuda/common/plan.h"
+#include "cuda/common/share_lists.h"
 #include "cuda/common/write_cache.h"
 #include "cuda/device.h"
 
@@ -70,6 +71,7 @@ constexpr Backend kCudaBackend = {
     .copy_rows = cuda::copy_rows,
     .plan = cuda::plan,
     .merge_partials = cuda::merge_partials,
+    .share_lists = cuda::share_lists,
     .top_k_scratch_bytes = cuda::top_k_scratch_bytes,
     .top_k = cuda::top_k,
     .merge_scratch_bytes = cuda::merge_scratch_bytes,

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/kernel.h"
+#include "core/list_sharing.h"
 #include "core/plan_layout.h"
 #include "core/row_copy.h"
 #include "core/utility_problems.h"
@@ -31,6 +32,8 @@ struct Backend {
                const core::Target&);
   void (*merge_partials)(const core::AttentionProblem&, const core::PlanView&, const core::Partials&,
                          const core::Target&);
+  /// Null on the CPU.
+  void (*share_lists)(const core::AttentionProblem&, const core::ListSharing&, const core::Target&) = nullptr;
   size_t (*top_k_scratch_bytes)(const core::TopKProblem&, const core::Target&);
   void (*top_k)(const core::TopKProblem&, void* scratch, const core::Target&);
   size_t (*merge_scratch_bytes)(const core::MergeProblem&);

@@ -118,8 +118,19 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return scores.is_plain() && !dropout.enabled() && !mask.has_tensors();
   }
 
+  /// The least that serves this call.
+  Masking masking() const {
+    return is_sparse ? Masking::kNone : mask.has_tensors() ? Masking::kAll : Masking::kWindow;
+  }
+
+  template <Masking kMasking = Masking::kAll>
+  FOVEAL_HD bool is_dense() const {
+    return kMasking != Masking::kNone && !is_sparse;
+  }
+
+  template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Request request(int index) const {
-    if (!is_sparse) return batch.request(index);
+    if (is_dense<kMasking>()) return batch.request(index);
     const int outer = q.batch_tokens.quotient(index);
     const int inner = q.batch_tokens.remainder(index);
     const int extra_keys = extra_lists.length(outer, inner);

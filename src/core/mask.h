@@ -66,8 +66,12 @@ struct MatrixRow {
   }
 };
 
-/// The parts of a mask that some code is compiled for. Kernels for the usual calls have only the window.
-enum class Masking : uint8_t { kWindow, kAll };
+/// The parts of a mask that some code is compiled for, so that the kernels for the usual calls stay short.
+enum class Masking : uint8_t {
+  kNone,  ///< Only sparse calls.
+  kWindow,
+  kAll,
+};
 
 /// A key is visible if the window, the query's range and the matrix all allow it.
 struct Mask {
@@ -98,14 +102,16 @@ struct Mask {
   /// The matrix may hide more. A query past the request's last is harmless.
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Range keys_of(const Request& request, int query) const {
-    const Range keys = window.between(request, query, query);
+    const Range keys =
+        kMasking == Masking::kNone ? Range{0, request.keys} : window.between(request, query, query);
     return has_ranges<kMasking>() ? keys.intersect(range_at(range_of(request, query), request)) : keys;
   }
 
   /// From the first to the last key that any of the queries sees.
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Range keys_of_any(const Request& request, Range queries) const {
-    const Range keys = window.between(request, queries.begin, queries.end - 1);
+    const Range keys = kMasking == Masking::kNone ? Range{0, request.keys}
+                                                  : window.between(request, queries.begin, queries.end - 1);
     if (!has_ranges<kMasking>()) [[likely]]
       return keys;
     Range hull{keys.end, 0};

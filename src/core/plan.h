@@ -101,7 +101,7 @@ struct PlanView {
 
   /// Whether the items and merges of a written plan hold for `request`, which is the `index`th.
   FOVEAL_HD bool fits(const AttentionProblem& problem, int index, const Request& request) const {
-    if (marks == nullptr) return true;
+    if (marks == nullptr) return request.queries > 0;  // Else another kernel has taken its token.
     const RequestMark planned = marks[index];
     const RequestMark now = RequestMark::of(problem, request);
     return (planned.queries == now.queries) & (planned.keys == now.keys) & (planned.q_offset == now.q_offset);

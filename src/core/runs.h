@@ -16,7 +16,7 @@ namespace foveal::core {
 template <Masking kMasking = Masking::kAll>
 FOVEAL_HD void resolve(const AttentionProblem& problem, const PlanView& plan, const WorkItem& item,
                        Tile& run) {
-  run.request = problem.request(item.request);
+  run.request = problem.request<kMasking>(item.request);
   run.kv_head = item.kv_head;
   run.partial_row = run.result_row = item.partial_row;
   run.leg = {};

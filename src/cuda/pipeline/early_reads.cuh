@@ -14,6 +14,7 @@ class EarlyReads {
   EarlyReads(const core::AttentionProblem& problem, const core::PlanView& plan) {
     const core::Batch& batch = problem.batch;
     regions_[0] = {plan.items, plan.item_capacity * int64_t{sizeof(core::WorkItem)}};
+    if (problem.has_shared_lists) return;  // They have just been written.
     if (problem.is_sparse) {
       const int tokens = problem.q.batch_tokens.value();
       regions_[1] = region_of(problem.lists.lengths, {batch.tokens / tokens, tokens});

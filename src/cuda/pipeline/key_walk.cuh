@@ -63,9 +63,9 @@ struct ListedTile : core::Tile {
   static FOVEAL_DEVICE ListedTile of(const core::AttentionProblem& problem, const core::Tile& tile) {
     const core::Request& request = tile.request;
     ListedTile listed{tile, {}, tile.keys};
-    if (!problem.is_sparse & !tile.keys.empty())
+    if (problem.is_dense<kMasking>() & !tile.keys.empty())
       listed.unmasked = problem.mask.keys_of_all<kMasking>(request, problem.queries_of(tile.rows));
-    if (problem.is_sparse) {
+    if (!problem.is_dense<kMasking>()) {
       const int outer = problem.q.batch_tokens.quotient(request.index);
       const int inner = problem.q.batch_tokens.remainder(request.index);
       listed.entries[0] = problem.lists.indices.address(outer, inner);

@@ -81,14 +81,16 @@ class TileTable {
     bool is_stale = (is_first & !plan.is_written()) |
                     (looks & (index == kLoaderThreads - 1) & (item.request < plan.requests));
     bool has_legs = !is_first & items.empty();
+    bool is_void = false;
     if ((index < size) | (looks & (item.request < plan.requests))) {
       core::Tile run;
       core::resolve<kMasking>(problem, plan, item, run);
       if (!looks) static_cast<core::Tile&>(tiles_[index]) = run;
       is_stale |= looks & run.rows.empty();
-      has_legs |= !looks & (run.rows.empty() | core::may_have_legs(plan.rule, run));
+      is_void = !looks & run.rows.empty();
+      has_legs |= !looks & core::may_have_legs(plan.rule, run);
     }
-    const bool is_irregular = ptx::sync_threads_any(kLoaders, kLoaderThreads, is_stale | has_legs);
+    const bool is_irregular = ptx::sync_threads_any(kLoaders, kLoaderThreads, is_stale | has_legs | is_void);
     if (index == 0) {
       runs_.items = {is_irregular ? items.begin : items.begin + size, items.end};
       size_ = size;
@@ -98,7 +100,7 @@ class TileTable {
       }
     }
     if (is_irregular) [[unlikely]] {
-      list_legs(problem, plan, partials, is_stale);
+      list_legs(problem, plan, partials, is_stale, has_legs);
       size = size_;
     }
 
@@ -123,10 +125,30 @@ class TileTable {
 
   /// All loaders call it, and one warp takes a run at a time.
   FOVEAL_RARE_DEVICE void list_legs(const core::AttentionProblem& problem, const core::PlanView& plan,
-                                    const core::Partials& partials, bool is_stale) {
+                                    const core::Partials& partials, bool is_stale, bool has_legs) {
+    has_legs = ptx::sync_threads_any(kLoaders, kLoaderThreads, is_stale | has_legs);
     is_stale = ptx::sync_threads_any(kLoaders, kLoaderThreads, is_stale);
-    if (warp_index() % kLoaderWarps == 0) list_legs_as_warp(problem, plan, partials, is_stale);
+    if (warp_index() % kLoaderWarps == 0)
+      has_legs ? list_legs_as_warp(problem, plan, partials, is_stale) : drop_void_tiles();
     ptx::sync_threads(kLoaders, kLoaderThreads);
+  }
+
+  /// Where most tokens share their lists, nearly all items are void.
+  FOVEAL_DEVICE void drop_void_tiles() {
+    const int resolved = size_;
+    int size = 0;
+#pragma unroll 1
+    for (int index = lane_index(); index - lane_index() < resolved; index += kWarpSize) {
+      const core::Tile tile = tiles_[min(index, resolved - 1)];
+      const bool is_kept = (index < resolved) & !tile.rows.empty();
+      const unsigned kept = __ballot_sync(kAllLanes, is_kept);
+      if (is_kept) static_cast<core::Tile&>(tiles_[size + __popc(kept & ((1U << lane_index()) - 1))]) = tile;
+      size += __popc(kept);
+    }
+    __syncwarp();
+    if (lane_index() != 0) return;
+    runs_.items.begin += resolved;
+    size_ = size;
   }
 
   FOVEAL_DEVICE void list_legs_as_warp(const core::AttentionProblem& problem, const core::PlanView& plan,

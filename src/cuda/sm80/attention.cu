@@ -43,7 +43,8 @@ int choose_shape(const core::AttentionProblem& problem, int rows, const core::Ta
   const Shape* const shape = std::find_if(std::begin(kShapes), std::end(kShapes) - 1, holds);
   const auto index = static_cast<int>(shape - kShapes);
   const bool has_twin = shape + 1 != std::end(kShapes) && shape[1].width == shape->width;
-  if (!has_twin || rows < shape[1].least_rows) return index;
+  if (!has_twin || rows < shape[1].least_rows || (problem.mask.has_biases() && !shape[1].takes_biases()))
+    return index;
   AttentionLayout twin{.shape = index + 1, .warps = shape[1].most_warps, .buffers = 2};
   return arrange(twin, 1, target) ? index + 1 : index;
 }
@@ -101,6 +102,12 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .takes_even_deals = true};
 }
 
+/// Its products, not its loads, bound a group's tiles. Measured on an H200, for one tile of 64 rows.
+float shared_key_cost(const core::AttentionProblem& problem, const core::Target& target) {
+  const int tiles = core::ceil_div(problem.usual_rows, tiling(problem, target).tile_rows);
+  return static_cast<float>(tiles) * (!problem.k.is_wide() ? 1.8F : problem.heads <= 16 ? 2.9F : 2.4F);
+}
+
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
          void* /*scratch*/, const core::Target& target) {
   const auto launch = problem.q.type == DType::kBFloat16 ? launch_attention<DType::kBFloat16>
@@ -114,10 +121,11 @@ const core::AttentionKernel kAttention{
     {"sm80/attention", "every attention call in bf16 or fp16", DeviceKind::kCuda, 80, core::kMaxInt},
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
         core::kPlannedFeatures | core::Feature::kSeparateValues | core::Feature::kLatent | core::kAllFormats |
-        core::kListFeatures | core::kScoreFeatures | core::kMaskFeatures,
+        core::kListFeatures | core::kScoreFeatures | core::kMaskFeatures | core::Feature::kSharedLists,
     refusal,
     tiling,
     nullptr,
-    run};
+    run,
+    shared_key_cost};
 
 }  // namespace foveal::cuda::sm80

@@ -21,6 +21,8 @@ struct Shape {
   FOVEAL_HD constexpr int warp_rows() const { return 16 * row_fragments; }
   FOVEAL_HD constexpr int query_steps() const { return width / 16 / column_warps; }
   FOVEAL_HD constexpr int buffer_bytes() const { return key_block * width * 2; }
+  /// The one with the most scores beside so many sums has no registers for them.
+  FOVEAL_HD constexpr bool takes_biases() const { return column_warps == 1 || key_block < 64; }
   /// Of one warp, like the next.
   FOVEAL_HD constexpr int query_bytes() const { return (query_steps() - register_steps) * warp_rows() * 32; }
   FOVEAL_HD constexpr int exchange_bytes() const {

@@ -207,7 +207,7 @@ class KeyStream {
     Note& note = control_.notes[index];
     note.readers[thread] = control_.readers[window_position(first_key) + thread];
     const bool is_on_edge = (first_key < tile_.unmasked.begin) | (first_key > tile_.unmasked.end - kKeys);
-    if (thread == 0) note.facts = {.first_key = first_key, .is_on_edge = is_on_edge};
+    if (thread == 0) note.facts = pipeline::BlockFacts{first_key, false, is_on_edge};
   }
 
   /// Of the last block that was begun.

@@ -28,7 +28,7 @@ class WarpRows {
   /// Of a 16-byte vector in each lane.
   static constexpr int kVectorBytes = kWarpSize * tile::kChunkBytes;
 
-  using Layout = tile::QuadLayout;
+  using Layout = tile::QuadLayoutThat<true>;
   using Buffer = tile::SharedTile<kType, kKeys, kWidth>;
   using Note = pipeline::BlockHeader<kKeys>;
   using Scores = float[kFragments][kKeys / 2];
@@ -112,12 +112,14 @@ class WarpRows {
 
  private:
   static FOVEAL_DEVICE int warp() { return static_cast<int>(threadIdx.x / kWarpSize); }
-  static FOVEAL_DEVICE int row_warp() { return static_cast<int>(threadIdx.x / kWarpSize / kColumnWarps); }
+  static FOVEAL_DEVICE int row_warp(unsigned thread = threadIdx.x) {
+    return static_cast<int>(thread / kWarpSize / kColumnWarps);
+  }
   static FOVEAL_DEVICE int column_warp() { return static_cast<int>(threadIdx.x / kWarpSize % kColumnWarps); }
   static FOVEAL_DEVICE int first_column() { return column_warp() * kColumns; }
 
-  FOVEAL_DEVICE int first_row(int fragment) const {
-    return tile_.rows.begin + (row_warp() * kFragments + fragment) * tile::kWarpRows;
+  FOVEAL_DEVICE int first_row(int fragment, unsigned thread = threadIdx.x) const {
+    return tile_.rows.begin + (row_warp(thread) * kFragments + fragment) * tile::kWarpRows;
   }
 
   /// This lane's vector in an area that gives each warp `bytes`.
@@ -227,19 +229,38 @@ class WarpRows {
   }
 
   FOVEAL_DEVICE void mask(Scores& scores, const Note& note) const {
-    if (note.facts.is_on_edge) [[unlikely]] {
+    if (kShape.takes_biases() && note.facts.is_on_edge && problem_.mask.has_biases()) [[unlikely]] {
 #pragma unroll
-      for (int f = 0; f < kFragments; ++f)
-        tile::mask_scores<Layout>(scores[f], problem_, tile_, first_row(f), note.facts.first_key,
-                                  facts_.scale);
+      for (int f = 0; f < kFragments; ++f) add_biases(scores[f], f, note.facts.first_key);
     }
-    if (__all_sync(kAllLanes, note.some_readers() == ~0U)) [[likely]]
+    if (__all_sync(kAllLanes, (note.some_readers(fresh_thread_index()) == ~0U) & !note.facts.is_on_edge))
+        [[likely]]
       return;
-#pragma unroll
-    for (int own = 0; own < 2 * kFragments; ++own) {
-      const int query = problem_.group.quotient(first_row(own / 2) + Layout::row(own % 2));
-      tile::hide<Layout>(scores[own / 2], own % 2, note.template listed_by<Layout, kKeys / 4>(query));
+    constexpr int kOwnKeys = kKeys / 4;
+    static_assert(2 * kFragments * kOwnKeys <= 64);
+    std::conditional_t<(2 * kFragments * kOwnKeys > 32), uint64_t, uint32_t> seen = 0;
+#pragma unroll 1
+    for (int own = 2 * kFragments - 1; own >= 0; --own) {
+      const int row = first_row(0, fresh_thread_index()) + 8 * own + Layout::row(0);
+      uint32_t keys = note.template listed_by<Layout, kOwnKeys>(problem_.group.quotient(row));
+      if (note.facts.is_on_edge)
+        keys &= tile::keys_seen<Layout, kOwnKeys, core::Masking::kAll>(problem_, tile_, row,
+                                                                       note.facts.first_key);
+      seen = seen << kOwnKeys | keys;
     }
+#pragma unroll
+    for (int own = 0; own < 2 * kFragments; ++own)
+      tile::hide<Layout>(scores[own / 2], own % 2, static_cast<uint32_t>(seen >> kOwnKeys * own));
+  }
+
+  FOVEAL_DEVICE void add_biases(float (&scores)[kKeys / 2], int fragment, int first_key) const {
+    tile::for_each_own_row<Layout>(scores, [&](int own_row, float(&own)[kKeys / 4]) {
+      const core::QueryRow row =
+          tile::nearest_row(problem_, tile_, first_row(fragment, fresh_thread_index()) + own_row);
+      tile::add_biases<Layout, (kColumns < 256 ? 4 : 1)>(
+          own, problem_.mask.matrix_row(tile_.request, row.query, row.head), first_key,
+          core::kLog2E * core::reciprocal(facts_.scale));
+    });
   }
 
   /// On the packed weights, which take half the registers.

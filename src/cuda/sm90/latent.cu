@@ -10,6 +10,10 @@
 //
 // A tile's queries travel through the same ring, in two buffers ahead of its keys, so they load under the
 // previous tile's tail. That tile's output leaves through the second of them.
+#include <algorithm>
+#include <array>
+#include <utility>
+
 #include "cuda/backend.h"
 #include "cuda/launch.cuh"
 #include "cuda/sm90/latent_loader.cuh"
@@ -25,7 +29,7 @@ namespace {
 constexpr int kScorerRegisters = 184;
 constexpr int kAccumulatorRegisters = 160;
 
-template <DType kType, int kKeyDim, Repertoire kRepertoire>
+template <class S>
 class Accumulator {
  public:
   FOVEAL_DEVICE Accumulator(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
@@ -33,7 +37,7 @@ class Accumulator {
       : problem_(problem), gathers_(gathers), partials_(partials), half_(warpgroup_index() - 1) {}
 
   FOVEAL_DEVICE void run() {
-    Loader<kType, kKeyDim, kRepertoire> loader(problem_, gathers_);
+    Loader<S> loader(problem_, gathers_);
     Sums sums = {};
     position_.advance(-kStages);
     // The first lap only fills the ring.
@@ -52,9 +56,9 @@ class Accumulator {
       ptx::pin(sums);
       if (!multiplies & (unfilled == 0)) {
         const pipeline::BlockFacts& facts = shared().header(position_).facts;
-        const int mark = warp_uniform<int>(facts.mark);
-        const bool ends_round = __any_sync(kAllLanes, facts.is_last & (mark != kNoProduct));
-        if (mark != kNoProduct) finish(shared().tiles[mark - 1], sums);
+        const int tiles_done = warp_uniform<int>(facts.mark);
+        const bool ends_round = __any_sync(kAllLanes, facts.is_last & (tiles_done != kNoProduct));
+        if (tiles_done != kNoProduct) finish(shared().tiles[tiles_done - 1], sums);
         if (ends_round) break;
       }
       ptx::sync_threads(kLoaders, kLoaderThreads);
@@ -67,9 +71,7 @@ class Accumulator {
  private:
   using Sums = float[kHalfColumns / 2];
 
-  static FOVEAL_DEVICE Shared<kType, kKeyDim, kRepertoire>& shared() {
-    return dynamic_shared<Shared<kType, kKeyDim, kRepertoire>>();
-  }
+  static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
 
   /// Here no registers are taken.
   FOVEAL_DEVICE void end_round() const {
@@ -79,9 +81,9 @@ class Accumulator {
 #pragma unroll 1
     for (int index = __any_sync(kAllLanes, needs_repair) ? 0 : size - 1; index < size; ++index) {
       const core::Tile& tile = shared().tiles[index];
-      tile::fold_and_repair<kType, kHalfColumns>(problem_, partials_, tile,
-                                                 tile.rows.begin + first_row_of_warp(), half_ * kHalfColumns,
-                                                 needs_repair);
+      tile::fold_and_repair<S::kType, kHalfColumns>(problem_, partials_, tile,
+                                                    tile.rows.begin + first_row_of_warp(),
+                                                    half_ * kHalfColumns, needs_repair);
     }
   }
 
@@ -96,8 +98,8 @@ class Accumulator {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      ptx::wgmma<kType, ptx::Major::kK, ptx::Major::kMN>(sums, shared().weights(position_).column_step(step),
-                                                         values.row_step(step));
+      ptx::wgmma<S::kType, ptx::Major::kK, ptx::Major::kMN>(
+          sums, shared().weights(position_).column_step(step), values.row_step(step));
     }
     ptx::wgmma_commit();
   }
@@ -108,8 +110,8 @@ class Accumulator {
     ptx::pin(sums);
     const SharedAddress staging =
         shared().keys(position_).base + threadIdx.x / kWarpSize * tile::kStoreStagingBytes;
-    if (tile::store_rows<kType>(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(),
-                                half_ * kHalfColumns, sums, staging))
+    if (tile::store_rows<S::kType>(problem_, partials_, tile, tile.rows.begin + first_row_of_warp(),
+                                   half_ * kHalfColumns, sums, staging))
       shared().needs_repair = true;
     ptx::pin(sums);
     tile::fill(sums, 0);
@@ -122,13 +124,13 @@ class Accumulator {
   Position position_;
 };
 
-template <DType kType, int kKeyDim, Repertoire kRepertoire>
+template <class S>
 __global__ __launch_bounds__(kBlockThreads,
                              1) void latent_kernel(const __grid_constant__ core::AttentionProblem problem,
                                                    const __grid_constant__ pipeline::Gathers gathers,
                                                    const __grid_constant__ core::PlanView plan,
                                                    const __grid_constant__ core::Partials partials) {
-  auto& shared = dynamic_shared<Shared<kType, kKeyDim, kRepertoire>>();
+  auto& shared = dynamic_shared<Shared<S>>();
   if (threadIdx.x == 0) {
     shared.keys_ready.init(kLoaderWarps + kLoaderThreads);
     shared.needs_repair = false;
@@ -138,11 +140,11 @@ __global__ __launch_bounds__(kBlockThreads,
 
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();
-    Scorer<kType, kKeyDim, kRepertoire> scorer(problem, partials);
+    Scorer<S> scorer(problem, partials);
     shared.tiles.template for_each_round<false>(problem, gathers, plan, partials, [&] { scorer.run(); });
   } else {
     ptx::shrink_registers<kAccumulatorRegisters>();
-    Accumulator<kType, kKeyDim, kRepertoire> accumulator(problem, gathers, partials);
+    Accumulator<S> accumulator(problem, gathers, partials);
     shared.tiles.template for_each_round<true>(problem, gathers, plan, partials, [&] { accumulator.run(); });
   }
 }
@@ -153,6 +155,40 @@ const char* refusal(const core::AttentionProblem& problem, const core::Target& t
   }
   if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
   return loading_refusal(problem, target);
+}
+
+template <class S>
+void run_as(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
+            const core::PlanView& plan, const core::Partials& partials, const core::Target& target) {
+  static_assert(sizeof(Shared<S>) <= kSharedLimit);
+  launch<latent_kernel<S>>({static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<S>)}, target,
+                           problem, gathers, plan, partials);
+}
+
+using enum core::Masking;
+/// A call gets the first that takes it. Packed caches are mostly for sparse attention, and trees of draft
+/// tokens for bf16.
+constexpr Variant kVariants[] = {
+    {DType::kBFloat16, 576, kWindow, Repertoire::k16Bit}, {DType::kBFloat16, 576, kAll, Repertoire::k16Bit},
+    {DType::kBFloat16, 576, kNone, Repertoire::kUsual},   {DType::kBFloat16, 576, kAll, Repertoire::kAll},
+    {DType::kBFloat16, 512, kWindow, Repertoire::k16Bit}, {DType::kBFloat16, 512, kNone, Repertoire::kUsual},
+    {DType::kBFloat16, 512, kAll, Repertoire::kAll},      {DType::kFloat16, 576, kWindow, Repertoire::k16Bit},
+    {DType::kFloat16, 576, kNone, Repertoire::kUsual},    {DType::kFloat16, 576, kAll, Repertoire::kAll},
+    {DType::kFloat16, 512, kWindow, Repertoire::k16Bit},  {DType::kFloat16, 512, kNone, Repertoire::kUsual},
+    {DType::kFloat16, 512, kAll, Repertoire::kAll},
+};
+
+size_t variant_for(const core::AttentionProblem& problem, const pipeline::Gathers& gathers) {
+  const auto takes = [&](const Variant& variant) {
+    return variant.type == problem.q.type && variant.key_dim == problem.key_dim &&
+           variant.masking >= problem.masking() && variant.repertoire >= gathers.repertoire();
+  };
+  return std::ranges::find_if(kVariants, takes) - kVariants;
+}
+
+/// Measured on 16-bit and packed rows, against `sm90/few_rows`.
+float shared_key_cost(const core::AttentionProblem& problem, const core::Target& /*target*/) {
+  return problem.heads <= 16 ? 1.38F : 1.2F;
 }
 
 core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& target) {
@@ -167,36 +203,14 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .takes_even_deals = true};
 }
 
-template <DType kType, int kKeyDim, Repertoire kRepertoire>
-void run_as(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
-            const core::PlanView& plan, const core::Partials& partials, const core::Target& target) {
-  static_assert(sizeof(Shared<kType, kKeyDim, kRepertoire>) <= kSharedLimit);
-  launch<latent_kernel<kType, kKeyDim, kRepertoire>>(
-      {static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<kType, kKeyDim, kRepertoire>)},
-      target, problem, gathers, plan, partials);
-}
-
-template <DType kType, int kKeyDim>
-auto runner_of(Repertoire repertoire) {
-  return repertoire == Repertoire::k16Bit   ? run_as<kType, kKeyDim, Repertoire::k16Bit>
-         : repertoire == Repertoire::kUsual ? run_as<kType, kKeyDim, Repertoire::kUsual>
-                                            : run_as<kType, kKeyDim, Repertoire::kAll>;
-}
-
-template <DType kType>
-auto runner_of(int key_dim, Repertoire repertoire) {
-  return key_dim == 576 ? runner_of<kType, 576>(repertoire) : runner_of<kType, 512>(repertoire);
-}
-
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
          void* /*scratch*/, const core::Target& target) {
+  constexpr auto kRunners = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    return std::array{run_as<Shape<kVariants[kIndex]>>...};
+  }
+  (std::make_index_sequence<std::size(kVariants)>());
   const pipeline::Gathers gathers(problem, plan);
-  const bool needs_masks = problem.mask.has_tensors() && gathers.repertoire() == Repertoire::kUsual;
-  const Repertoire repertoire = needs_masks ? Repertoire::kAll : gathers.repertoire();
-  const auto runner = problem.q.type == DType::kBFloat16
-                          ? runner_of<DType::kBFloat16>(problem.key_dim, repertoire)
-                          : runner_of<DType::kFloat16>(problem.key_dim, repertoire);
-  runner(problem, gathers, plan, partials, target);
+  kRunners[variant_for(problem, gathers)](problem, gathers, plan, partials, target);
 }
 
 }  // namespace
@@ -208,10 +222,11 @@ const core::AttentionKernel kLatent{
      DeviceKind::kCuda, 90, 90},
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
         core::kPlannedFeatures | core::Feature::kLatent | core::kLatentFormats | core::kListFeatures |
-        core::kRowBitFeatures,
+        core::kRowBitFeatures | core::Feature::kSharedLists,
     latent::refusal,
     latent::tiling,
     nullptr,
-    latent::run};
+    latent::run,
+    latent::shared_key_cost};
 
 }  // namespace foveal::cuda::sm90

@@ -36,26 +36,40 @@ inline constexpr int kChunksAtOnce = tile::kLayoutOf<kEncoding, kValueDim>.code_
 /// 1 leaves through the buffer, and `is_last` says that the round ends.
 inline constexpr uint8_t kNoProduct = 0xFF;
 
-template <DType kType, int kKeyDim, Repertoire kRepertoire>
+/// What one instantiation fixes.
+struct Variant {
+  DType type;
+  int key_dim;
+  core::Masking masking;
+  Repertoire repertoire;
+};
+
+template <Variant kVariant>
+struct Shape {
+  static constexpr DType kType = kVariant.type;
+  static constexpr int kKeyDim = kVariant.key_dim;
+  static constexpr core::Masking kMasking = kVariant.masking;
+  static constexpr Repertoire kRepertoire = kVariant.repertoire;
+};
+
+template <class S>
 struct Shared {
-  static constexpr auto kMasking =
-      kRepertoire == Repertoire::kUsual ? core::Masking::kWindow : core::Masking::kAll;
-  static constexpr bool kHasTail = kKeyDim > kValueDim;
-  using Buffer = tile::SharedTile<kType, kKeys, kValueDim + tile::kPanelColumns>;
-  using Keys = tile::SharedTile<kType, kKeys, kKeyDim>;
-  using QueryTail = tile::SharedTile<kType, kHasTail ? kRows : 8, tile::kPanelColumns>;
+  static constexpr bool kHasTail = S::kKeyDim > kValueDim;
+  using Buffer = tile::SharedTile<S::kType, kKeys, kValueDim + tile::kPanelColumns>;
+  using Keys = tile::SharedTile<S::kType, kKeys, S::kKeyDim>;
+  using QueryTail = tile::SharedTile<S::kType, kHasTail ? kRows : 8, tile::kPanelColumns>;
 
   typename Buffer::Memory buffers[kStages];
   typename QueryTail::Memory query_tail;
   float factors[kStages][kRows];  ///< What the output is multiplied by, before a block or at its end.
   Header headers[kStages + kBatch];
   tile::BarrierRing<kStages> keys_ready;
-  TileTable<kHasTail ? 15 : 64, kMasking, true> tiles;
+  TileTable<kHasTail ? 15 : 64, S::kMasking, true> tiles;
   bool needs_repair;
 
   FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (kStages + kBatch)]; }
   FOVEAL_DEVICE Keys keys(Position position) const {
-    return buffers[position.stage()].tile().template part<kKeyDim>();
+    return buffers[position.stage()].tile().template part<S::kKeyDim>();
   }
   FOVEAL_DEVICE tile::Chunked weights(Position position) const {
     return {keys(position).line(0, kWeightsPanel)};

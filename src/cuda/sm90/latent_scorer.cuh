@@ -8,7 +8,7 @@
 
 namespace foveal::cuda::sm90::latent {
 
-template <DType kType, int kKeyDim, Repertoire kRepertoire>
+template <class S>
 class Scorer {
  public:
   FOVEAL_DEVICE Scorer(const core::AttentionProblem& problem, const core::Partials& partials)
@@ -21,11 +21,11 @@ class Scorer {
       const core::Tile& tile = shared().tiles[index];
       Queries queries;
       take_queries(queries, final_factors);
-      tile::Softmax<kType> softmax;
+      tile::Softmax<S::kType> softmax;
       const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
       const bool has_keys = score_tile(tile, queries, scale, softmax);
-      tile::finish_rows<kType, kMasking>(problem_, partials_, tile, tile.rows.begin + fresh_first_row(),
-                                         softmax.state(), scale, has_keys, final_factors);
+      tile::finish_rows<S::kType, S::kMasking>(problem_, partials_, tile, tile.rows.begin + fresh_first_row(),
+                                               softmax.state(), scale, has_keys, final_factors);
     }
     shared().keys_ready.wait(position_, "keys_ready (end)");
     store_factors(position_, final_factors);
@@ -35,16 +35,13 @@ class Scorer {
 
  private:
   static constexpr int kRegisterSteps = kValueDim / 16;
-  static constexpr int kTailSteps = (kKeyDim - kValueDim) / 16;
-  static constexpr auto kMasking = Shared<kType, kKeyDim, kRepertoire>::kMasking;
+  static constexpr int kTailSteps = (S::kKeyDim - kValueDim) / 16;
   using Layout = tile::QuadLayoutThat<true>;
   static constexpr int kOwnKeys = kKeys / 4;
   using Queries = uint32_t[kRegisterSteps][4];
   using Scores = float[kKeys / 2];
 
-  static FOVEAL_DEVICE Shared<kType, kKeyDim, kRepertoire>& shared() {
-    return dynamic_shared<Shared<kType, kKeyDim, kRepertoire>>();
-  }
+  static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
   static FOVEAL_DEVICE auto query_tail() { return shared().query_tail.tile(); }
   static FOVEAL_DEVICE void release(Position position) {
     ptx::arrive_threads(handover(position), kBlockThreads);
@@ -94,7 +91,7 @@ class Scorer {
 
   /// Returns whether any block had keys.
   FOVEAL_DEVICE bool score_tile(const core::Tile& tile, const Queries& queries, float scale,
-                                tile::Softmax<kType>& softmax) {
+                                tile::Softmax<S::kType>& softmax) {
     // Weights are held back until the next scores are issued, so that their product runs under the next
     // softmax.
     bool holds_weights = false;
@@ -126,12 +123,12 @@ class Scorer {
       tile::Descriptor keys = shared().keys(position_).columns();
       for (bool is_ready = true; is_ready; position_.advance()) {
         const Header& header = shared().header(position_);
-        if constexpr (kRepertoire != Repertoire::k16Bit) expand_last_pass(header.facts.encoding);
-        const uint32_t readers = header.some_readers(fresh_thread_index());
-        const pipeline::BlockFacts facts = header.facts;
+        if constexpr (S::kRepertoire != Repertoire::k16Bit) expand_last_pass(header.facts.encoding);
         Scores scores;
         issue_scores(scores, queries, keys);
         release_weights();
+        const uint32_t readers = header.some_readers(fresh_thread_index());
+        const pipeline::BlockFacts facts = header.facts;
         const bool is_special = __any_sync(kAllLanes, (readers != ~0U) | facts.is_last | facts.is_on_edge);
         follows_keys = __any_sync(kAllLanes, readers != 0);
         const uint32_t seen = is_special ? keys_seen(tile, header) : 0;
@@ -157,13 +154,13 @@ class Scorer {
   }
 
   FOVEAL_DEVICE void expand_last_pass(tile::Encoding encoding) const {
-    using RowLoader = tile::RowLoader<typename Shared<kType, kKeyDim, kRepertoire>::Keys>;
+    using RowLoader = tile::RowLoader<typename Shared<S>::Keys>;
     constexpr int kRowsAtOnce = kWarpgroupSize / RowLoader::kLanesPerRow;
     encoding = static_cast<tile::Encoding>(warp_uniform(static_cast<int>(encoding)));
     if (encoding == tile::Encoding::k16Bit) return;
     const unsigned thread = fresh_thread_index();
     const RowLoader first(shared().keys(position_), thread / RowLoader::kLanesPerRow, thread);
-    tile::visit_quantised<kKeyDim, kRepertoire>(encoding, [&]<tile::Encoding kEncoding>() {
+    tile::visit_quantised<S::kKeyDim, S::kRepertoire>(encoding, [&]<tile::Encoding kEncoding>() {
 #pragma unroll
       for (int row = 16 * kScorersPass; row < kKeys; row += kRowsAtOnce)
         first.below(row).template expand<kEncoding, kChunksAtOnce<kEncoding>>();
@@ -176,13 +173,13 @@ class Scorer {
     ptx::wgmma_fence();
 #pragma unroll
     for (int step = 0; step < kRegisterSteps; ++step) {
-      ptx::wgmma_from_registers<kType>(scores, queries[step], tile::Swizzled<kKeys>::column_step(keys, step),
-                                       step > 0);
+      ptx::wgmma_from_registers<S::kType>(scores, queries[step],
+                                          tile::Swizzled<kKeys>::column_step(keys, step), step > 0);
     }
 #pragma unroll
     for (int step = 0; step < kTailSteps; ++step) {
-      ptx::wgmma<kType>(scores, query_tail().column_step(step),
-                        tile::Swizzled<kKeys>::column_step(keys, kRegisterSteps + step));
+      ptx::wgmma<S::kType>(scores, query_tail().column_step(step),
+                           tile::Swizzled<kKeys>::column_step(keys, kRegisterSteps + step));
     }
     ptx::wgmma_commit();
   }
@@ -192,10 +189,10 @@ class Scorer {
     const int row = fresh_first_row() + Layout::row(0);
     uint32_t seen = header.listed_by<Layout, kOwnKeys>(problem_.group.quotient(row)) |
                     header.listed_by<Layout, kOwnKeys>(problem_.group.quotient(row + 8)) << 16;
-    if (__any_sync(kAllLanes, header.facts.is_on_edge)) [[unlikely]] {
+    if (S::kMasking != core::Masking::kNone && __any_sync(kAllLanes, header.facts.is_on_edge)) [[unlikely]] {
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        const uint32_t own = tile::keys_seen<Layout, kOwnKeys, kMasking>(
+        const uint32_t own = tile::keys_seen<Layout, kOwnKeys, S::kMasking>(
             problem_, tile, tile.rows.begin + row + 8 * half, header.facts.first_key);
         seen = seen >> 16 | (seen & own) << 16;
       }
@@ -209,7 +206,7 @@ class Scorer {
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       uint32_t fragment[4];
-      tile::pack_fragment<kType>(fragment, weights, step);
+      tile::pack_fragment<S::kType>(fragment, weights, step);
       ptx::store_matrices(shared().weights(position_).fragment(first_row_of_warp(), step), fragment);
     }
     ptx::fence_async_proxy();

@@ -60,10 +60,10 @@ FOVEAL_DEVICE uint32_t keys_seen(const core::AttentionProblem& problem, const co
 }
 
 /// A few keys at a time, which are rotated to the end, so that the code stays short.
-template <class Layout, int kOwnKeys>
+template <class Layout, int kMostAtOnce = 4, int kOwnKeys>
 FOVEAL_DEVICE void add_biases(float (&scores)[kOwnKeys], const core::MatrixRow& matrix, int first_key,
                               float weight) {
-  constexpr int kAtOnce = core::lesser(kOwnKeys, 4);
+  constexpr int kAtOnce = core::lesser(kOwnKeys, kMostAtOnce);
   static_assert(kOwnKeys % kAtOnce == 0);
 #pragma unroll 1
   for (int first = 0; first < kOwnKeys; first += kAtOnce) {

@@ -94,14 +94,23 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
   return old;
 }
 
-inline int atomicCAS(int* address, int expected, int value) {
-  const int old = *address;
+template <class T>
+T atomicOr(T* address, std::type_identity_t<T> value) {
+  const T old = *address;
+  *address = old | value;
+  return old;
+}
+
+template <class T>
+T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T> value) {
+  const T old = *address;
   if (old == expected) *address = value;
   return old;
 }
 
-inline int atomicMax(int* address, int value) {
-  const int old = *address;
+template <class T>
+T atomicMax(T* address, std::type_identity_t<T> value) {
+  const T old = *address;
   *address = old > value ? old : value;
   return old;
 }

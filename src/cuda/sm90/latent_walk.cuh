@@ -1,0 +1,135 @@
+// What goes into each buffer of the latent kernel's ring, and where its rows lie.
+#pragma once
+
+#include "cuda/sm90/latent_pipeline.cuh"
+
+namespace foveal::cuda::sm90::latent {
+
+enum class Content : uint8_t { kNothing, kKeys, kQueries, kEndOfRound };
+
+/// What goes into a buffer, in one byte.
+struct Filling {
+  uint32_t bits;
+
+  FOVEAL_DEVICE explicit Filling(uint32_t bits) : bits(bits) {}
+  FOVEAL_DEVICE Filling(Content content, tile::Encoding encoding = tile::Encoding::k16Bit)
+      : bits(static_cast<uint32_t>(content) << 4 | static_cast<uint32_t>(encoding)) {}
+
+  FOVEAL_DEVICE Content content() const { return static_cast<Content>(bits >> 4); }
+  FOVEAL_DEVICE tile::Encoding encoding() const { return static_cast<tile::Encoding>(bits & 0xF); }
+  FOVEAL_DEVICE bool is_quantised() const { return encoding() != tile::Encoding::k16Bit; }
+};
+
+/// Among the loaders.
+FOVEAL_DEVICE unsigned loader_thread() { return fresh_thread_index() - kWarpgroupSize; }
+
+/// Walks a round's tiles: two buffers of queries, then the keys; at the end, one empty buffer. It also writes
+/// the headers. A warp has two rows of each pass of 16. Each lane finds one row for a batch of buffers: eight
+/// lanes a buffer, of which six have a row.
+template <class S>
+class Walk {
+ public:
+  FOVEAL_DEVICE Walk(const core::AttentionProblem& problem, const pipeline::Gathers& gathers)
+      : problem_(problem), gathers_(gathers) {}
+
+  /// Makes `next` the newest buffer.
+  FOVEAL_DEVICE void step(Position next) {
+    fillings_ = ptx::permute_bytes(fillings_, 0, 0x3200);  // The batch goes on, unless a new one is found.
+    if (++in_batch_ >= batch_size()) find_batch(next);
+    // Apart, each half of the search fits under the values.
+    if ((in_batch_ == (batch_size() == kBatch ? 1 : 0)) & (key_ != kQueriesNext)) fetch_entry();
+  }
+
+  /// Of the newest buffer, or of the one so many before it.
+  template <int kAge>
+  FOVEAL_DEVICE Filling filling() const {
+    return Filling(fillings_ >> 8 * kAge & 0xFF);
+  }
+
+  FOVEAL_DEVICE const pipeline::RowSource& source() const { return source_; }
+
+  /// The lane whose `source` is the warp's first or second row in a pass of the newest buffer.
+  FOVEAL_DEVICE int finder_of(int pass, int row) const { return 8 * in_batch_ + 2 * pass + row; }
+
+ private:
+  static constexpr int kQueriesNext = -1;
+
+  struct Batch {
+    Filling filling;
+    int size;
+    int next_key;
+  };
+
+  static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
+
+  /// Which row of a batch a lane finds.
+  struct Finder {
+    unsigned thread = loader_thread();
+
+    FOVEAL_DEVICE int warp() const { return thread / kWarpSize; }
+    FOVEAL_DEVICE int buffer() const { return thread % kWarpSize / 8; }
+    FOVEAL_DEVICE int row() const { return thread % 8 / 2 * 16 + warp() * 2 + thread % 2; }
+    /// Past the batch for a lane that finds none.
+    FOVEAL_DEVICE int key() const { return row() < kKeys ? buffer() * kKeys + row() : kBatch * kKeys; }
+  };
+
+  FOVEAL_DEVICE int batch_size() const { return static_cast<int>(fillings_ >> 16); }
+
+  FOVEAL_DEVICE void find_batch(Position first) {
+    const Batch batch = key_ == kQueriesNext ? find_queries(first) : find_keys(first);
+    // Taken from one lane, all of the cursor can stay in uniform registers.
+    in_batch_ = 0;
+    fillings_ = ptx::permute_bytes(warp_uniform(batch.filling.bits | batch.size << 16), fillings_, 0x3250);
+    key_ = warp_uniform(batch.next_key);
+    tile_ += key_ == kQueriesNext ? 1 : 0;
+  }
+
+  FOVEAL_DEVICE void fetch_entry() {
+    entry_ = pipeline::KeySpan(gathers_, shared().tiles[tile_], key_, kBatch * kKeys)
+                 .fetch_entry(problem_, Finder().key());
+  }
+
+  FOVEAL_DEVICE Batch find_queries(Position first) {
+    const Finder own;
+    constexpr int kBuffers = kRows / kQueryRowsPerBuffer;
+    const int tiles_left = shared().tiles.size() - tile_;
+    if (tiles_left < 0) return {Content::kNothing, kBatch, kQueriesNext};
+    if (own.thread < kBuffers) {
+      const bool takes_output = (own.thread == (tiles_left > 0 ? 1 : 0)) & (tile_ > 0);
+      shared().header(first + own.thread).facts = {
+          .is_last = tiles_left == 0, .mark = takes_output ? static_cast<uint8_t>(tile_) : kNoProduct};
+    }
+    if (tiles_left == 0) return {Content::kEndOfRound, 1, kQueriesNext};
+    const pipeline::ListedTile& tile = shared().tiles[tile_];
+    source_ = pipeline::query_source(problem_, tile, own.buffer() * kQueryRowsPerBuffer + own.row());
+    return {Content::kQueries, kBuffers, tile.keys.begin};
+  }
+
+  FOVEAL_DEVICE Batch find_keys(Position first) {
+    const Finder own;
+    const pipeline::ListedTile tile = shared().tiles[tile_];
+    const pipeline::KeySpan span(gathers_, tile, key_, kBatch * kKeys);
+    const core::Range keys = span.keys();
+    const pipeline::FoundKey found = span.find(problem_, own.key(), entry_);
+    source_ = {span.cache(), found.place, tile.kv_head};
+
+    Header& header = shared().header(first + own.buffer());
+    if (own.row() < kKeys) header.readers[own.row()] = found.readers;
+    const pipeline::BlockFacts facts = span.facts(own.buffer(), kKeys);
+    if (own.warp() == 0) header.facts = facts;
+
+    const auto buffers = static_cast<int>(static_cast<unsigned>(keys.size() + kKeys - 1) / kKeys);
+    return {{Content::kKeys, span.encoding()}, buffers, keys.end == tile.keys.end ? kQueriesNext : keys.end};
+  }
+
+  const core::AttentionProblem& problem_;
+  const pipeline::Gathers& gathers_;
+  int tile_ = 0;  ///< With `key_`, where the next batch starts.
+  int key_ = kQueriesNext;
+  int entry_ = 0;               ///< Of this lane's key in the next batch.
+  pipeline::RowSource source_;  ///< This lane's row in the present batch.
+  int in_batch_ = 0;            ///< The newest buffer's place.
+  uint32_t fillings_ = 0;  ///< A byte each, to save registers: the newest, the one before, the batch's size.
+};
+
+}  // namespace foveal::cuda::sm90::latent
