@@ -67,7 +67,7 @@ class Fp64Row {
     const core::Range keys = problem_.mask.keys_of(request_, own_.query);
     // The padding of a batch may have any queries, and nothing would mend their results.
     if (!has_spoilt(problem_.out, columns) ||
-        (has_spoilt(problem_.q, {0, problem_.key_dim}) && !keys.empty()))
+        (has_spoilt(problem_.q, {0, problem_.key_dim}) && __all_sync(kAllLanes, !keys.empty())))
       return;
 
     core::Fp64Softmax softmax;
