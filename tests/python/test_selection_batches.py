@@ -99,17 +99,17 @@ def test_the_choice_follows_the_very_bits_of_the_scores(device, rng, kind):
 
 @pytest.mark.parametrize("heads", [4, 64])
 def test_a_prompt_under_a_table_of_a_million_keys(device, heads):
-    """More tokens than one job takes, so the last are chosen in rounds."""
-    case = index_case(keys=[1100], queries=[1070], heads=heads, dim=16, whole_numbers=True)
-    expected = reference.select_tokens(**case, count=1050)
+    case = index_case(keys=[5000], queries=[20], heads=heads, dim=16, whole_numbers=True)
+    expected = reference.select_tokens(**case, count=2048)
     case["page_table"] = np.pad(case["page_table"], [(0, 0), (0, 2**20 // 64)], constant_values=-1)
-    assert_exactly(run(device, foveal.select_tokens, **case, count=1050), expected)
+    assert_exactly(run(device, foveal.select_tokens, **case, count=2048), expected)
 
 
-def test_rows_too_long_for_one_job(device):
-    """They are also too long for their marks to lie in shared memory."""
-    queries = 2 * info_of(device).processors + 2
-    check_selection(device, ragged_case([135_000, 50], [queries, 1], heads=1, whole_numbers=True), 300)
+@pytest.mark.parametrize("short_rows", [1, 28])
+def test_rows_too_long_for_one_job(device, short_rows):
+    """The first job takes most of the rows, or none. The long ones' marks don't fit in shared memory."""
+    queries = [2 * info_of(device).processors + 1, short_rows]
+    check_selection(device, ragged_case([135_000, 400], queries, heads=1), 300)
 
 
 @pytest.mark.model

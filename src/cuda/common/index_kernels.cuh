@@ -28,7 +28,7 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
                         const __grid_constant__ typename Block::Shape shape) {
   auto& shared = dynamic_shared<typename Block::Shared>();
   Block block(problem, shape, shared);
-  if (!job.follows_top_k) ptx::wait_for_previous_kernel();
+  if (!job.follows_own_kernel) ptx::wait_for_previous_kernel();
   shared.schedule.build(problem, job, shape.tile_tokens());
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
@@ -50,18 +50,18 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
   auto& shared = dynamic_shared<RoundsShared<Block>>();
   Progress& progress = *rounds.first_job.progress;
   // The first job's scorer wrote this, and its top-k has waited for that.
-  const int first_token = progress.rows;
+  const int first_token = rounds.first_job.tokens.begin + progress.rows;
   RoundState& state = shared.state;
   state.start(rounds.first_job, first_token);
   Block block(problem, shape, shared.scorer);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (first_token == problem.batch.tokens) return;
+  if (first_token == rounds.first_job.tokens.end) return;
   while (true) {
     state.take_task(progress.tasks);
     if (state.task_is_in_later_round()) {
       do {
-        if (state.job().tokens.end == problem.batch.tokens) return;
+        if (state.job().tokens.end == rounds.first_job.tokens.end) return;
         state.plan_next_round(problem, rounds, shape.tile_tokens(), shared.scorer.schedule);
       } while (state.task_is_in_later_round());
     }

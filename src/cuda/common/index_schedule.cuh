@@ -84,6 +84,7 @@ class IndexSchedule {
     if (thread_index() == threads - 1) {
       share_step_ = ~0U / gridDim.x;
       unscored_keys_ = job.unscored_keys;
+      tile_charge_ = job.tile_charge;
     }
     if (job.is_usual_decode) {
 #pragma unroll 1
@@ -102,7 +103,7 @@ class IndexSchedule {
     for (int first = 0; first < rows; first += threads) {
       const int row = first + thread_index();
       const core::Range span = row < rows ? keys_of_tile(row, rows) : core::Range{};
-      const int cost = span.empty() ? 0 : block_of(span.end - 1) - block_of(span.begin) + 1 + kTileCharge;
+      const int cost = span.empty() ? 0 : block_of(span.end - 1) - block_of(span.begin) + 1 + job.tile_charge;
       const auto sums = scan(cost);
       if (row < rows) cost_before_[row] = before + sums.before;
       before += sums.total;
@@ -148,7 +149,7 @@ class IndexSchedule {
     const int limit = share + 1 < gridDim.x ? share_before(share + 1) : cost_;
     for (int cursor = share_before(share); cursor < limit;) {
       const int row = row_at(cursor, rows_);
-      const int origin = cost_before_[row] + kTileCharge;
+      const int origin = cost_before_[row] + tile_charge_;
       const int first_block = max(cursor - origin, 0);
       cursor = min(cost_before_[row + 1], limit);
       const int blocks = cursor - origin - first_block;
@@ -196,9 +197,12 @@ class IndexSchedule {
       fitting += __syncthreads_count(row < rows && offset + size <= job.capacity / kScoreRowAlignment);
       before += sums.total;
     }
-    // Top-k deals whole rows, so a job should fill whole waves.
+    if (fitting == rows) return rows;
     const int blocks = static_cast<int>(gridDim.x);
-    return fitting < rows && fitting > blocks ? fitting - fitting % blocks : fitting;
+    // Top-k's own kernel was shaped for many rows, and would give these long ones too few threads.
+    if (job.progress != nullptr && rows > 2 * blocks && fitting <= rows / 2) return 0;
+    // Top-k deals whole rows, so a job shouldn't end with a wave that is mostly empty.
+    return fitting > blocks && fitting % blocks < blocks / 2 ? fitting - fitting % blocks : fitting;
   }
 
   /// Empty unless a tile begins at `row`.
@@ -230,6 +234,7 @@ class IndexSchedule {
   int cost_;
   unsigned share_step_;  ///< A share, of 2^32.
   int unscored_keys_;
+  int tile_charge_;
   alignas(8) core::Range keys_[kMaxJobTokens];
   int origins_[kMaxJobTokens];
   unsigned offsets_[kMaxJobTokens];

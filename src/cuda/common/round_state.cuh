@@ -15,6 +15,7 @@ class RoundState {
   FOVEAL_DEVICE void start(const ScoreJob& first_job, int first_token) {
     if (threadIdx.x != 0) return;
     job_ = first_job;
+    job_.progress = nullptr;
     job_.tokens.end = first_token;
     first_task_ = 0 - 2 * gridDim.x;
   }
@@ -34,8 +35,7 @@ class RoundState {
                                           int tile_tokens, IndexSchedule& schedule) {
     const int first = job_.tokens.end;
     __syncthreads();
-    if (threadIdx.x == 0)
-      job_.tokens = {first, first + min(problem.batch.tokens - first, rounds.first_job.tokens.size())};
+    if (threadIdx.x == 0) job_.tokens = {first, rounds.first_job.tokens.end};
     __syncthreads();
     schedule.build(problem, job_, tile_tokens);
     if (threadIdx.x == 0) {

@@ -143,7 +143,7 @@ class RowChoice {
       reinterpret_cast<int4*>(&bin_count(1))[i] = {};
   }
 
-  /// Returns where in the slice the warp's last strip begins. A short one stays in `strip`.
+  /// Returns where in the slice the warp's last strip begins, which is still in `strip`.
   FOVEAL_DEVICE unsigned count_scores(int count, Held& strip) const {
     unsigned start = crew_.warp * kHeldColumns;
     // The last warp is the likeliest to have no strip.
@@ -195,7 +195,7 @@ class RowChoice {
       const auto* const own_bins =
           reinterpret_cast<const int4*>(&bin_count(kBins + 1 - kWarpSize * (lane_index() + 1)));
       int own = 0;
-#pragma unroll
+#pragma unroll 4
       for (int i = 0; i < kLaneVectors; ++i) {
         const int4 counts = own_bins[i ^ lane_index() % kLaneVectors];  // No two lanes in one bank.
         own += counts.x + counts.y + counts.z + counts.w;
@@ -224,11 +224,10 @@ class RowChoice {
   }
 
   /// Marks the columns that reach `high`, and makes candidates of those from `low` on. It goes backwards from
-  /// the warp's last strip, which is likeliest to be in a cache.
+  /// the warp's last strip, since later ones are likelier to be in a cache.
   FOVEAL_DEVICE void mark(Held& strip, unsigned start, float low, float high) const {
     if (start >= size_) return;
-#pragma unroll 1
-    for (;; start -= step()) {
+    const auto load = [&] {
       if constexpr (!Held::kIsShort) {
         const uint2 own_peaks = keeps_peaks_ ? peaks(start) : uint2{~0U, ~0U};
         const uint32_t least = scaled_for_peak(shared_.cut.bin) >> 16;
@@ -236,6 +235,10 @@ class RowChoice {
           return ((vector < 4 ? own_peaks.x : own_peaks.y) >> vector % 4 * 8 & 0xFF) >= least;
         });
       }
+    };
+#pragma unroll 1
+    while (true) {
+      if (!Team::kHoldsStrip) load();
       const uint32_t winners = strip.reaching(high);
       for (uint32_t open = strip.reaching(low) & ~winners; open != 0;) {
         const int place = bit_width(open) - 1;
@@ -244,6 +247,8 @@ class RowChoice {
       }
       Held::store_marks(winners, marks() + start / kWordColumns, size_ - start);
       if (Held::kIsShort || start < step()) return;
+      start -= step();
+      if (Team::kHoldsStrip) load();
     }
   }
 

@@ -20,6 +20,9 @@ struct Crew {
 
 /// A team of one block, which has nobody to tell.
 struct LoneBlock {
+  /// Whether a long strip stays in registers while the cut is found. Beside a scorer there are too few.
+  static constexpr bool kHoldsStrip = false;
+
   static FOVEAL_DEVICE int rank() { return 0; }
   static FOVEAL_DEVICE int size_bits() { return 0; }
   static FOVEAL_DEVICE tile::BlockScan::Sums add_up(int /*step*/, int own) { return {0, own}; }
@@ -31,6 +34,7 @@ struct LoneBlock {
 /// as much from them. That takes one trip and no fence, and no block can exit before its mail has come.
 class ClusterTeam {
  public:
+  static constexpr bool kHoldsStrip = true;
   static constexpr int kMostBlocks = 8;
   static constexpr int kSteps = 2;
 

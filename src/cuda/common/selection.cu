@@ -55,12 +55,14 @@ ScoreJob job_for(const core::IndexProblem& problem, const core::ScoreJob& scores
                         !batch.has_uneven_queries() && !batch.cu_seqlens_k.present() &&
                         !problem.starts.present() && !problem.lengths.present() &&
                         problem.q.batch_tokens.value() == batch.queries;
+  constexpr int kMostDecodeTokens = 4;
+  if (batch.tokens <= int64_t{kMostDecodeTokens} * batch.requests) job.tile_charge = kDecodeTileCharge;
   return job;
 }
 
 /// A schedule adds up its costs and its rows' sizes in 32 bits.
 int most_job_tokens(const core::IndexProblem& problem) {
-  const int tile_cost = core::ceil_div(problem.batch.max_keys, kScoreRowAlignment) + 1 + kTileCharge;
+  const int tile_cost = core::ceil_div(problem.batch.max_keys, kScoreRowAlignment) + 1 + kDecodeTileCharge;
   return std::min(kMaxJobTokens, core::kMaxInt / tile_cost);
 }
 
@@ -145,16 +147,13 @@ void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core:
   ScoreJob job = job_for(problem, {{}, scores, selection.count, layout.runs_in_rounds});
   job.capacity = static_cast<unsigned>(layout.scores);
   job.progress = reinterpret_cast<Progress*>(bytes + layout.progress_offset());
-  // Before the rounds comes one ordinary job. It often takes every token, and only top-k's own kernel can
-  // share a long row among blocks.
-  for_each_job(layout.runs_in_rounds ? layout.rows : problem.batch.tokens, layout.rows,
-               [&](core::Range tokens) {
-                 job.tokens = tokens;
-                 job.follows_top_k = tokens.begin > 0;
-                 scorer.score(problem, job, target);
-                 top_keys(problem, job, selection, marks, target);
-               });
-  if (layout.runs_in_rounds) scorer.select(problem, {job, selection, slots, marks}, target);
+  for_each_job(problem.batch.tokens, layout.rows, [&](core::Range tokens) {
+    job.tokens = tokens;
+    job.follows_own_kernel = tokens.begin > 0;
+    scorer.score(problem, job, target);
+    top_keys(problem, job, selection, marks, target);
+    if (layout.runs_in_rounds) scorer.select(problem, {job, selection, slots, marks}, target);
+  });
 }
 
 }  // namespace foveal::cuda

@@ -11,8 +11,9 @@ using core::kScoreRowAlignment;
 inline constexpr int kMaxJobTokens = 1056;
 /// Scorers share out keys in blocks of this many.
 inline constexpr int kKeyBlock = 128;
-/// What loading a tile's queries costs, in key blocks.
+/// What loading a tile's queries costs, in key blocks. A decode's blocks take less time.
 inline constexpr int kTileCharge = 2;
+inline constexpr int kDecodeTileCharge = 4;
 /// Top-k keeps a bit for each column: for so many in shared memory, and for more in scratch memory.
 inline constexpr int kSharedMarkColumns = 131072;
 
@@ -44,10 +45,11 @@ struct ScoreJob : core::ScoreJob {
   unsigned capacity = 0;
   Progress* progress = nullptr;  ///< To be written, unless null.
   /// Whether the kernel before is this call's own, which has waited for the inputs.
-  bool follows_top_k = false;
+  bool follows_own_kernel = false;
   /// Whether requests have equally many queries, which see their keys by the causal rule and int32
   /// `seqlens_k`.
   bool is_usual_decode = false;
+  int tile_charge = kTileCharge;
 };
 
 /// `Batch::place` and `KvCache::slot` in few bytes and without branches. By default a column stays itself.
@@ -67,9 +69,9 @@ struct SlotMap {
   }
 };
 
-/// The rest of a `select_tokens`, which one kernel cuts into jobs by the lengths that it finds.
+/// The tokens that a job left out, which one kernel cuts into jobs by the lengths that it finds.
 struct Rounds {
-  ScoreJob first_job;  ///< Which is done. No later one takes more tokens than it was given.
+  ScoreJob first_job;  ///< Which is done, as far as its rows fitted.
   core::Selection selection;
   SlotMap slots;
   uint32_t* marks;  ///< A bit for each score.

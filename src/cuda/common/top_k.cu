@@ -18,7 +18,7 @@ constexpr int kLongRow = 131072;
 
 struct Job {
   core::Selection selection;
-  SlotMap slots;
+  SlotMap slots{};
   int rows = 0;
   int cluster_bits = 0;  ///< A cluster has `1 << cluster_bits` blocks,
   int team_bits = 0;     ///< and each of its rows `1 << team_bits` of them.
@@ -30,7 +30,7 @@ struct Job {
   const float* scores = nullptr;
   bool trims_rows = false;
   /// or they are the caller's.
-  core::TopKProblem problem;
+  core::TopKProblem problem{};
   int64_t row_words = 0;  ///< Of `marks`.
 
   FOVEAL_DEVICE RowRecord record(unsigned row) const {
