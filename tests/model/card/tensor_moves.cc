@@ -7,18 +7,18 @@
 namespace foveal::model {
 namespace {
 
-struct Move {
+struct TensorMove {
   MoveShape shape;
   int count;
   TensorAddress address;
   uint32_t* registers;
 
-  bool operator==(const Move& other) const {
+  bool operator==(const TensorMove& other) const {
     return shape == other.shape && count == other.count && address == other.address;
   }
 };
 
-Cells cells_of(const Warp& warp, const Move& move) {
+Cells cells_of(const Warp& warp, const TensorMove& move) {
   const Cells cells = move.shape == MoveShape::k32x32b ? Cells::at(move.address, kLanes, move.count)
                                                        : Cells::at(move.address, kLaneGroup, 2 * move.count);
   const int own = warp.index % 4 * kLanes;
@@ -30,13 +30,13 @@ Cells cells_of(const Warp& warp, const Move& move) {
 }
 
 template <Operation kOperation>
-void move(Warp& warp, uint32_t lanes) {
-  const Move agreed = agreed_operands<Move>(warp, lanes);
+void run_move(Warp& warp, uint32_t lanes) {
+  const TensorMove agreed = agreed_operands<TensorMove>(warp, lanes);
   const Cells cells = cells_of(warp, agreed);
   (kOperation == Operation::kLoad ? note_read : note_write)(*warp.block, cells, start_access(kOperation));
   const bool is_whole_lane = agreed.shape == MoveShape::k32x32b;
   for (int thread = 0; thread < kLanes; ++thread) {
-    uint32_t* const registers = warp.operands_of<Move>(thread).registers;
+    uint32_t* const registers = warp.operands_of<TensorMove>(thread).registers;
     for (int i = 0; i < agreed.count; ++i) {
       const int lane = is_whole_lane ? thread : thread / 4 + i / 2 % 2 * 8;
       const int column = is_whole_lane ? i : i / 4 * 8 + thread % 4 * 2 + i % 2;
@@ -51,12 +51,12 @@ void wait(Warp& warp, uint32_t) {
   warp.tensor.ordered.see(writer_of(warp, kStream), warp.tensor.time);
 }
 
-constexpr Collective kLoad{"tcgen05.ld", move<Operation::kLoad>};
-constexpr Collective kStore{"tcgen05.st", move<Operation::kStore>};
+constexpr Collective kLoad{"tcgen05.ld", run_move<Operation::kLoad>};
+constexpr Collective kStore{"tcgen05.st", run_move<Operation::kStore>};
 constexpr Collective kWaitForLoads{"tcgen05.wait::ld", wait<Stream::kLoads>};
 constexpr Collective kWaitForStores{"tcgen05.wait::st", wait<Stream::kStores>};
 
-void run(const Collective& collective, Move operands = {}) {
+void run(const Collective& collective, TensorMove operands = {}) {
   require_blackwell(collective.name);
   if (planted(Slip::kLaneQuarter) != 0) operands.address ^= kLanes << 16;
   converge(kWholeWarp, collective, &operands);
