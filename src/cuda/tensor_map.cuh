@@ -42,12 +42,14 @@ inline std::optional<CUtensorMap> encode_map(const void* data, int element_bytes
 }
 
 /// A map of rows of `width` elements of one or two bytes, under three outer axes in any order of strides. A
-/// box is one panel of a `tile::Swizzled` matrix. Empty if the copy engine cannot address the tensor.
+/// box is one panel, or its first `box_bytes`, of a `tile::Swizzled` matrix. Empty if the copy engine cannot
+/// address the tensor.
 inline std::optional<CUtensorMap> map_rows(const void* data, int element_bytes, int width,
-                                           const std::array<TensorAxis, 3>& axes) {
+                                           const std::array<TensorAxis, 3>& axes,
+                                           int box_bytes = tile::kLineBytes) {
   cuuint64_t sizes[4] = {static_cast<cuuint64_t>(width)};
   cuuint64_t strides[3];
-  cuuint32_t box[4] = {static_cast<cuuint32_t>(tile::kLineBytes / element_bytes)};
+  cuuint32_t box[4] = {static_cast<cuuint32_t>(box_bytes / element_bytes)};
   for (size_t i = 0; i < axes.size(); ++i) {
     const int64_t stride = axes[i].size == 1 ? tile::kChunkBytes : axes[i].stride;
     if (axes[i].size <= 0 || stride <= 0) return std::nullopt;
@@ -59,11 +61,13 @@ inline std::optional<CUtensorMap> map_rows(const void* data, int element_bytes, 
 }
 
 /// A cache's elements or one-byte codes, at the coordinates (column, row of the page, head, page).
-inline std::optional<CUtensorMap> map_cache(const core::KvCache& cache, int heads, int box_rows) {
+inline std::optional<CUtensorMap> map_cache(const core::KvCache& cache, int heads, int box_rows,
+                                            int box_bytes = tile::kLineBytes) {
   return map_rows(cache.data, cache.is_packed() ? 1 : core::element_bytes(cache.type), cache.width,
                   {{{cache.page_size.value(), cache.row_stride, box_rows},
                     {heads, cache.head_stride},
-                    {cache.pages, cache.page_stride}}});
+                    {cache.pages, cache.page_stride}}},
+                  box_bytes);
 }
 
 }  // namespace foveal::cuda

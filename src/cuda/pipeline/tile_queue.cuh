@@ -73,6 +73,9 @@ class TileQueue {
     return false;
   }
 
+  /// For a caller that resolves the plain runs itself.
+  FOVEAL_DEVICE Items& items() { return items_; }
+
   FOVEAL_DEVICE bool empty(const core::PlanView& plan) const {
     return legs_left_ == 0 && items_.empty() && unplanned_.empty(plan);
   }

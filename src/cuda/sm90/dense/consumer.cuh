@@ -4,24 +4,23 @@
 // latter. The previous block may belong to the previous job, so the pipeline never drains between jobs.
 #pragma once
 
-#include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/dense_pipeline.cuh"
-#include "cuda/sm90/dense_softmax.cuh"
+#include "cuda/sm90/dense/roles.cuh"
+#include "cuda/sm90/dense/softmax.cuh"
 #include "cuda/tile/general_scores.cuh"
 #include "cuda/tile/leg_fold.cuh"
 #include "cuda/tile/mask.cuh"
+#include "cuda/tile/soft_cap.cuh"
 
 namespace foveal::cuda::sm90::dense {
 
-template <DType kType, class Shape, bool kPlain>
+template <DType kType, Shape kShape>
 class Consumer {
  public:
-  FOVEAL_DEVICE Consumer(const Arguments& arguments, Shared<kType, Shape>& shared, int index)
+  FOVEAL_DEVICE Consumer(const Arguments& arguments, Shared<kShape>& shared, int index)
       : arguments_(arguments), problem_(arguments.problem), shared_(shared), index_(index) {}
 
   FOVEAL_DEVICE void run() {
-    __builtin_assume(!problem_.is_sparse);
-    if (index_ == Shape::kConsumers - 1) pass_turn();
+    Turns::start(index_);
     bool pending = false;  // Whether the previous job's last weights await their values.
     for (;; job_.advance()) {
       const Job& job = shared_.wait_for_job(job_);
@@ -30,12 +29,12 @@ class Consumer {
       const core::SoftmaxState previous = softmax_.state();
       if (active) {
         open(job);
-        step<Shape::kBlock, true>(job, pending, false);
+        step<kShape.block, true>(job, pending, false);
       } else if (pending) {
         drain();
       }
       if (pending) finish(job_ + -1, previous);
-      if (blocks == 0) return;
+      if (blocks == 0) break;
 
       if (active) {
         continue_job(job, blocks);
@@ -44,30 +43,28 @@ class Consumer {
       }
       pending = active;
     }
+    if constexpr (kShape.cluster > 1) shared_.exchange.wait_until_taken(consumer_warp(), exchanges_);
   }
 
  private:
+  using JobPosition = typename Shared<kShape>::JobPosition;
+  using QueryPosition = typename Shared<kShape>::QueryPosition;
+  using KeyPosition = typename Shared<kShape>::KeyPosition;
+  using ValuePosition = typename Shared<kShape>::ValuePosition;
   using Layout = tile::QuadLayout;
-  using Note = BlockNote<Shape::kBlock>;
-  using JobPosition = typename Shared<kType, Shape>::JobPosition;
-  using QueryPosition = typename Shared<kType, Shape>::QueryPosition;
-  using KeyPosition = typename Shared<kType, Shape>::KeyPosition;
-  using ValuePosition = typename Shared<kType, Shape>::ValuePosition;
-  static constexpr int kKeySteps = Shape::kKeyWidth / 16;
-  static constexpr int kRegisterSteps = Shape::kRegisterPanels * tile::kPanelColumns / 16;
-  static constexpr int kValueSteps = Shape::kBlock / 16;
-  /// The others lack the registers, or would gain too little for the code.
-  static constexpr bool kHasShortStep = kPlain && Shape::kValueWidth <= 128;
+  using Turns = dense::Turns<kShape.consumers>;
+  using Note = typename Shared<kShape>::Note;
+  static constexpr int kKeySteps = kShape.key_width / 16;
+  static constexpr int kRegisterSteps = kShape.register_columns / 16;
+  static constexpr int kValueSteps = kShape.block / 16;
+  static constexpr bool kIsGeneral = kShape.scores == Scores::kGeneral;
+  static constexpr bool kReadsSharedQueries = kRegisterSteps < kKeySteps;
   /// Whether the values are done halfway through the softmax. Its other half then hides the weights' packing.
-  static constexpr bool kValuesEndMidway = kPlain && Shape::kKeyWidth == 128;
-
-  /// The warpgroups take turns at the tensor cores, so that one's softmax runs under another's products.
-  FOVEAL_DEVICE void wait_for_turn() const { ptx::sync_threads(1 + index_, 2 * kWarpgroupSize); }
-  FOVEAL_DEVICE void pass_turn() const {
-    ptx::arrive_threads(index_ + 1 < Shape::kConsumers ? 2 + index_ : 1, 2 * kWarpgroupSize);
-  }
+  static constexpr bool kValuesEndMidway =
+      kShape.scores == Scores::kPlain && kShape.key_width <= 128 && kShape.consumers == 2;
 
   static FOVEAL_DEVICE int warp_row() { return threadIdx.x / kWarpSize % kConsumerWarps * tile::kWarpRows; }
+  static FOVEAL_DEVICE int consumer_warp() { return threadIdx.x / kWarpSize - kConsumerWarps; }
   FOVEAL_DEVICE int first_row(const core::Tile& tile) const {
     return tile.rows.begin + index_ * kConsumerRows + warp_row();
   }
@@ -86,7 +83,7 @@ class Consumer {
   }
 
   /// General scores are scaled as they are modified.
-  static FOVEAL_DEVICE float scale_of(const Job& job) { return kPlain ? job.scale : 1; }
+  static FOVEAL_DEVICE float scale_of(const Job& job) { return kIsGeneral ? 1 : job.scale; }
 
   FOVEAL_DEVICE void open(const Job& job) {
     scale_ = scale_of(job);
@@ -98,12 +95,13 @@ class Consumer {
 
   /// The steps after a job's first.
   FOVEAL_DEVICE void continue_job(const Job& job, int blocks) {
-    if (!Shape::kReadsSharedQueries || blocks == 1) release_queries();
-    const bool ends_short = kHasShortStep && index_ < warp_uniform(job.short_consumers);
+    if (!kReadsSharedQueries || blocks == 1) release_queries();
+    const bool ends_short = kShape.has_short_step() && index_ < warp_uniform(job.short_consumers);
 #pragma unroll 1
     for (int left = blocks - 1; left > int{ends_short}; --left)
-      step<Shape::kBlock, false>(job, true, left == 1);
-    if (ends_short) step<Shape::kShortBlock, false>(job, true, true);
+      step<kShape.block, false>(job, true, left == 1);
+    if constexpr (kShape.has_short_step())
+      if (ends_short) step<kShape.short_block(), false>(job, true, true);
   }
 
   /// Scores a block's first `kKeys`. If nothing is `pending`, the sums become garbage.
@@ -111,22 +109,25 @@ class Consumer {
   FOVEAL_DEVICE void step(const Job& job, bool pending, bool ends_job) {
     const ValuePosition previous = value_position() + -1;
     shared_.key_barriers.ready.wait(block_, "keys ready");
-    const Note& note = shared_.note(block_.count);
+    const Note& note = shared_.notes[block_.stage()];
     const bool is_masked = note.facts.is_on_edge;
     if (kOpensJob || ends_job || arguments_.fences_every_step) ptx::fence_async_proxy();
     float scores[kKeys / 2];
-    wait_for_turn();
+    uint2 kept{~0U, ~0U};
+    if (kShape.scores == Scores::kMatrix && is_masked) kept = read_matrix(job, note);
+    Turns::wait(index_);
     issue_scores(scores);
-    issue_values(previous);
-    pass_turn();
+    issue_values(previous, [&] { Turns::pass(index_); });
 
     ptx::wgmma_wait<1>();
     ptx::pin(scores);
-    if (Shape::kReadsSharedQueries && ends_job) release_queries();
-    const int first_key = kPlain ? 0 : note.facts.first_key;
-    if constexpr (!kPlain)
+    if (kReadsSharedQueries && ends_job) release_queries();
+    if constexpr (kShape.cluster > 1) shared_.exchange.add_twins(scores, consumer_warp(), exchanges_++);
+    if constexpr (kShape.scores == Scores::kCapped) cap(scores, job);
+    const int first_key = kIsGeneral ? note.facts.first_key : 0;
+    if constexpr (kIsGeneral)
       tile::modify_scores<Layout>(scores, problem_, job.tile, first_row(job.tile), first_key);
-    if (is_masked) mask(scores, job, note);
+    if (is_masked) mask(scores, job, note, kept);
     shared_.key_barriers.free[block_].arrive_as_warp();
     float rescale[2];
     bool outgrown = false;
@@ -137,10 +138,10 @@ class Consumer {
     }
     constexpr int kCount = kKeys / 2;
     // Every kind of step sums the same keys together, so a row's bits don't depend on its tile.
-    constexpr int kMiddle = kValuesEndMidway ? Shape::kBlock / 4 : kCount;
+    constexpr int kMiddle = kValuesEndMidway ? kShape.block / 4 : kCount;
     softmax_.template exponentiate<0, kMiddle>(scores, scale_);
     if constexpr (kOpensJob) softmax_.template exponentiate<kMiddle, kCount>(scores, scale_);
-    if constexpr (!kPlain)
+    if constexpr (kIsGeneral)
       tile::drop_weights<Layout>(scores, problem_, job.tile, first_row(job.tile), first_key);
     ptx::pin(scores);
 
@@ -158,7 +159,7 @@ class Consumer {
 
   template <int kCount>
   FOVEAL_DEVICE void issue_scores(float (&scores)[kCount]) {
-    const tile::Swizzled<Shape::kBlock> keys = shared_.keys[block_.stage()].tile();
+    const tile::Swizzled<kShape.block> keys = shared_.keys[block_.stage()].tile();
     ptx::pin(sums_);
     ptx::wgmma_fence();
 #pragma unroll
@@ -172,10 +173,13 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  FOVEAL_DEVICE void issue_values(ValuePosition position) {
-    const tile::Swizzled<Shape::kBlock> values = shared_.values[position.stage()].tile();
+  /// The next consumer takes a while to wake up, so `near_end` comes before the last products.
+  template <class Action>
+  FOVEAL_DEVICE void issue_values(ValuePosition position, const Action& near_end) {
+    const tile::Swizzled<kShape.block> values = shared_.values[position.stage()].tile();
 #pragma unroll
     for (int i = 0; i < kValueSteps; ++i) {
+      if (i == kValueSteps - 2) near_end();
       ptx::wgmma_from_registers<kType, ptx::Major::kMN>(sums_, weights_[i], values.row_step(i),
                                                         i > 0 || accumulate_);
     }
@@ -183,18 +187,31 @@ class Consumer {
   }
 
   template <int kCount>
-  FOVEAL_DEVICE void mask(float (&scores)[kCount], const Job& job, const Note& note) {
-    if (!kPlain && problem_.mask.has_tensors())
-      tile::mask_scores<Layout>(scores, problem_, job.tile, first_row(job.tile), note.facts.first_key, 1);
-    uint32_t present = tile::keys_in<Layout>(note.keys);
-    if (note.facts.mark != 0) [[unlikely]]
-      present &= Layout::keys_listed<kCount / 2, 1>(note.readers, 0);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int later = problem_.group.quotient(first_row(job.tile) + Layout::row(half)) - job.first_query;
-      const uint32_t visible = tile::keys_in<Layout>({note.window.begin + later, note.window.end + later});
-      tile::hide<Layout>(scores, half, visible & present);
+  FOVEAL_DEVICE void cap(float (&scores)[kCount], const Job& job) const {
+    // With wide heads the tensor cores take longer than three special functions a score.
+    if constexpr (kShape.value_width > 128) {
+      tile::SoftCap::apply(scores, job.cap_factor);
+    } else {
+      tile::SoftCap::apply_sparingly(scores, job.cap_factor, !problem_.batch_invariant);
     }
+  }
+
+  /// A bit for each key of the lane's two rows. Once the scores exist, no registers are left for this.
+  FOVEAL_DEVICE uint2 read_matrix(const Job& job, const Note& note) const {
+    uint2 kept{};
+#pragma unroll 1
+    for (int own = 0; own < Layout::kOwnRows; ++own) {
+      kept = {kept.y, tile::keys_seen<Layout, kShape.block / 4, core::Masking::kAll>(
+                          problem_, job.tile, first_row(job.tile) + Layout::row(own), note.facts.first_key)};
+    }
+    return kept;
+  }
+
+  template <int kCount>
+  FOVEAL_DEVICE void mask(float (&scores)[kCount], const Job& job, const Note& note, uint2 kept) const {
+    if (kIsGeneral && problem_.mask.has_matrix())
+      tile::mask_scores<Layout>(scores, problem_, job.tile, first_row(job.tile), note.facts.first_key, 1);
+    note.mask(scores, index_ * kConsumerRows + warp_row(), kept);
   }
 
   template <int kCount>
@@ -215,7 +232,7 @@ class Consumer {
     ptx::fence_async_proxy();
     ptx::pin(sums_);
     ptx::wgmma_fence();
-    issue_values(previous);
+    issue_values(previous, [] {});
     ptx::wgmma_wait<0>();
     ptx::pin(sums_);
     shared_.value_barriers.free[previous].arrive_as_warp();
@@ -228,11 +245,12 @@ class Consumer {
     const int row = first_row(tile);
     if (warp_uniform(row < tile.rows.end)) {
       float factors[2];
-      tile::finish_rows<kType, Shape::kMasking>(problem_, arguments_.partials, tile, row, state,
-                                                scale_of(job), false, factors);
+      tile::finish_rows<kType>(problem_, arguments_.partials, tile, row, state, scale_of(job), false, factors,
+                               first_column<kShape>());
       tile::scale_rows(sums_, factors);
-      const bool needs_repair = tile::store_rows<kType>(problem_, arguments_.partials, tile, row, 0, sums_,
-                                                        query_matrix().line(warp_row(), 0));
+      const bool needs_repair =
+          tile::store_rows<kType>(problem_, arguments_.partials, tile, row, first_column<kShape>(), sums_,
+                                  query_matrix().line(warp_row(), 0));
       if (__any_sync(kAllLanes, needs_repair | tile.leg.is_folded())) [[unlikely]]
         fold_and_repair(tile, needs_repair);
     }
@@ -244,8 +262,8 @@ class Consumer {
     const SharedAddress parked = query_matrix().line(warp_row(), 0) + lane_index() * sizeof(softmax_);
     __syncwarp();
     ptx::store_shared(parked, softmax_);
-    tile::fold_and_repair<kType, Shape::kValueWidth>(problem_, arguments_.partials, tile, first_row(tile), 0,
-                                                     needs_repair);
+    tile::fold_and_repair<kType, kShape.value_panels() * tile::kPanelColumns>(
+        problem_, arguments_.partials, tile, first_row(tile), first_column<kShape>(), needs_repair);
     softmax_ = ptx::load_shared<decltype(softmax_)>(parked);
     tile::fill(sums_, 0);
     accumulate_ = false;
@@ -258,8 +276,8 @@ class Consumer {
     shared_.job_barriers.free[job_].arrive_as_warp();
 #pragma unroll 1
     for (int left = blocks; left > 0; --left, block_.advance()) {
-      wait_for_turn();
-      pass_turn();
+      Turns::wait(index_);
+      Turns::pass(index_);
       shared_.key_barriers.ready.wait(block_, "keys ready");
       shared_.key_barriers.free[block_].arrive_as_warp();
       shared_.value_barriers.ready.wait(value_position(), "values ready");
@@ -269,17 +287,18 @@ class Consumer {
 
   const Arguments& arguments_;
   const core::AttentionProblem& problem_;
-  Shared<kType, Shape>& shared_;
+  Shared<kShape>& shared_;
   const int index_;
 
   JobPosition job_;
   KeyPosition block_;  ///< The next one to score.
+  uint32_t exchanges_ = 0;
   bool accumulate_ = false;
   float scale_ = 1;
   Softmax<kType> softmax_;
   uint32_t queries_[kRegisterSteps][4];
   uint32_t weights_[kValueSteps][4] = {};
-  float sums_[Shape::kValueWidth / 2] = {};
+  float sums_[kShape.value_width / 2] = {};
 };
 
 }  // namespace foveal::cuda::sm90::dense

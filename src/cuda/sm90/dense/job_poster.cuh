@@ -1,0 +1,130 @@
+// The warp that turns a block's list into jobs for the others.
+#pragma once
+
+#include "cuda/sm90/dense/pipeline.cuh"
+#include "cuda/tile/soft_cap.cuh"
+
+namespace foveal::cuda::sm90::dense {
+
+template <Shape kShape>
+class JobPoster {
+ public:
+  FOVEAL_DEVICE JobPoster(const Arguments& arguments, Shared<kShape>& shared)
+      : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
+
+  /// By the whole warp, for as long as runs are planned and have one leg.
+  FOVEAL_DEVICE void post_usual_jobs() const {
+    arguments_.early_reads.prefetch();
+    shared_.tiles.start(problem_, arguments_.plan);
+    if (lane_index() == 0) position() = {};
+    for (;;) {
+      __syncwarp();
+      Job& job = free_job();
+      if (lane_index() == 0) take_item(job.tile);
+      __syncwarp();
+      if (job.tile.rows.empty()) break;
+      if (problem_.mask.has_ranges()) [[unlikely]]
+        narrow_to_ranges(job.tile);
+      if (core::may_have_legs(arguments_.plan.rule, job.tile)) {
+        if (lane_index() == 0) shared_.tiles.items().put_back();
+        return;
+      }
+      __syncwarp();
+      if (lane_index() == 0) post(job);
+    }
+    if (lane_index() == 0 && shared_.tiles.empty(arguments_.plan)) post_end();
+  }
+
+  /// By one thread.
+  FOVEAL_DEVICE void post_other_jobs() const {
+    if (shared_.tiles.empty(arguments_.plan)) return;
+    while (shared_.tiles.next(problem_, arguments_.plan, arguments_.partials, free_job().tile))
+      post(free_job());
+    post_end();
+  }
+
+ private:
+  FOVEAL_DEVICE auto& position() const { return shared_.next_job; }  // In a register it would spill.
+
+  FOVEAL_DEVICE Job& free_job() const {
+    shared_.job_barriers.free.wait_for_last_lap(position(), "job free");
+    return shared_.jobs[position().stage()];
+  }
+
+  FOVEAL_DEVICE void post(Job& job) const {
+    core::forget_stores();
+    describe(job);
+    shared_.job_barriers.ready[position()].arrive();
+    position().advance();
+  }
+
+  /// After `free_job`.
+  FOVEAL_DEVICE void post_end() const {
+    shared_.jobs[position().stage()].blocks = 0;
+    shared_.job_barriers.ready[position()].arrive();
+  }
+
+  /// The list's next item that has rows, as if there were no key ranges. At the list's end it has none.
+  FOVEAL_DEVICE void take_item(core::Tile& tile) const {
+    ItemOrder& items = shared_.tiles.items();
+    tile.rows = {};
+    while (tile.rows.empty() && !items.empty())
+      core::resolve<core::Masking::kWindow>(problem_, arguments_.plan, items.next(arguments_.plan), tile);
+  }
+
+  /// By the whole warp: one thread would take longer over the ranges than the consumers over a short tile.
+  FOVEAL_DEVICE void narrow_to_ranges(core::Tile& tile) const {
+    // The queue's own bounds may be wider. An invariant row's legs must not depend on who finds them.
+    if (problem_.batch_invariant && core::may_have_legs(arguments_.plan.rule, tile)) return;
+    const core::Range queries = problem_.queries_of(tile.rows);
+    core::Range hull{tile.keys.end, 0};
+#pragma unroll 1
+    for (int query = queries.begin + lane_index(); query < queries.end; query += kWarpSize) {
+      const core::Range own = problem_.mask.keys_of(tile.request, query);
+      if (!own.empty()) hull = {core::lesser(hull.begin, own.begin), core::greater(hull.end, own.end)};
+    }
+    hull = {__reduce_min_sync(kAllLanes, hull.begin), __reduce_max_sync(kAllLanes, hull.end)};
+    if (lane_index() == 0) tile.keys = tile.keys.intersect(hull);
+    __syncwarp();
+  }
+
+  FOVEAL_DEVICE void describe(Job& job) const {
+    const core::Tile& tile = job.tile;
+    const core::SlidingWindow& window = problem_.mask.window;
+    job.staged = {};
+    if (arguments_.staged != nullptr && !tile.keys.empty())
+      job.staged = arguments_.staged[tile.request.index];
+    job.pages = problem_.batch.page_table.address(tile.request.index);
+    job.readable = window.keys_of(tile.request);
+    job.first_key = tile.keys.begin - arguments_.key_alignment.remainder(tile.keys.begin);
+    job.blocks = core::greater(core::ceil_div(tile.keys.end - job.first_key, kShape.block), 1);
+    job.short_consumers = 0;
+#pragma unroll 1
+    for (int consumer = 1; consumer <= kShape.consumers && job.blocks > 1 && kShape.has_short_step();
+         ++consumer) {
+      const int last_row = tile.rows.begin + core::lesser(tile.rows.size(), consumer * kConsumerRows) - 1;
+      const int last_query = problem_.group.quotient(last_row);
+      const int end = core::lesser(window.between(tile.request, 0, last_query).end, tile.keys.end);
+      if (end - job.first_key <= (job.blocks - 1) * kShape.block + kShape.short_block())
+        job.short_consumers = consumer;
+    }
+    describe_scores(job);
+  }
+
+  FOVEAL_DEVICE void describe_scores(Job& job) const {
+    const core::ScoreModifier& scores = problem_.scores;
+    if constexpr (kShape.scores == Scores::kCapped) {
+      const core::RowScores own = scores.of_kv_head(job.tile.request.index, job.tile.kv_head);
+      job.scale = tile::SoftCap::scale(own);
+      job.cap_factor = tile::SoftCap::factor(own);
+    } else if constexpr (kShape.scores != Scores::kGeneral) {
+      job.scale = scores.plain_scale(job.tile.request.index, job.tile.kv_head);
+    }
+  }
+
+  const Arguments& arguments_;
+  const core::AttentionProblem& problem_;
+  Shared<kShape>& shared_;
+};
+
+}  // namespace foveal::cuda::sm90::dense
