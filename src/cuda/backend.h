@@ -23,6 +23,8 @@ namespace sm90 {
 extern const core::AttentionKernel kFewRows;
 extern const core::AttentionKernel kLatent;
 extern const core::AttentionKernel kDense;
+extern const core::AttentionKernel kLatentFp8;
+extern const core::AttentionKernel kDenseFp8;
 extern const core::IndexKernel kIndexer;
 std::vector<Probe> run_probes(const core::Target& target);
 }  // namespace sm90

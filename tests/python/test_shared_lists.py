@@ -125,3 +125,10 @@ def test_options_that_fix_a_tokens_bits_keep_them(gpu, options):
 def test_the_same_call_gives_the_same_bits(gpu):
     case = shared_case(heads=8, noise=0.4)
     assert_same_bits(attend(gpu, case), attend(gpu, case))
+
+
+@pytest.mark.parametrize("heads", [12, 16])
+def test_e4m3_queries_share_too(gpu, heads):
+    case = shared_case(heads=heads, e4m3=True, e4m3_q=True)
+    check_long(gpu, case)
+    assert follows_its_neighbour(gpu, case)

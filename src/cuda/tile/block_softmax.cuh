@@ -4,6 +4,7 @@
 // score, and the fp32 sums of the blocks before it follow, up or down.
 #pragma once
 
+#include "core/numbers.h"
 #include "core/softmax.h"
 #include "cuda/tile/fragment.cuh"
 
@@ -11,6 +12,12 @@ namespace foveal::cuda::tile {
 
 class BlockSoftmax {
  public:
+  /// Each block's product starts from zero and joins the others in fp32, so only that type limits a sum.
+  static constexpr int kLongestSum = 1 << 20;
+
+  /// Under a larger scale, scores could overflow downwards unnoticed. NaN leaves their rows to the repair.
+  static FOVEAL_DEVICE float trusted(float scale) { return scale < 0x1p90F ? scale : core::not_a_number(); }
+
   BlockSoftmax() = default;
 
   /// Goes on from the states of this lane's upper and lower row.
@@ -22,6 +29,15 @@ class BlockSoftmax {
   /// The largest of each row's scores, unscaled. All lanes call it.
   template <int kCount>
   static FOVEAL_DEVICE float2 tops_of(const float (&scores)[kCount]) {
+    // Floats from zero up are ordered like integers, of which one instruction compares three.
+    int bits[2] = {std::numeric_limits<int>::min(), std::numeric_limits<int>::min()};
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2)
+      bits[half_of(i)] =
+          __vimax3_s32(bits[half_of(i)], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
+    const float2 quick{quad_max(__int_as_float(bits[0])), quad_max(__int_as_float(bits[1]))};
+    if (__all_sync(kAllLanes, (quick.x >= 0) & (quick.y >= 0))) [[likely]]
+      return quick;
     float tops[4] = {scores[0], scores[1], scores[2], scores[3]};
 #pragma unroll
     for (int i = 4; i < kCount; ++i) tops[i % 4] = fmaxf(tops[i % 4], scores[i]);
