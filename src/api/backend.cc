@@ -21,8 +21,12 @@ constexpr std::array kAttentionKernels = {
     &cuda::sm100::kLatent,
 #endif
 #if FOVEAL_WITH_SM90
-    &cuda::sm90::kFewRows,   &cuda::sm90::kLatent,   &cuda::sm90::kDense,
-    &cuda::sm90::kLatentFp8, &cuda::sm90::kDenseFp8,
+    &cuda::sm90::kFewRowsClustered,
+    &cuda::sm90::kFewRows,
+    &cuda::sm90::kLatent,
+    &cuda::sm90::kDense,
+    &cuda::sm90::kLatentFp8,
+    &cuda::sm90::kDenseFp8,
 #endif
 #if FOVEAL_WITH_CUDA
     &cuda::sm80::kAttention,

@@ -20,6 +20,7 @@ extern const core::IndexKernel kIndexer;
 }  // namespace sm100
 
 namespace sm90 {
+extern const core::AttentionKernel kFewRowsClustered;
 extern const core::AttentionKernel kFewRows;
 extern const core::AttentionKernel kLatent;
 extern const core::AttentionKernel kDense;

@@ -36,7 +36,8 @@ UNEVEN = [200, 0, 64, 1, 0, 0, 129, 330, 63, 128, 5]
 
 
 def kernel_of(device, case):
-    return foveal.kernel_name(operation_of(case), **put(case, device))
+    """Among the planned kernels: these calls are small enough to do without."""
+    return foveal.kernel_name(operation_of(case), **put(case, device), splits=1)
 
 
 @every_route

@@ -103,7 +103,10 @@ def test_schedules(device, route, schedule):
     check(device, case, schedule=schedule)
     arguments = put(case, device)
     plan = foveal.plan(**arguments, schedule=schedule)
-    assert (plan.schedule, plan.kernel) == (schedule, foveal.kernel_name(operation_of(case), **arguments))
+    assert (plan.schedule, plan.kernel) == (
+        schedule,
+        foveal.kernel_name(operation_of(case), **arguments, plan=plan),
+    )
 
 
 def test_a_grid_gives_each_worker_one_item(device):

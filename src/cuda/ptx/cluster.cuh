@@ -31,6 +31,11 @@ FOVEAL_DEVICE void cluster_arrive_relaxed() {
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
+/// Before `cluster_arrive_relaxed`, it publishes the thread's stores to its own block's shared memory.
+FOVEAL_DEVICE void fence_shared_for_cluster() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
 /// The same place in the block of that rank. Only the functions below take such an address.
 FOVEAL_DEVICE SharedAddress in_block(SharedAddress address, unsigned rank) {
   SharedAddress mapped;

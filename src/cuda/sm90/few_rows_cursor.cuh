@@ -1,4 +1,4 @@
-// What the few-rows kernel's two kinds of loader share: walking through a round's blocks.
+// What the few-rows kernels' two kinds of loader share: walking through a round's blocks.
 #pragma once
 
 #include "cuda/sm90/few_rows_pipeline.cuh"
@@ -28,10 +28,10 @@ class Cursor {
       : problem_(problem), gathers_(gathers) {}
 
   FOVEAL_DEVICE void start_round() {
-    tile_count_ = warp_uniform(shared().tiles.size());
+    if constexpr (!S::kHasOneTile) tile_count_ = warp_uniform(shared<S>().tiles.size());
     tile_ = 0;
-    key_ = warp_uniform(shared().tiles[0].keys.begin);
-    if (S::kTeams > 1 && position_.count % S::kTeams != warpgroup_index() - 1) step();
+    key_ = warp_uniform(shared<S>().tiles[0].keys.begin);
+    if (S::kTeams > 1 && batches_ % S::kTeams != warpgroup_index() - 1) step();
     fetch_entry();
   }
 
@@ -39,21 +39,21 @@ class Cursor {
 
   /// Also writes the blocks' headers.
   FOVEAL_DEVICE Batch find_rows() const {
-    const core::Tile& tile = shared().tiles[tile_];
+    const core::Tile& tile = shared<S>().tiles[tile_];
     const pipeline::KeySpan own = span();
     const auto [place, readers] = own.find(problem_, own_key(), entry_);
     Batch batch{position_,
                 blocks_of(own),
                 tile_,
-                __all_sync(kAllLanes, (key_ == tile.keys.begin) & !has_queries(tile)) != 0,
+                !S::kHasOneTile && __all_sync(kAllLanes, (key_ == tile.keys.begin) & !has_queries(tile)) != 0,
                 own.encoding(),
                 {own.cache(), place, tile.kv_head},
                 {problem_.v, place, tile.kv_head}};
     if (batch.brings_queries)
       batch.queries = pipeline::query_source(problem_, tile, kWarpQueries * warp() + lane_index());
 
-    if (const int block = own_block(); block < S::kBatch) {
-      Header& header = shared().header(position_ + block);
+    if (const int block = own_block(); block < batch.blocks) {
+      Header& header = shared<S>().header(position_ + block);
       header.readers[own_key() % kKeys] = readers;
       const pipeline::BlockFacts facts = own.facts(block, kKeys);
       if (warp() == 0) header.facts = facts;
@@ -88,31 +88,42 @@ class Cursor {
   }
 
   static FOVEAL_DEVICE void wait_for_buffer(Position position) {
-    shared().keys_free.wait_for_last_lap(position, "keys_free");
+    shared<S>().keys_free.wait_for_last_lap(position, "keys_free");
   }
 
+  /// A tile has at least one block, so their buffer is free once the block so many before has been scored.
   FOVEAL_DEVICE void copy_queries(const Batch& batch) const {
-    for_each_row<1>(shared().queries(batch.tile), [&](auto loader, int lane) {
+    constexpr int kLater = S::kStages - S::kQueryBuffers;
+    if constexpr (kLater > 0) wait_for_buffer(batch.position + kLater);
+    for_each_row<1>(shared<S>().queries(batch.tile), [&](auto loader, int lane) {
       loader.copy(batch.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
     });
   }
 
+  /// Copies and publishes the warp's latent rows, which `row_at(row)` finds.
+  template <class RowAt>
+  static FOVEAL_DEVICE void copy_block(Position position, const RowAt& row_at) {
+    for_each_row<4>(shared<S>().keys(position), [&](auto loader, int row) {
+      loader.copy(row_at(row), S::kKeyDim / S::kCodesPerElement);
+    });
+    publish(position);
+  }
+
   /// The scorer gets the buffer once this warp's copies have landed.
   static FOVEAL_DEVICE void publish(Position position) {
-    shared().keys_ready[position].arrive_after_copies();
-    shared().keys_ready[position].arrive_as_warp();
+    shared<S>().keys_ready[position].arrive_after_copies();
+    shared<S>().keys_ready[position].arrive_as_warp();
   }
 
  private:
   static constexpr int kBatchKeys = S::kBatch * kKeys;
   static constexpr int kWarpQueries = S::kRows / S::kTeamWarps;
 
-  static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
-
   /// Whether its buffer still holds the same ones, as it does for most legs of a run.
   FOVEAL_DEVICE bool has_queries(const core::Tile& tile) const {
-    const core::Tile& earlier = shared().tiles[max(tile_ - S::kStages, 0)];
-    return (tile_ >= S::kStages) & tile.leg.follows &
+    if (S::kHoldsCodes) return false;  // The scorer has converted them.
+    const core::Tile& earlier = shared<S>().tiles[max(tile_ - S::kQueryBuffers, 0)];
+    return (tile_ >= S::kQueryBuffers) & tile.leg.follows &
            (earlier.request.first_token == tile.request.first_token) & (earlier.kv_head == tile.kv_head) &
            (earlier.rows.begin == tile.rows.begin);
   }
@@ -123,7 +134,7 @@ class Cursor {
   }
 
   FOVEAL_DEVICE pipeline::KeySpan span(int most = kBatchKeys) const {
-    return {gathers_, shared().tiles[tile_], key_, most};
+    return {gathers_, shared<S>().tiles[tile_], key_, most};
   }
 
   /// A tile without keys has one block.
@@ -133,12 +144,13 @@ class Cursor {
 
   FOVEAL_DEVICE void step() {
     if (!has_batch()) return;
-    const core::Tile& tile = shared().tiles[tile_];
+    const core::Tile& tile = shared<S>().tiles[tile_];
     const pipeline::KeySpan own = span();
     key_ = warp_uniform(own.keys().end);
     position_.advance(blocks_of(own));
+    ++batches_;
     if (key_ == warp_uniform(tile.keys.end) && ++tile_ < tile_count_)
-      key_ = warp_uniform(shared().tiles[tile_].keys.begin);
+      key_ = warp_uniform(shared<S>().tiles[tile_].keys.begin);
   }
 
   FOVEAL_DEVICE void fetch_entry() {
@@ -151,7 +163,8 @@ class Cursor {
   const core::AttentionProblem& problem_;
   const pipeline::Gathers& gathers_;
   Position position_;
-  int tile_count_ = 0;
+  unsigned batches_ = 0;
+  int tile_count_ = 1;
   int tile_ = 0;
   int key_ = 0;
   int entry_ = 0;

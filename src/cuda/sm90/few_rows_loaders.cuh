@@ -1,4 +1,4 @@
-// How the few-rows kernel's ring is filled.
+// How the few-rows kernels' ring is filled.
 #pragma once
 
 #include <type_traits>
@@ -8,20 +8,19 @@
 
 namespace foveal::cuda::sm90::few_rows {
 
-/// For latent rows, which leave room for two buffers only. Quantised ones wait for theirs in registers.
+/// For latent rows, which leave room for few buffers. Those to be expanded wait for theirs in registers.
 template <class S>
 class LatentLoader {
  public:
-  FOVEAL_DEVICE LatentLoader(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
-                             bool /*quantised*/)
+  FOVEAL_DEVICE LatentLoader(const core::AttentionProblem& problem, const pipeline::Gathers& gathers)
       : cursor_(problem, gathers) {}
 
   FOVEAL_DEVICE void run() {
     cursor_.start_round();
-    // Copying an empty batch only finds the first, which saves the code for that.
-    Batch batch = S::kRepertoire == tile::Repertoire::kUsual ? find_batch() : Batch{};
+    // Taking an empty batch only finds the first, which saves the code for that.
+    Batch batch;
     do {
-      if constexpr (S::kRepertoire == tile::Repertoire::k16Bit) {
+      if constexpr (S::kOnlyCopies) {
         batch = copy(batch);
       } else if constexpr (S::kRepertoire == tile::Repertoire::kUsual) {
         batch = expand<tile::usual_encoding(S::kKeyDim)>(batch);
@@ -49,8 +48,9 @@ class LatentLoader {
 
   FOVEAL_DEVICE typename S::Keys open_buffer(const Batch& batch, int block) const {
     Cursor::wait_for_buffer(batch.position + block);
-    if (__any_sync(kAllLanes, batch.brings_queries & (block == 0))) cursor_.copy_queries(batch);
-    return dynamic_shared<Shared<S>>().keys(batch.position + block);
+    if (!S::kHasOneTile && __any_sync(kAllLanes, batch.brings_queries & (block == 0)))
+      cursor_.copy_queries(batch);
+    return shared<S>().keys(batch.position + block);
   }
 
   /// Returns the next batch, like `expand`.
@@ -59,10 +59,9 @@ class LatentLoader {
     const Batch next = find_batch();
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
-      Cursor::template for_each_row<4>(open_buffer(batch, block), [&](auto loader, int row) {
-        loader.copy(batch.keys.row_of(block * Cursor::kWarpRows + row));
-      });
-      Cursor::publish(batch.position + block);
+      open_buffer(batch, block);
+      Cursor::copy_block(batch.position + block,
+                         [&](int row) { return batch.keys.row_of(block * Cursor::kWarpRows + row); });
     }
     return next;
   }
@@ -90,10 +89,15 @@ class LatentLoader {
       const uint8_t* const source = rows.keys.row_of(finder);
       return HeldRow(source, rows.keys.template scales_of<kEncoding>(source, finder));
     };
-    HeldRow arriving = read({batch.keys, 0});
+    constexpr bool kMayStartEmpty = S::kRepertoire == tile::Repertoire::kUsual;
+    HeldRow arriving;
+    if constexpr (!kMayStartEmpty) arriving = read({batch.keys, 0});
+    bool is_reading = false;
     for (bool goes_on = true; goes_on;) {
-      const Batch next = find_batch();
       const int blocks = warp_uniform(batch.blocks);
+      if (kMayStartEmpty && !is_reading && blocks > 0) arriving = read({batch.keys, 0});
+      is_reading = blocks > 0;
+      const Batch next = find_batch();
       goes_on = __any_sync(kAllLanes, (next.blocks > 0) & (next.encoding == kEncoding));
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
@@ -113,73 +117,42 @@ class LatentLoader {
   Cursor cursor_;
 };
 
-/// For keys and values that lie apart. If they are quantised they are e4m3, and expand in place.
+/// For keys and values that lie apart.
 template <class S>
 class PairLoader {
  public:
-  FOVEAL_DEVICE PairLoader(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
-                           bool quantised)
-      : problem_(problem), cursor_(problem, gathers), quantised_(quantised) {}
+  FOVEAL_DEVICE PairLoader(const core::AttentionProblem& problem, const pipeline::Gathers& gathers)
+      : problem_(problem), cursor_(problem, gathers) {}
 
   FOVEAL_DEVICE void run() {
     cursor_.start_round();
-    int unexpanded = 0;
-    Position oldest;
     while (cursor_.has_batch()) {
-      const typename Cursor::Batch block = cursor_.find_rows();
-      Cursor::wait_for_buffer(block.position);
-      copy(block.keys, shared().keys(block.position), problem_.key_dim);
-      copy(block.values, shared().values(block.position), problem_.value_dim);
-      if (block.brings_queries) cursor_.copy_queries(block);
-      if (!quantised_) Cursor::publish(block.position);
-      cursor_.move_on();
-      if (!quantised_) continue;
-      ptx::commit_copies();
-      if (unexpanded++ == 0) oldest = block.position;
-      if (unexpanded <= kLag) continue;
-      ptx::wait_for_copies<kLag>();
-      expand(oldest);
-      oldest.advance(S::kTeams);
-      --unexpanded;
+      const typename Cursor::Batch batch = cursor_.find_rows();
+#pragma unroll 1
+      for (int block = 0; block < batch.blocks; ++block) {
+        const auto position = batch.position + block;
+        Cursor::wait_for_buffer(position);
+        copy(batch.keys, block, shared<S>().keys(position), problem_.key_dim);
+        copy(batch.values, block, shared<S>().values(position), problem_.value_dim);
+        if (batch.brings_queries & (block == 0)) cursor_.copy_queries(batch);
+        Cursor::publish(position);
+        if (block == 0) cursor_.move_on();
+      }
     }
-    ptx::wait_for_copies();
-    for (; unexpanded > 0; --unexpanded, oldest.advance(S::kTeams)) expand(oldest);
   }
 
  private:
   using Cursor = few_rows::Cursor<S>;
-  using Position = typename Cursor::Position;
-  static constexpr auto kE4m3 = tile::Encoding::kE4m3;
-
-  /// How many later blocks a team starts copying before it expands one.
-  static constexpr int kLag = (S::kStages - 1) / S::kTeams;
-
-  static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
 
   template <class Tile>
-  FOVEAL_DEVICE void copy(const pipeline::RowSource& source, Tile matrix, int columns) const {
-    if (quantised_) {
-      Cursor::template for_each_row<4>(matrix, [&](auto loader, int lane) {
-        loader.template copy_quantised<kE4m3>(source.row_of(lane), nullptr, columns);
-      });
-    } else {
-      Cursor::template for_each_row<8>(
-          matrix, [&](auto loader, int lane) { loader.copy(source.row_of(lane), columns); });
-    }
-  }
-
-  /// Later copies are under way, so the barrier must not wait for them.
-  static FOVEAL_DEVICE void expand(Position position) {
-    const auto expand_row = [](auto loader, int) { loader.template expand<kE4m3>(); };
-    __syncwarp();
-    Cursor::template for_each_row<2>(shared().keys(position), expand_row);
-    Cursor::template for_each_row<2>(shared().values(position), expand_row);
-    shared().keys_ready[position].arrive_as_warp(1 + kWarpSize);
+  static FOVEAL_DEVICE void copy(const pipeline::RowSource& source, int block, Tile matrix, int columns) {
+    Cursor::template for_each_row<8>(matrix, [&](auto loader, int row) {
+      loader.copy(source.row_of(block * Cursor::kWarpRows + row), columns / S::kCodesPerElement);
+    });
   }
 
   const core::AttentionProblem& problem_;
   Cursor cursor_;
-  bool quantised_;
 };
 
 template <class S>

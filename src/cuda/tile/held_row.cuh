@@ -18,6 +18,8 @@ class HeldRow {
  public:
   static constexpr int kLanesPerRow = 4;
 
+  HeldRow() = default;
+
   /// A null source gives a row of zeros. `scales` is read only by formats that keep them apart from the row.
   FOVEAL_DEVICE HeldRow(const uint8_t* source, const uint8_t* scales) {
     constexpr int kCodeBytes = kLayout.code_bytes();

@@ -18,7 +18,7 @@ namespace {
 
 constexpr size_t kDefaultSharedBytes = 48 * 1024;
 constexpr unsigned kMostThreads = 1024;
-constexpr unsigned kMostClusterBlocks = 8;
+constexpr unsigned kMostClusterBlocks = 16;
 constexpr unsigned kMostOuterBlocks = 65535;
 
 /// Among the module's constants, which kernels may read.

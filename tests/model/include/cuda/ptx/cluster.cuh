@@ -10,6 +10,7 @@ inline int rank_in_cluster() { return static_cast<int>(model::rank_in_cluster())
 inline void cluster_arrive() { model::arrive_at_cluster_barrier(); }
 inline void cluster_wait() { model::wait_for_cluster_barrier(); }
 inline void cluster_arrive_relaxed() { model::arrive_at_cluster_barrier(); }
+inline void fence_shared_for_cluster() {}
 
 inline SharedAddress in_block(SharedAddress address, unsigned rank) {
   return model::in_block_of_rank(address, rank);

@@ -1,0 +1,146 @@
+// How a small call is dealt to clusters without a plan: a cluster takes a tile, and its blocks take equal
+// pieces of the keys that the tile sees when it runs.
+//
+// The grid's axes are the piece, the KV head, and the tile among those of all requests.
+#pragma once
+
+#include "cuda/sm90/few_rows_pipeline.cuh"
+#include "cuda/tile/block_scan.cuh"
+
+namespace foveal::cuda::sm90::few_rows {
+
+/// With padding: a thread reads each.
+inline constexpr int kMostRequests = 2 * kWarpgroupSize;
+
+struct ClusterDeal {
+  core::Divisor tile_rows;  ///< It may leave some of the kernel's rows unused.
+  int tiles = 0;            ///< For one KV head. A ragged call may have fewer.
+  core::Divisor request_tiles;
+  core::Divisor pieces;
+  core::Request full_lists;  ///< What each request of a sparse call would be without lengths.
+  bool has_only_full_lists = false;
+  bool trims_lists = false;  ///< Whether it pays to look for an invalid tail before the list is cut.
+
+  void expect_full_lists(core::AttentionProblem problem) {
+    constexpr int kLongestUntrimmedPiece = 4 * kKeys;
+    has_only_full_lists = !problem.lists.lengths.present() && !problem.extra_lists.lengths.present() &&
+                          problem.token_counts == nullptr;
+    problem.lists.lengths = problem.extra_lists.lengths = {};
+    problem.token_counts = nullptr;
+    full_lists = problem.request(0);
+    trims_lists = piece_of({0, full_lists.keys}, 0).size() > kLongestUntrimmedPiece;
+  }
+
+  FOVEAL_HD core::Range rows_of(int row_tile, int all_rows) const {
+    return {row_tile * tile_rows.value(), core::lesser((row_tile + 1) * tile_rows.value(), all_rows)};
+  }
+
+  FOVEAL_HD core::Range piece_of(core::Range keys, int piece) const {
+    const int size = kKeys * pieces.quotient(core::ceil_div(keys.size(), kKeys) + pieces.value() - 1);
+    const int begin = core::lesser(piece * size, keys.size());
+    return {keys.begin + begin, keys.begin + core::lesser(begin + size, keys.size())};
+  }
+};
+
+/// Works out the block's piece, with all its threads.
+template <class S>
+class PieceFinder {
+ public:
+  FOVEAL_DEVICE PieceFinder(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
+                            const ClusterDeal& deal)
+      : problem_(problem), gathers_(gathers), deal_(deal) {}
+
+  /// Leaves it in the table. Returns false, alike in the whole cluster, if there is no such tile.
+  FOVEAL_DEVICE bool find() const {
+    const bool is_ragged = problem_.batch.is_ragged();
+    const auto index = static_cast<int>(is_ragged ? threadIdx.x : deal_.request_tiles.quotient(blockIdx.z));
+    core::Tile tile{
+        .kv_head = static_cast<int>(blockIdx.y), .partial_row = core::kWhole, .result_row = core::kWhole};
+    const bool trims = S::kIsLatent && deal_.trims_lists;
+    const bool is_last_warp = threadIdx.x >= S::kThreads - kWarpSize;
+    if (S::kIsLatent && deal_.has_only_full_lists) {
+      tile.request = deal_.full_lists;
+      tile.request.index = tile.request.first_token = index;
+    } else if (is_ragged ? index < problem_.batch.requests + 2 : trims | is_last_warp) {
+      tile.request = S::kIsLatent ? problem_.request(index) : problem_.batch.request(index);
+    }
+    const int rows = tile.request.queries * problem_.group.value();
+
+    int row_tile = deal_.request_tiles.remainder(blockIdx.z);
+    bool writes = (threadIdx.x == S::kThreads - 1) & (rows > 0);
+    int end = core::kMaxInt;
+    if (is_ragged) {
+      const int tiles =
+          index < problem_.batch.requests ? deal_.tile_rows.quotient(rows + deal_.tile_rows.value() - 1) : 0;
+      const int padding = index - problem_.batch.requests;
+      if ((padding == 0) | (padding == 1))
+        table().padding[padding] = {tile.request.first_token,
+                                    tile.request.first_token + tile.request.queries};
+      row_tile = static_cast<int>(blockIdx.z) - tile::BlockScan(table().warp_values)(tiles).before;
+      writes = (row_tile >= 0) & (row_tile < tiles);
+    } else if (trims) {
+      end = end_of_present_keys(tile);
+    }
+
+    if (writes) {
+      tile.rows = deal_.rows_of(row_tile, rows);
+      const core::Range seen =
+          problem_.mask.keys_of_any<S::kMasking>(tile.request, problem_.queries_of(tile.rows));
+      tile.keys = deal_.piece_of(seen.intersect({0, end}), static_cast<int>(blockIdx.x));
+      table().tile = pipeline::ListedTile::of<S::kMasking>(problem_, tile);
+    }
+    return __any_sync(kAllLanes, __syncthreads_or(writes)) != 0;
+  }
+
+  /// After `find`, by the first warpgroup of every block: ragged tokens of no request see no keys.
+  FOVEAL_DEVICE void clear_padding() const {
+    if (!problem_.batch.is_ragged()) return;
+    const int own_heads = problem_.group.value();
+    const int step = static_cast<int>(gridDim.x * gridDim.z) * kWarpgroupSize / kWarpSize;
+    const int first = static_cast<int>(blockIdx.x + gridDim.x * blockIdx.z) * 4 + warp_index();
+#pragma unroll 1
+    for (const core::Range& tokens : table().padding) {
+#pragma unroll 1
+      for (int row = first; row < warp_uniform(tokens.size()) * own_heads; row += step) {
+        const core::QueryRow query = problem_.query_row({.first_token = tokens.begin}, blockIdx.y, row);
+        auto* const chunks = reinterpret_cast<uint4*>(problem_.out.row(query.token, query.head));
+#pragma unroll 1
+        for (int chunk = lane_index(); 8 * chunk < problem_.value_dim; chunk += kWarpSize) chunks[chunk] = {};
+        if (lane_index() == 0) problem_.store_statistics(query, core::SoftmaxState{}.finish(0));
+      }
+    }
+    __syncwarp();
+  }
+
+ private:
+  static FOVEAL_DEVICE OneTile& table() { return shared<S>().tiles; }
+
+  /// Without the invalid tail of the last list. This also brings the list into the block's cache.
+  FOVEAL_DEVICE int end_of_present_keys(core::Tile tile) const {
+    constexpr int kDepth = 6;
+    const core::Request& request = tile.request;
+    tile.keys = {request.keys > request.extra_begin ? request.extra_begin : 0, request.keys};
+    const auto listed = pipeline::ListedTile::of<core::Masking::kWindow>(problem_, tile);
+    const pipeline::KeySpan list(gathers_, listed, tile.keys.begin, core::kMaxInt);
+    int size = 0;
+#pragma unroll 1
+    for (int first = 0; first < warp_uniform(tile.keys.size()); first += kDepth * S::kThreads) {
+      const auto own_key = [&](int i) { return first + i * S::kThreads + thread_index(); };
+      int entries[kDepth];
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) entries[i] = list.fetch_entry(problem_, own_key(i));
+#pragma unroll
+      for (int i = 0; i < kDepth; ++i) size = list.may_lead_to_row(entries[i]) ? own_key(i) + 1 : size;
+    }
+    int(&sizes)[kWarpSize] = table().warp_values[0];
+    sizes[threadIdx.x / kWarpSize] = __reduce_max_sync(kAllLanes, size);
+    __syncthreads();
+    return tile.keys.begin + __reduce_max_sync(kAllLanes, sizes[lane_index() % (S::kThreads / kWarpSize)]);
+  }
+
+  const core::AttentionProblem& problem_;
+  const pipeline::Gathers& gathers_;
+  const ClusterDeal& deal_;
+};
+
+}  // namespace foveal::cuda::sm90::few_rows

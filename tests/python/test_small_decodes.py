@@ -1,0 +1,165 @@
+"""Small calls on Hopper, which take one launch, and e4m3 codes in the few-rows kernels."""
+
+import numpy as np
+import pytest
+from support import (
+    BF16,
+    FP16,
+    assert_exactly,
+    assert_same_bits,
+    check,
+    dense_case,
+    info_of,
+    is_hopper,
+    offsets,
+    operation_of,
+    put,
+    run,
+    sparse_case,
+)
+
+import foveal
+
+CLUSTERED = "sm90/few_rows_clustered"
+LATENT = {"latent": True, "kv_heads": 1}
+
+
+@pytest.fixture
+def hopper(gpu):
+    if not is_hopper(gpu):
+        pytest.skip("needs Hopper's kernels")
+    return gpu
+
+
+def kernel_of(device, case):
+    return foveal.kernel_name(operation_of(case), **put(case, device))
+
+
+def check_clustered(device, case):
+    assert kernel_of(device, case) == CLUSTERED
+    check(device, case)
+    return foveal.plan(**put(case, device)).items
+
+
+@pytest.mark.parametrize("rows", [16, 32])
+@pytest.mark.parametrize(
+    "cache",
+    [
+        *({"dim": dim, "e4m3": e4m3} for dim in (64, 128, 256) for e4m3 in (False, True)),
+        *({"dim": 96, "dtype": FP16, "e4m3": e4m3} for e4m3 in (False, True)),
+        *({"dim": 576, **LATENT, "e4m3": e4m3} for e4m3 in (False, True)),
+        {"dim": 512, **LATENT},
+        *({"kv_format": name} for name in ("v32_fp8", "v4_fp8", "v41_fp4")),
+    ],
+    ids=lambda cache: "-".join(map(str, cache.values())),
+)
+def test_every_variant(hopper, cache, rows):
+    if rows == 32 and cache.get("e4m3"):
+        rows = 4  # Codes have no wide tiles.
+    # Tiles of 32 rows are taken where those of 16 wouldn't all run at once.
+    twins = 2 if cache.get("dim", 512) <= 128 and hopper == "cuda" else 1
+    requests = 1 if rows <= 16 else twins * info_of(hopper).processors // 2 + 1
+    keys = [140] if rows <= 16 else [1 + 37 * i % 40 for i in range(requests)]
+    if "kv_format" in cache:
+        case = sparse_case(tokens=requests, heads=rows - 3, count=max(keys), **cache)
+    else:
+        case = dense_case(keys=keys, heads=rows - 3, layout="padded", **{"kv_heads": 1} | cache)
+    items = check_clustered(hopper, case)
+    assert (max(len(item.rows) for item in items) > 16) == (rows == 32)
+    assert len({item.keys for item in items if item.request == 0}) == (3 if rows <= 16 else 1)
+
+
+@pytest.mark.parametrize("blocks", [1, 2, 3, 5, 6, 16, 45])
+@pytest.mark.parametrize("route", ["sparse", "gqa"])
+def test_any_number_of_pieces(hopper, route, blocks):
+    keys = 64 * blocks - 9
+    if route == "sparse":
+        case = sparse_case(tokens=1, heads=11, count=keys, kv_format="v32_fp8", with_sink=True)
+    else:
+        case = dense_case(keys=[keys], heads=5, kv_heads=1, layout="padded", with_sink=True)
+    pieces = {item.keys for item in check_clustered(hopper, case)}
+    assert sorted(key for piece in pieces for key in piece) == list(range(keys))
+    assert len(pieces) >= min(blocks, 4)
+
+
+def test_many_heads_are_cut_into_tiles(hopper):
+    items = check_clustered(hopper, sparse_case(tokens=1, heads=70, count=100, kv_format="v4_fp8"))
+    assert {row for item in items for row in item.rows} == set(range(70))
+
+
+@pytest.mark.parametrize("count", [200, 1700])
+@pytest.mark.parametrize("valid", [0, 1, 130])
+def test_lists_with_an_invalid_tail(hopper, count, valid):
+    case = sparse_case(tokens=1, heads=8, count=count, index_type=np.int64)
+    case["indices"][:, valid:] = -1
+    check_clustered(hopper, case)
+
+
+@pytest.mark.parametrize("lengths", [None, ([70, 0], [0, 900]), ([3, 100], [65, 0])])
+def test_two_lists(hopper, lengths):
+    main, extra = lengths or (None, None)
+    lists = {"count": 100, "extra_count": 900, "lengths": main, "extra_lengths": extra}
+    case = sparse_case(tokens=2, heads=4, kv_format="v4_fp8", extra_kv_format="v4_fp8", **lists)
+    case["extra_indices"][0, 500:] = -1
+    check_clustered(hopper, case)
+
+
+@pytest.mark.parametrize("queries", [[1, 1, 1], [0, 3, 0], [9, 0, 1]])
+def test_ragged_queries(hopper, queries):
+    case = dense_case(queries=queries, keys=[90, 120, 0], heads=2, kv_heads=1, causal=True, softcap=20)
+    check_clustered(hopper, case)
+
+
+def test_ragged_padding_sees_no_keys(hopper):
+    case = dense_case(queries=[2, 2], keys=[100, 60], heads=4, kv_heads=2, causal=True, with_sink=True)
+    case["cu_seqlens_q"] = offsets([1, 1]) + 1
+    check_clustered(hopper, case)
+    out, lse = run(hopper, foveal.attention, **case)
+    assert_exactly(out[[0, 3]], 0)
+    assert_exactly(lse[[0, 3]], -np.inf)
+
+
+def test_a_window_bounds_a_long_request(hopper):
+    case = dense_case(keys=[3000, 20], heads=4, kv_heads=1, dim=64, causal=True)
+    case["page_table"] = np.pad(case["page_table"], [(0, 0), (0, 8000)], constant_values=-1)
+    assert kernel_of(hopper, case) == "sm90/few_rows"
+    check_clustered(hopper, case | {"window": (127, 0)})
+
+
+@pytest.mark.parametrize("option", [{"splits": 2}, {"batch_invariant": True}], ids=str)
+def test_the_callers_cuts_take_a_plan(hopper, option):
+    case = sparse_case(tokens=1, heads=8, count=300)
+    assert (kernel_of(hopper, case), kernel_of(hopper, case | option)) == (CLUSTERED, "sm90/few_rows")
+
+
+def test_it_needs_no_workspace_and_repeats_its_bits(hopper):
+    case = put(sparse_case(tokens=1, heads=16, count=700, kv_format="v32_fp8"), hopper)
+    assert foveal.workspace_size(foveal.sparse_attention, **case) == 0
+    assert_same_bits(foveal.sparse_attention(**case), foveal.sparse_attention(**case))
+
+
+def test_a_merged_row_is_repaired(hopper):
+    case = dense_case(keys=[200], heads=3, kv_heads=1, dim=256, layout="padded")
+    case["q"][0, 0, 1] *= BF16.type(1e30)
+    check_clustered(hopper, case)
+
+
+@pytest.mark.parametrize("splits", [None, 1])
+@pytest.mark.parametrize("size", [1e-30, 1e-6, 1, 1e6, 1e30])
+def test_codes_under_queries_beyond_fp16(hopper, size, splits):
+    case = dense_case(keys=[150], heads=4, kv_heads=1, e4m3=True, scale=0.09 / size, splits=splits)
+    case["q"] *= BF16.type(size)
+    check(hopper, case)
+
+
+@pytest.mark.parametrize("splits", [None, 1])
+def test_codes_under_one_huge_element_of_a_query(hopper, splits):
+    case = dense_case(keys=[100], heads=4, kv_heads=1, e4m3=True, layout="padded", splits=splits)
+    case["k"][0, :100, :, 5] = 0
+    case["q"][0, 0, 1:3, 5] = [3e3, 1e20]
+    check(hopper, case)
+
+
+@pytest.mark.parametrize("heads", [16, 32])
+def test_planned_latent_rows_with_a_soft_cap(hopper, heads):
+    check(hopper, dense_case(keys=[130], heads=heads, dim=576, **LATENT, softcap=9, splits=2))
