@@ -32,7 +32,7 @@ uint64_t stamp_for(const PlanShape& shape, const core::PlanLayout& layout, bool 
   mix(layout.part_count);
   mix(layout.thin.most_rows);
   for (const core::PartLayout& part : layout.parts) {
-    for (const int value : {part.teams, part.row_lanes, part.head_lanes, part.unit_capacity,
+    for (const int value : {part.teams, part.row_members, part.head_members, part.unit_capacity,
                             part.merge_capacity, part.tiling.tile_rows, part.tiling.key_block,
                             static_cast<int>(part.rule.splitting), part.rule.value}) {
       mix(value);

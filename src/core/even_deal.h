@@ -12,11 +12,11 @@
 
 namespace foveal::core {
 
-/// A unit is one tile for each of a team's lanes. Tiles are numbered by request, band of rows, KV head and
-/// row lane.
+/// A unit is one tile for each of a team's members. Tiles are numbered by request, band of rows, KV head and
+/// row member.
 struct EvenDeal {
-  Divisor lanes;
-  Divisor row_lanes;
+  Divisor members;
+  Divisor row_members;
   Divisor kv_heads;
   Divisor request_tiles;
   Divisor unit_blocks;  ///< In the line. The last may lie past the keys, so that all units are cut alike.
@@ -30,19 +30,19 @@ struct EvenDeal {
   int key_block = 0;
 
   FOVEAL_HD int count_items(int worker) const {
-    const Range own = share_of(lanes.quotient(worker));
+    const Range own = share_of(members.quotient(worker));
     return rounds +
            (own.empty() ? 0 : unit_blocks.quotient(own.end - 1) - unit_blocks.quotient(own.begin) + 1);
   }
 
   FOVEAL_HD WorkItem item(int worker, int index) const {
-    const int team = lanes.quotient(worker);
-    const int lane = lanes.remainder(worker);
+    const int team = members.quotient(worker);
+    const int member = members.remainder(worker);
     const Range own = share_of(team);
     const bool is_in_line = index >= rounds;
     const int position = unit_blocks.quotient(own.begin) + greater(index - rounds, 0);
     const MergeItem tile =
-        tile_at(is_in_line ? rounds * teams + position : index * teams + team, position, lane);
+        tile_at(is_in_line ? rounds * teams + position : index * teams + team, position, member);
     const int start = position * unit_blocks.value();
     const int piece = team - share.quotient(start);
     const bool is_split = is_in_line & (tile.pieces > 1);
@@ -59,8 +59,8 @@ struct EvenDeal {
 
   /// Of the `index`th tile in the line. Where there are merges at all, each has one.
   FOVEAL_HD MergeItem merge(int index) const {
-    const int position = lanes.quotient(index);
-    return tile_at(rounds * teams + position, position, lanes.remainder(index));
+    const int position = members.quotient(index);
+    return tile_at(rounds * teams + position, position, members.remainder(index));
   }
 
  private:
@@ -69,19 +69,19 @@ struct EvenDeal {
   }
 
   /// With the pieces that it has if it is at `position` of the line.
-  FOVEAL_HD MergeItem tile_at(int unit, int position, int lane) const {
-    const int tile = unit * lanes.value() + lane;
+  FOVEAL_HD MergeItem tile_at(int unit, int position, int member) const {
+    const int tile = unit * members.value() + member;
     const int within = request_tiles.remainder(tile);
-    const int band_and_head = row_lanes.quotient(within);
+    const int band_and_head = row_members.quotient(within);
     const int first_row =
-        (kv_heads.quotient(band_and_head) * row_lanes.value() + row_lanes.remainder(within)) * tile_rows;
+        (kv_heads.quotient(band_and_head) * row_members.value() + row_members.remainder(within)) * tile_rows;
     const int first_team = share.quotient(position * unit_blocks.value());
     const int last_team = share.quotient((position + 1) * unit_blocks.value() - 1);
     return {request_tiles.quotient(tile),
             kv_heads.remainder(band_and_head),
             {first_row, lesser(first_row + tile_rows, rows)},
             last_team - first_team + 1,
-            first_partial_row(teams, first_team, lane, tile_rows)};
+            first_partial_row(teams, first_team, member, tile_rows)};
   }
 };
 

@@ -25,12 +25,6 @@ struct SlidingWindow {
 
   /// No other key of the request is ever read.
   FOVEAL_HD Range keys_of(const Request& request) const { return between(request, 0, request.queries - 1); }
-
-  /// What `query` would see of endless keys, counted from key `origin` and cut off `reach` away from it.
-  FOVEAL_HD Range around(const Request& request, int query, int origin, int reach) const {
-    const int64_t position = request.q_offset + query - origin;
-    return {clamp_to_int(position - left, -reach, reach), clamp_to_int(position + right + 1, -reach, reach)};
-  }
 };
 
 /// One row of the caller's matrix, which lies over a request's last keys.

@@ -10,7 +10,7 @@
 namespace foveal::core {
 namespace {
 
-constexpr int kMaxRowLanes = 6;
+constexpr int kMaxRowMembers = 6;
 
 /// For the pieces of even cuts and their items. The requests that find no room are folded by one worker each.
 constexpr int64_t kPieceBudgetBytes = int64_t{320} << 20;
@@ -156,7 +156,7 @@ void deal_evenly(const AttentionProblem& problem, int units, PartLayout& layout)
     consider(std::max(ceil_div(even.line_units * blocks, layout.teams), tiling.least_piece), blocks, 2);
   }
   const bool splits = even.share < even.unit_blocks;
-  layout.merge_capacity = splits ? even.line_units * layout.lanes() : 0;
+  layout.merge_capacity = splits ? even.line_units * layout.members() : 0;
   if (!splits) layout.partial_capacity = 0;
 }
 
@@ -190,18 +190,16 @@ PartLayout lay_out_part(const AttentionProblem& problem, const Tiling& tiling, c
   }
   if (problem.batch.max_keys > std::min(tiling.longest_sum, layout.rule.longest_uncut)) {
     const int64_t most_queries = problem.batch.most_queries();
-    layout.slot_rows =
-        std::max(clamp_to_int(most_queries * problem.group.value(), 1, tiling.tile_rows),
-                 ceil_div(tiling.least_slot_floats, Partials::kLegSlots * std::max(stride, 1)));
+    layout.slot_rows = clamp_to_int(most_queries * problem.group.value(), 1, tiling.tile_rows);
   }
 
   if (tiling.cluster_tiles > 1) {
-    layout.row_lanes = tiling.cluster_tiles;
-  } else if (layout.schedule != Schedule::kGrid && tiles.per_request <= 2 * int64_t{kMaxRowLanes}) {
-    layout.row_lanes = largest_divisor(std::gcd(tiles.per_request, tiling.workers), kMaxRowLanes);
+    layout.row_members = tiling.cluster_tiles;
+  } else if (layout.schedule != Schedule::kGrid && tiles.per_request <= 2 * int64_t{kMaxRowMembers}) {
+    layout.row_members = largest_divisor(std::gcd(tiles.per_request, tiling.workers), kMaxRowMembers);
   }
   if (layout.schedule == Schedule::kPerHead) {
-    layout.head_lanes = largest_divisor(problem.kv_heads, tiling.workers / layout.row_lanes);
+    layout.head_members = largest_divisor(problem.kv_heads, tiling.workers / layout.row_members);
   }
 
   int64_t split_rows =
@@ -222,13 +220,13 @@ PartLayout lay_out_part(const AttentionProblem& problem, const Tiling& tiling, c
   }
   const int items =
       checked_count(checked_count(tiles.total) + std::min(split_tiles * (pieces - 1), partial_rows));
-  layout.unit_capacity = ceil_div(items, layout.lanes());
+  layout.unit_capacity = ceil_div(items, layout.members());
   layout.teams = std::max(
-      1, layout.schedule == Schedule::kGrid ? layout.unit_capacity : tiling.workers / layout.lanes());
+      1, layout.schedule == Schedule::kGrid ? layout.unit_capacity : tiling.workers / layout.members());
   if (layout.schedule == Schedule::kGrid && layout.slot_rows > 0 && tiling.threads == 0) {
     const int64_t bytes_each = Partials::kLegSlots * layout.slot_rows * partial_row_bytes(stride);
     layout.teams = clamp_to_int(
-        std::max<int64_t>(kSlotBudgetBytes / bytes_each, tiling.workers) / layout.lanes(), 1, layout.teams);
+        std::max<int64_t>(kSlotBudgetBytes / bytes_each, tiling.workers) / layout.members(), 1, layout.teams);
   }
 
   if (layout.rule.splitting == Splitting::kByCost && layout.teams > 1) {
@@ -248,8 +246,8 @@ int64_t PartLayout::leg_rows() const {
 }
 
 EvenDeal PartLayout::even_deal() const {
-  return {.lanes = Divisor(lanes()),
-          .row_lanes = Divisor(row_lanes),
+  return {.members = Divisor(members()),
+          .row_members = Divisor(row_members),
           .kv_heads = Divisor(even.kv_heads),
           .request_tiles = Divisor(ceil_div(even.rows, tiling.tile_rows) * even.kv_heads),
           .unit_blocks = Divisor(even.unit_blocks),

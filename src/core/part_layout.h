@@ -28,16 +28,16 @@ struct EvenShares {
   friend bool operator==(const EvenShares&, const EvenShares&) = default;
 };
 
-/// Workers form teams. A team's members (lanes) get the same list, each for its own row tile or KV head,
+/// Workers form teams. A team's members get the same list, each for its own row tile or KV head,
 /// so that they read the same pages at the same time.
 struct PartLayout {
   Tiling tiling;
   Schedule schedule = Schedule::kPersistent;
   SplitRule rule;
-  int row_lanes = 1;
-  int head_lanes = 1;
+  int row_members = 1;
+  int head_members = 1;
   int teams = 1;
-  /// A unit is what a team takes at once: a tile, or a fixed piece of one, for each lane.
+  /// A unit is what a team takes at once: a tile, or a fixed piece of one, for each member.
   int unit_capacity = 0;
   int merge_capacity = 0;
   int partial_capacity = 0;  ///< In rows, without the slots for legs.
@@ -45,10 +45,10 @@ struct PartLayout {
   EvenShares even;           ///< All 0 if a planner must run.
 
   bool is_even() const { return even.share > 0; }
-  FOVEAL_HD int lanes() const { return row_lanes * head_lanes; }
-  FOVEAL_HD int workers() const { return teams * lanes(); }
+  FOVEAL_HD int members() const { return row_members * head_members; }
+  FOVEAL_HD int workers() const { return teams * members(); }
   /// Each cut between two teams can add one item.
-  FOVEAL_HD int items_per_lane() const { return unit_capacity + teams; }
+  FOVEAL_HD int items_per_member() const { return unit_capacity + teams; }
   FOVEAL_HD bool has_fixed_pieces() const {
     return rule.splitting != Splitting::kByCost && merge_capacity > 0;
   }

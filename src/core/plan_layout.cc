@@ -18,8 +18,8 @@ struct SerialExecutor {
   }
 
   template <class Step>
-  static void for_each_lane(int lanes, const Step& step) {
-    for_each(lanes, step);
+  static void for_each_member(int members, const Step& step) {
+    for_each(members, step);
   }
 
   template <class Count>
@@ -45,7 +45,7 @@ size_t part_offset(const PlanLayout& layout, int index) {
   size_t offset = merges_offset(layout) + bytes_of<MergeItem>(layout.merge_capacity());
   for (const PartLayout& part : std::span(layout.parts, static_cast<size_t>(index)))
     offset += bytes_of<WorkList>(part.workers()) +
-              bytes_of<WorkItem>(int64_t{part.items_per_lane()} * part.lanes());
+              bytes_of<WorkItem>(int64_t{part.items_per_member()} * part.members());
   return offset;
 }
 
@@ -115,7 +115,7 @@ PlanView PlanLayout::view(void* plan_memory, uint64_t stamp, int part) const {
   view.lists = at<WorkList>(plan_memory, part_offset(*this, part));
   view.items = at<WorkItem>(view.lists, bytes_of<WorkList>(own.workers()));
   view.stamp = stamp;
-  view.item_capacity = own.items_per_lane() * own.lanes();
+  view.item_capacity = own.items_per_member() * own.members();
   return view;
 }
 

@@ -60,8 +60,8 @@ FOVEAL_RARE_HD Request any_request(const AttentionProblem& problem, int index) {
 /// Writes one kernel's part of a plan: that of the requests with `taken_rows` rows a KV head.
 ///
 /// An executor offers `for_each` and `sum_before`, which end in a barrier, and the atomic `add` and `raise`.
-/// Several may plan side by side, each in its own scratch. Then each writes the lanes that `for_each_lane`
-/// gives it.
+/// Several may plan side by side, each in its own scratch. Then each writes the members that
+/// `for_each_member` gives it.
 template <bool kUsual, class Executor>
 class PartPlanner {
  public:
@@ -79,7 +79,8 @@ class PartPlanner {
     count_units();
     if (units_ == 0) {
       return Executor::for_each(part_.teams, [&](int team) {
-        Executor::for_each_lane(part_.lanes(), [&](int lane) { store_whole(list_of(team, lane), {}); });
+        Executor::for_each_member(part_.members(),
+                                  [&](int member) { store_whole(list_of(team, member), {}); });
       });
     }
     Executor::for_each(units_, [&](int number) { deal(number); });
@@ -115,7 +116,7 @@ class PartPlanner {
   /// For all KV heads; 0 if another kernel takes it.
   FOVEAL_HD Count bands_of(const Request& request) const {
     const int rows = taken_rows_.contains(rows_of(request)) ? rows_of(request) : 0;
-    return Count{ceil_quotient(part_.by_band, rows)} * part_.by_head_lanes.quotient(problem_.kv_heads);
+    return Count{ceil_quotient(part_.by_band, rows)} * part_.by_head_members.quotient(problem_.kv_heads);
   }
 
   template <class Value>
@@ -224,7 +225,7 @@ class PartPlanner {
       keys = {clamp_to_int(own.begin, keys.begin, keys.end), clamp_to_int(own.end, keys.begin, keys.end)};
     }
     return {
-        keys, index, first_row, static_cast<int16_t>(head * part_.head_lanes), static_cast<int16_t>(piece),
+        keys, index, first_row, static_cast<int16_t>(head * part_.head_members), static_cast<int16_t>(piece),
         0};
   }
 
@@ -308,15 +309,17 @@ class PartPlanner {
     return {begin.position + team, end.position + team + (end.block > 0 ? 1 : 0)};
   }
 
-  FOVEAL_HD WorkList* list_of(int team, int lane) const { return part_.lists + team * part_.lanes() + lane; }
+  FOVEAL_HD WorkList* list_of(int team, int member) const {
+    return part_.lists + team * part_.members() + member;
+  }
 
   FOVEAL_HD void write_lists(int team) const {
     const Cut begin = scratch_.cuts[team];
     const Cut end = scratch_.cuts[team + 1];
     const Range items = items_between(team, begin, end);
-    Executor::for_each_lane(part_.lanes(), [&](int lane) {
-      const int base = lane * part_.items_per_lane();
-      store_whole(list_of(team, lane), {{base + items.begin, base + items.end}, 0});
+    Executor::for_each_member(part_.members(), [&](int member) {
+      const int base = member * part_.items_per_member();
+      store_whole(list_of(team, member), {{base + items.begin, base + items.end}, 0});
     });
   }
 
@@ -353,38 +356,40 @@ class PartPlanner {
                         .keys = {is_later ? unit.keys.begin + start.block * tiling_.key_block : outer.begin,
                                  is_cut_after ? unit.keys.begin + end.block * tiling_.key_block : outer.end},
                         .partial_row = kWhole};
-    write_lanes(item, piece, first_team, request,
-                part_.items + place_in_list(start.position, team, cuts[team], end));
+    write_members(item, piece, first_team, request,
+                  part_.items + place_in_list(start.position, team, cuts[team], end));
   }
 
-  FOVEAL_HD int partial_row_of(const WorkItem& item, const Request& request, int first_team, int lane) const {
-    if (!has_fixed_pieces()) return first_partial_row(part_.teams, first_team, lane, tiling_.tile_rows);
+  FOVEAL_HD int partial_row_of(const WorkItem& item, const Request& request, int first_team,
+                               int member) const {
+    if (!has_fixed_pieces()) return first_partial_row(part_.teams, first_team, member, tiling_.tile_rows);
     const Count rows_before = Count{item.kv_head} * rows_of(request) + item.rows.begin;
     return static_cast<int>(scratch_.first_partial[item.request] +
                             rows_before * count_pieces(item.request, request));
   }
 
-  /// `band` is the first lane's item, with all the rows that are left. A tile's last piece writes its merge.
-  FOVEAL_HD void write_lanes(const WorkItem& band, int piece, int first_team, const Request& request,
-                             WorkItem* target) const {
+  /// `band` is the first member's item, with all the rows that are left. A tile's last piece writes its
+  /// merge.
+  FOVEAL_HD void write_members(const WorkItem& band, int piece, int first_team, const Request& request,
+                               WorkItem* target) const {
     const bool is_split = piece > 0 || !band.is_last_piece;
     int first_merge = task_.merge_capacity;
     if (piece > 0 && band.is_last_piece) {
-      first_merge = Executor::add(scratch_.tally->merge_count, part_.lanes());
+      first_merge = Executor::add(scratch_.tally->merge_count, part_.members());
       Executor::raise(scratch_.tally->merge_rows, lesser(band.rows.size(), tiling_.tile_rows));
     }
-    Executor::for_each_lane(part_.lanes(), [&](int lane) {
+    Executor::for_each_member(part_.members(), [&](int member) {
       WorkItem item = band;
-      item.kv_head = static_cast<int16_t>(band.kv_head + part_.by_row_lanes.quotient(lane));
-      item.rows.begin += part_.by_row_lanes.remainder(lane) * tiling_.tile_rows;
+      item.kv_head = static_cast<int16_t>(band.kv_head + part_.by_row_members.quotient(member));
+      item.rows.begin += part_.by_row_members.remainder(member) * tiling_.tile_rows;
       const int rows = lesser(tiling_.tile_rows, band.rows.end - item.rows.begin);
       item.rows.end = item.rows.begin + rows;
       const int first_row =
-          is_split ? part_.first_partial_row + partial_row_of(item, request, first_team, lane) : 0;
+          is_split ? part_.first_partial_row + partial_row_of(item, request, first_team, member) : 0;
       item.partial_row = is_split ? first_row + piece * rows : kWhole;
-      store_whole(target + lane * part_.items_per_lane(), item);
-      if (first_merge + lane < task_.merge_capacity)
-        store_whole(task_.merges + first_merge + lane,
+      store_whole(target + member * part_.items_per_member(), item);
+      if (first_merge + member < task_.merge_capacity)
+        store_whole(task_.merges + first_merge + member,
                     {item.request, item.kv_head, item.rows, piece + 1, first_row});
     });
   }

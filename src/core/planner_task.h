@@ -49,8 +49,8 @@ struct PartTask : PartLayout {
   WorkItem* items = nullptr;
   int first_partial_row = 0;
   Divisor by_teams;
-  Divisor by_row_lanes;
-  Divisor by_head_lanes;
+  Divisor by_row_members;
+  Divisor by_head_members;
   Divisor by_band;  ///< The rows of a unit.
   Divisor by_block;
 };
@@ -92,9 +92,9 @@ struct PlannerTask {
                       view.items,
                       index == 0 ? 0 : layout.parts[0].partial_capacity,
                       Divisor(part.teams),
-                      Divisor(part.row_lanes),
-                      Divisor(part.head_lanes),
-                      Divisor(part.tiling.tile_rows * part.row_lanes),
+                      Divisor(part.row_members),
+                      Divisor(part.head_members),
+                      Divisor(part.tiling.tile_rows * part.row_members),
                       Divisor(part.tiling.key_block)};
     }
   }

@@ -1,6 +1,7 @@
 // The little that code needs to compile for both host and device.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -16,6 +17,7 @@
 
 namespace foveal::core {
 
+using std::bit_cast;
 using std::int32_t;
 using std::int64_t;
 using std::size_t;
@@ -27,6 +29,7 @@ using std::uint8_t;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr int kMaxInt = std::numeric_limits<int>::max();
 
+/// `std::min` and `std::max` take references, which device code cannot have to a constant.
 template <class T>
 FOVEAL_HD constexpr T lesser(T a, T b) {
   return b < a ? b : a;
@@ -51,14 +54,6 @@ FOVEAL_HD constexpr T ceil_div(T count, T step) {
 template <class T>
 FOVEAL_HD constexpr T round_up(T count, T step) {
   return ceil_div(count, step) * step;
-}
-
-template <class To, class From>
-FOVEAL_HD To bit_cast(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(&to, &from, sizeof(To));
-  return to;
 }
 
 /// Reads from any address, aligned or not.
@@ -98,7 +93,7 @@ class Divisor {
 
   /// An empty axis divides as 1.
   explicit Divisor(int value) : value_(greater(value, 1)) {
-    while ((int64_t{1} << (shift_ - 31)) < value_) ++shift_;
+    shift_ += static_cast<int>(std::bit_width(static_cast<uint32_t>(value_ - 1)));
     multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, static_cast<uint64_t>(value_)));
   }
 

@@ -18,8 +18,6 @@ struct Tiling {
   /// The imbalance, in percent, that is cheaper than sharing out such pieces. At 0 they always are.
   int fold_slack_percent = 0;
   int longest_sum = kMaxInt;  ///< The most keys that the kernel can add up accurately in one go.
-  int least_slot_floats =
-      0;            ///< That a worker's slots for legs must hold, if it has its own layout for them.
   int threads = 0;  ///< If not 0, so many take turns at the lists, and only they need slots for legs.
   Schedule schedule = Schedule::kPersistent;  ///< What "auto" means.
   /// Whether it reads its items by `PlanView::item`, so that some calls need no planner.

@@ -32,8 +32,8 @@ struct alignas(16) MergeItem {
 
 /// Of a tile that is cut by cost. If it spans n teams it takes n slots, and the next one starts at least
 /// 2 * (n - 1) slots later.
-FOVEAL_HD int first_partial_row(int teams, int first_team, int lane, int tile_rows) {
-  return 2 * (lane * teams + first_team) * tile_rows;
+FOVEAL_HD int first_partial_row(int teams, int first_team, int member, int tile_rows) {
+  return 2 * (member * teams + first_team) * tile_rows;
 }
 
 }  // namespace foveal::core

@@ -26,7 +26,7 @@ struct BlockExecutor {
   }
 
   template <class Step>
-  static FOVEAL_DEVICE void for_each_lane(int lanes, const Step& step) {
+  static FOVEAL_DEVICE void for_each_member(int lanes, const Step& step) {
 #pragma unroll 1
     for (int lane = block_index(); lane < lanes; lane += static_cast<int>(gridDim.x)) step(lane);
   }
@@ -72,15 +72,15 @@ struct BlockExecutor {
 };
 
 /// `scratch` is null if it fits in shared memory, as it does for the usual planner.
-template <bool kUsual>
-__global__ __launch_bounds__(kUsual ? kMostThreads : kMostGeneralThreads,
+template <bool kUsualFormat>
+__global__ __launch_bounds__(kUsualFormat ? kMostThreads : kMostGeneralThreads,
                              1) void plan_kernel(const __grid_constant__ core::AttentionProblem problem,
                                                  const __grid_constant__ core::PlannerTask task,
                                                  void* scratch) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  core::write_plan<kUsual, BlockExecutor>(
-      problem, task, kUsual || scratch == nullptr ? &dynamic_shared<WarpSums>() + 1 : scratch);
+  core::write_plan<kUsualFormat, BlockExecutor>(
+      problem, task, kUsualFormat || scratch == nullptr ? &dynamic_shared<WarpSums>() + 1 : scratch);
 }
 
 __global__ void note_requests_kernel(const __grid_constant__ core::AttentionProblem problem, int count,
@@ -107,7 +107,7 @@ void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout,
   const core::PlannerTask task(problem, layout, memory, stamp);
   const int64_t steps =
       std::max<int64_t>(task.most_units + int64_t{2} * task.most_teams + kWarpSize, task.requests);
-  const auto blocks = static_cast<unsigned>(std::max(layout.parts[0].lanes(), layout.parts[1].lanes()));
+  const auto blocks = static_cast<unsigned>(std::max(layout.parts[0].members(), layout.parts[1].members()));
   const auto fits = [&](size_t bytes) { return bytes <= static_cast<size_t>(target.shared_bytes); };
   const size_t usual_bytes = sizeof(WarpSums) + core::PlannerScratch<true>::bytes(layout);
   if (core::is_usual_to_plan(problem, layout) && fits(usual_bytes)) {

@@ -48,7 +48,7 @@ struct Gathers {
     const auto needed = [](const Gather& gather) {
       if (gather.encoding == tile::Encoding::k16Bit) return tile::Repertoire::k16Bit;
       const bool is_usual = gather.encoding == tile::usual_encoding(gather.cache.width);
-      return is_usual ? tile::Repertoire::kUsual : tile::Repertoire::kAll;
+      return is_usual ? tile::Repertoire::kUsualFormat : tile::Repertoire::kAll;
     };
     return core::greater(needed(of_list[0]), needed(of_list[1]));
   }

@@ -260,11 +260,11 @@ class KeyStream {
 
   /// Each warp widens the quantised rows that it has copied.
   static FOVEAL_DEVICE void expand(tile::Encoding encoding, Buffer target) {
-    constexpr int kBatch = 4;
+    constexpr int kAtOnce = 4;
     if (encoding == tile::Encoding::k16Bit) return;
     __syncwarp();
     visit_encoding(encoding, [&]<tile::Encoding kEncoding, int kColumns>() {
-      for_own_rows([&](int row) { loader<kColumns>(target, row).template expand<kEncoding, kBatch>(); });
+      for_own_rows([&](int row) { loader<kColumns>(target, row).template expand<kEncoding, kAtOnce>(); });
     });
   }
 

@@ -29,10 +29,10 @@ constexpr Variant kClusteredVariants[] = {
     {kBFloat16, k64},
     {kBFloat16, k128},
     {kBFloat16, k256},
-    {kBFloat16, k512, kUsual, true},
+    {kBFloat16, k512, kUsualFormat, true},
     {kBFloat16, k512, kAll},
     {kBFloat16, k576, k16Bit},
-    {kBFloat16, k576, kUsual, true},
+    {kBFloat16, k576, kUsualFormat, true},
     {kFloat16, k128},
 };
 

@@ -5,7 +5,7 @@
 
 namespace foveal::cuda::sm90::few_rows {
 
-/// The loading warps form `S::kTeams` teams, which take batches of `S::kBatch` blocks in turn. A warp has the
+/// The loading warps form `S::kTeams` teams, which take sweeps of `S::kSweep` blocks in turn. A warp has the
 /// same rows of each block, and its lanes find them block after block.
 template <class S>
 class Cursor {
@@ -13,7 +13,7 @@ class Cursor {
   using Position = typename Shared<S>::Position;
   static constexpr int kWarpRows = kKeys / S::kTeamWarps;
 
-  struct Batch {
+  struct Sweep {
     Position position;
     int blocks = 0;
     int tile = 0;
@@ -31,44 +31,44 @@ class Cursor {
     if constexpr (!S::kHasOneTile) tile_count_ = warp_uniform(shared<S>().tiles.size());
     tile_ = 0;
     key_ = warp_uniform(shared<S>().tiles[0].keys.begin);
-    if (S::kTeams > 1 && batches_ % S::kTeams != warpgroup_index() - 1) step();
+    if (S::kTeams > 1 && sweeps_ % S::kTeams != warpgroup_index() - 1) step();
     fetch_entry();
   }
 
-  FOVEAL_DEVICE bool has_batch() const { return tile_ < tile_count_; }
+  FOVEAL_DEVICE bool has_sweep() const { return tile_ < tile_count_; }
 
   /// Also writes the blocks' headers.
-  FOVEAL_DEVICE Batch find_rows() const {
+  FOVEAL_DEVICE Sweep find_rows() const {
     const core::Tile& tile = shared<S>().tiles[tile_];
     const pipeline::KeySpan own = span();
     const auto [place, readers] = own.find(problem_, own_key(), entry_);
-    Batch batch{position_,
+    Sweep sweep{position_,
                 blocks_of(own),
                 tile_,
                 !S::kHasOneTile && __all_sync(kAllLanes, (key_ == tile.keys.begin) & !has_queries(tile)) != 0,
                 own.encoding(),
                 {own.cache(), place, tile.kv_head},
                 {problem_.v, place, tile.kv_head}};
-    if (batch.brings_queries)
-      batch.queries = pipeline::query_source(problem_, tile, kWarpQueries * warp() + lane_index());
+    if (sweep.brings_queries)
+      sweep.queries = pipeline::query_source(problem_, tile, kWarpQueries * warp() + lane_index());
 
-    if (const int block = own_block(); block < batch.blocks) {
+    if (const int block = own_block(); block < sweep.blocks) {
       Header& header = shared<S>().header(position_ + block);
       header.readers[own_key() % kKeys] = readers;
       const pipeline::BlockFacts facts = own.facts(block, kKeys);
       if (warp() == 0) header.facts = facts;
     }
-    return batch;
+    return sweep;
   }
 
-  /// To this team's next batch.
+  /// To this team's next sweep.
   FOVEAL_DEVICE void move_on() {
 #pragma unroll
     for (int team = 0; team < S::kTeams; ++team) step();
     fetch_entry();
   }
 
-  /// Of the batch: the one in which this lane finds a row.
+  /// Of the sweep: the one in which this lane finds a row.
   static FOVEAL_DEVICE int own_block() { return lane_index() / kWarpRows; }
 
   /// Within its team.
@@ -92,11 +92,11 @@ class Cursor {
   }
 
   /// A tile has at least one block, so their buffer is free once the block so many before has been scored.
-  FOVEAL_DEVICE void copy_queries(const Batch& batch) const {
+  FOVEAL_DEVICE void copy_queries(const Sweep& sweep) const {
     constexpr int kLater = S::kStages - S::kQueryBuffers;
-    if constexpr (kLater > 0) wait_for_buffer(batch.position + kLater);
-    for_each_row<1>(shared<S>().queries(batch.tile), [&](auto loader, int lane) {
-      loader.copy(batch.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
+    if constexpr (kLater > 0) wait_for_buffer(sweep.position + kLater);
+    for_each_row<1>(shared<S>().queries(sweep.tile), [&](auto loader, int lane) {
+      loader.copy(sweep.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
     });
   }
 
@@ -116,7 +116,7 @@ class Cursor {
   }
 
  private:
-  static constexpr int kBatchKeys = S::kBatch * kKeys;
+  static constexpr int kSweepKeys = S::kSweep * kKeys;
   static constexpr int kWarpQueries = S::kRows / S::kTeamWarps;
 
   /// Whether its buffer still holds the same ones, as it does for most legs of a run.
@@ -128,42 +128,42 @@ class Cursor {
            (earlier.rows.begin == tile.rows.begin);
   }
 
-  /// Past the batch for a lane that finds none.
+  /// Past the sweep for a lane that finds none.
   static FOVEAL_DEVICE int own_key() {
     return own_block() * kKeys + kWarpRows * warp() + lane_index() % kWarpRows;
   }
 
-  FOVEAL_DEVICE pipeline::KeySpan span(int most = kBatchKeys) const {
+  FOVEAL_DEVICE pipeline::KeySpan span(int most = kSweepKeys) const {
     return {gathers_, shared<S>().tiles[tile_], key_, most};
   }
 
   /// A tile without keys has one block.
   static FOVEAL_DEVICE int blocks_of(const pipeline::KeySpan& span) {
-    return S::kBatch == 1 ? 1 : warp_uniform(max(core::ceil_div(span.keys().size(), kKeys), 1));
+    return S::kSweep == 1 ? 1 : warp_uniform(max(core::ceil_div(span.keys().size(), kKeys), 1));
   }
 
   FOVEAL_DEVICE void step() {
-    if (!has_batch()) return;
+    if (!has_sweep()) return;
     const core::Tile& tile = shared<S>().tiles[tile_];
     const pipeline::KeySpan own = span();
     key_ = warp_uniform(own.keys().end);
     position_.advance(blocks_of(own));
-    ++batches_;
+    ++sweeps_;
     if (key_ == warp_uniform(tile.keys.end) && ++tile_ < tile_count_)
       key_ = warp_uniform(shared<S>().tiles[tile_].keys.begin);
   }
 
   FOVEAL_DEVICE void fetch_entry() {
-    if (!has_batch()) return;
+    if (!has_sweep()) return;
     entry_ = span().fetch_entry(problem_, own_key());
     // A wait for rows that are read into registers is also one for this load.
-    if constexpr (S::kIsLatent) span(2 * kBatchKeys).prefetch_entry(kBatchKeys + own_key());
+    if constexpr (S::kIsLatent) span(2 * kSweepKeys).prefetch_entry(kSweepKeys + own_key());
   }
 
   const core::AttentionProblem& problem_;
   const pipeline::Gathers& gathers_;
   Position position_;
-  unsigned batches_ = 0;
+  unsigned sweeps_ = 0;
   int tile_count_ = 1;
   int tile_ = 0;
   int key_ = 0;

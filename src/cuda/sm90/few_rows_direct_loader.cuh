@@ -5,7 +5,7 @@
 
 namespace foveal::cuda::sm90::few_rows {
 
-/// Four lanes find each row, block by block. That takes more instructions than a `Cursor`'s batches do, but
+/// Four lanes find each row, block by block. That takes more instructions than a `Cursor`'s sweeps do, but
 /// far fewer before the first block is on its way.
 template <class S>
 class DirectLoader {
@@ -60,7 +60,7 @@ class DirectLoader {
   FOVEAL_DEVICE void expand(int blocks) const {
     constexpr tile::Encoding kEncoding = tile::usual_encoding(S::kKeyDim);
     using HeldRow = tile::HeldRow<S::kType, S::kKeyDim, kEncoding>;
-    static_assert(S::kRepertoire == tile::Repertoire::kUsual && HeldRow::kLanesPerRow == kLanesPerRow);
+    static_assert(S::kRepertoire == tile::Repertoire::kUsualFormat && HeldRow::kLanesPerRow == kLanesPerRow);
     int entry = fetch_entry(0);
     HeldRow arriving;
 #pragma unroll 1

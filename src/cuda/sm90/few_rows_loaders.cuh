@@ -17,70 +17,70 @@ class LatentLoader {
 
   FOVEAL_DEVICE void run() {
     cursor_.start_round();
-    // Taking an empty batch only finds the first, which saves the code for that.
-    Batch batch;
+    // Taking an empty sweep only finds the first, which saves the code for that.
+    Sweep sweep;
     do {
       if constexpr (S::kOnlyCopies) {
-        batch = copy(batch);
-      } else if constexpr (S::kRepertoire == tile::Repertoire::kUsual) {
-        batch = expand<tile::usual_encoding(S::kKeyDim)>(batch);
+        sweep = copy(sweep);
+      } else if constexpr (S::kRepertoire == tile::Repertoire::kUsualFormat) {
+        sweep = expand<tile::usual_encoding(S::kKeyDim)>(sweep);
       } else if (const auto encoding =
-                     static_cast<tile::Encoding>(warp_uniform(static_cast<int>(batch.encoding)));
+                     static_cast<tile::Encoding>(warp_uniform(static_cast<int>(sweep.encoding)));
                  encoding == tile::Encoding::k16Bit) {
-        batch = copy(batch);
+        sweep = copy(sweep);
       } else {
         tile::visit_quantised<S::kKeyDim, S::kRepertoire>(
-            encoding, [&]<tile::Encoding kEncoding>() { batch = expand<kEncoding>(batch); });
+            encoding, [&]<tile::Encoding kEncoding>() { sweep = expand<kEncoding>(sweep); });
       }
-    } while (warp_uniform(batch.blocks) > 0);
+    } while (warp_uniform(sweep.blocks) > 0);
   }
 
  private:
   using Cursor = few_rows::Cursor<S>;
-  using Batch = typename Cursor::Batch;
+  using Sweep = typename Cursor::Sweep;
 
-  FOVEAL_DEVICE Batch find_batch() {
-    if (!cursor_.has_batch()) return {};
-    const Batch batch = cursor_.find_rows();
+  FOVEAL_DEVICE Sweep find_sweep() {
+    if (!cursor_.has_sweep()) return {};
+    const Sweep sweep = cursor_.find_rows();
     cursor_.move_on();
-    return batch;
+    return sweep;
   }
 
-  FOVEAL_DEVICE typename S::Keys open_buffer(const Batch& batch, int block) const {
-    Cursor::wait_for_buffer(batch.position + block);
-    if (!S::kHasOneTile && __any_sync(kAllLanes, batch.brings_queries & (block == 0)))
-      cursor_.copy_queries(batch);
-    return shared<S>().keys(batch.position + block);
+  FOVEAL_DEVICE typename S::Keys open_buffer(const Sweep& sweep, int block) const {
+    Cursor::wait_for_buffer(sweep.position + block);
+    if (!S::kHasOneTile && __any_sync(kAllLanes, sweep.brings_queries & (block == 0)))
+      cursor_.copy_queries(sweep);
+    return shared<S>().keys(sweep.position + block);
   }
 
-  /// Returns the next batch, like `expand`.
-  FOVEAL_DEVICE Batch copy(const Batch& batch) {
-    const int blocks = warp_uniform(batch.blocks);
-    const Batch next = find_batch();
+  /// Returns the next sweep, like `expand`.
+  FOVEAL_DEVICE Sweep copy(const Sweep& sweep) {
+    const int blocks = warp_uniform(sweep.blocks);
+    const Sweep next = find_sweep();
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
-      open_buffer(batch, block);
-      Cursor::copy_block(batch.position + block,
-                         [&](int row) { return batch.keys.row_of(block * Cursor::kWarpRows + row); });
+      open_buffer(sweep, block);
+      Cursor::copy_block(sweep.position + block,
+                         [&](int row) { return sweep.keys.row_of(block * Cursor::kWarpRows + row); });
     }
     return next;
   }
 
-  /// A block, among those of its batch.
+  /// A block, among those of its sweep.
   struct Later {
     pipeline::RowSource keys;
     int block;
   };
 
-  /// `block` may count on into the `next` batch.
-  static FOVEAL_DEVICE Later later(const Batch& batch, const Batch& next, int block) {
-    return block < batch.blocks ? Later{batch.keys, block} : Later{next.keys, block - batch.blocks};
+  /// `block` may count on into the `next` sweep.
+  static FOVEAL_DEVICE Later later(const Sweep& sweep, const Sweep& next, int block) {
+    return block < sweep.blocks ? Later{sweep.keys, block} : Later{next.keys, block - sweep.blocks};
   }
 
-  /// Takes batches for as long as they have this encoding. While a block is expanded, the next one is read
+  /// Takes sweeps for as long as they have this encoding. While a block is expanded, the next one is read
   /// and the one after that is prefetched.
   template <tile::Encoding kEncoding>
-  FOVEAL_DEVICE Batch expand(Batch batch) {
+  FOVEAL_DEVICE Sweep expand(Sweep sweep) {
     using HeldRow = tile::HeldRow<S::kType, S::kKeyDim, kEncoding>;
     static_assert(Cursor::kWarpRows * HeldRow::kLanesPerRow == kWarpSize);
     const int row = lane_index() / HeldRow::kLanesPerRow;
@@ -89,29 +89,29 @@ class LatentLoader {
       const uint8_t* const source = rows.keys.row_of(finder);
       return HeldRow(source, rows.keys.template scales_of<kEncoding>(source, finder));
     };
-    constexpr bool kMayStartEmpty = S::kRepertoire == tile::Repertoire::kUsual;
+    constexpr bool kMayStartEmpty = S::kRepertoire == tile::Repertoire::kUsualFormat;
     HeldRow arriving;
-    if constexpr (!kMayStartEmpty) arriving = read({batch.keys, 0});
+    if constexpr (!kMayStartEmpty) arriving = read({sweep.keys, 0});
     bool is_reading = false;
     for (bool goes_on = true; goes_on;) {
-      const int blocks = warp_uniform(batch.blocks);
-      if (kMayStartEmpty && !is_reading && blocks > 0) arriving = read({batch.keys, 0});
+      const int blocks = warp_uniform(sweep.blocks);
+      if (kMayStartEmpty && !is_reading && blocks > 0) arriving = read({sweep.keys, 0});
       is_reading = blocks > 0;
-      const Batch next = find_batch();
+      const Sweep next = find_sweep();
       goes_on = __any_sync(kAllLanes, (next.blocks > 0) & (next.encoding == kEncoding));
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
         const HeldRow held = arriving;
-        if ((block + 1 < blocks) | goes_on) arriving = read(later(batch, next, block + 1));
-        const Later wanted = later(batch, next, block + 2);
+        if ((block + 1 < blocks) | goes_on) arriving = read(later(sweep, next, block + 1));
+        const Later wanted = later(sweep, next, block + 2);
         if (Cursor::own_block() == wanted.block) wanted.keys.template prefetch<kEncoding, S::kKeyDim>();
         __syncwarp();  // Keeps ptxas from holding back the last loads until the first have landed.
-        held.store(open_buffer(batch, block), Cursor::kWarpRows * Cursor::warp(), row);
-        Cursor::publish(batch.position + block);
+        held.store(open_buffer(sweep, block), Cursor::kWarpRows * Cursor::warp(), row);
+        Cursor::publish(sweep.position + block);
       }
-      batch = next;
+      sweep = next;
     }
-    return batch;
+    return sweep;
   }
 
   Cursor cursor_;
@@ -126,15 +126,15 @@ class PairLoader {
 
   FOVEAL_DEVICE void run() {
     cursor_.start_round();
-    while (cursor_.has_batch()) {
-      const typename Cursor::Batch batch = cursor_.find_rows();
+    while (cursor_.has_sweep()) {
+      const typename Cursor::Sweep sweep = cursor_.find_rows();
 #pragma unroll 1
-      for (int block = 0; block < batch.blocks; ++block) {
-        const auto position = batch.position + block;
+      for (int block = 0; block < sweep.blocks; ++block) {
+        const auto position = sweep.position + block;
         Cursor::wait_for_buffer(position);
-        copy(batch.keys, block, shared<S>().keys(position), problem_.key_dim);
-        copy(batch.values, block, shared<S>().values(position), problem_.value_dim);
-        if (batch.brings_queries & (block == 0)) cursor_.copy_queries(batch);
+        copy(sweep.keys, block, shared<S>().keys(position), problem_.key_dim);
+        copy(sweep.values, block, shared<S>().values(position), problem_.value_dim);
+        if (sweep.brings_queries & (block == 0)) cursor_.copy_queries(sweep);
         Cursor::publish(position);
         if (block == 0) cursor_.move_on();
       }

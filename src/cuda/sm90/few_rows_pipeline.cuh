@@ -61,7 +61,7 @@ struct Shape {
   static constexpr int kTeamWarps = kIsLatent ? kLoaderWarps : 4;
   static constexpr int kTeams = kLoaderWarps / kTeamWarps;
   /// Rows are found for so many blocks at once.
-  static constexpr int kBatch = kIsLatent ? 4 : kHoldsCodes || kTeams == 1 ? 2 : 1;
+  static constexpr int kSweep = kIsLatent ? 4 : kHoldsCodes || kTeams == 1 ? 2 : 1;
 
   /// To the loaders, two codes are one element.
   static constexpr int kCodesPerElement = kHoldsCodes ? 2 : 1;
@@ -84,7 +84,7 @@ struct Shape {
       core::lesser(kIsLatent || kHasOneTile ? kMostStages : kQueryBuffers,
                    (kRingBytes - kQueryBuffers * Queries::kBytes) / Buffer::kBytes);
   static_assert(kStages >= 2);
-  static_assert(kStages > (kTeams - 1) * kBatch, "a team must not wait two laps ahead");
+  static_assert(kStages > (kTeams - 1) * kSweep, "a team must not wait two laps ahead");
 
   using Scores = float[kRows / 2];
   using Sums = float[kValuePanels][kRows / 2];
@@ -113,7 +113,7 @@ struct Shared {
   using Position = tile::RingPosition<S::kStages>;
 
   static constexpr int kHeaders = 16;  ///< They are written before their buffers are free.
-  static_assert(kHeaders >= S::kStages + S::kTeams + 2 * S::kBatch);
+  static_assert(kHeaders >= S::kStages + S::kTeams + 2 * S::kSweep);
 
   typename S::Buffer::Memory buffers[S::kStages];
   typename S::Queries::Memory query_buffers[S::kQueryBuffers];  ///< One for each tile in turn.

@@ -49,7 +49,7 @@ inline bool takes(const Variant& variant, const core::AttentionProblem& problem)
   switch (variant.repertoire) {
     case tile::Repertoire::k16Bit:
       return has_one_encoding && encoding == tile::Encoding::k16Bit;
-    case tile::Repertoire::kUsual:
+    case tile::Repertoire::kUsualFormat:
       return has_one_encoding && encoding == tile::usual_encoding(sizes.key_dim);
     case tile::Repertoire::kAll:
       return true;

@@ -169,12 +169,18 @@ using enum core::Masking;
 /// A call gets the first that takes it. Packed caches are mostly for sparse attention, and trees of draft
 /// tokens for bf16.
 constexpr Variant kVariants[] = {
-    {DType::kBFloat16, 576, kWindow, Repertoire::k16Bit}, {DType::kBFloat16, 576, kAll, Repertoire::k16Bit},
-    {DType::kBFloat16, 576, kNone, Repertoire::kUsual},   {DType::kBFloat16, 576, kAll, Repertoire::kAll},
-    {DType::kBFloat16, 512, kWindow, Repertoire::k16Bit}, {DType::kBFloat16, 512, kNone, Repertoire::kUsual},
-    {DType::kBFloat16, 512, kAll, Repertoire::kAll},      {DType::kFloat16, 576, kWindow, Repertoire::k16Bit},
-    {DType::kFloat16, 576, kNone, Repertoire::kUsual},    {DType::kFloat16, 576, kAll, Repertoire::kAll},
-    {DType::kFloat16, 512, kWindow, Repertoire::k16Bit},  {DType::kFloat16, 512, kNone, Repertoire::kUsual},
+    {DType::kBFloat16, 576, kWindow, Repertoire::k16Bit},
+    {DType::kBFloat16, 576, kAll, Repertoire::k16Bit},
+    {DType::kBFloat16, 576, kNone, Repertoire::kUsualFormat},
+    {DType::kBFloat16, 576, kAll, Repertoire::kAll},
+    {DType::kBFloat16, 512, kWindow, Repertoire::k16Bit},
+    {DType::kBFloat16, 512, kNone, Repertoire::kUsualFormat},
+    {DType::kBFloat16, 512, kAll, Repertoire::kAll},
+    {DType::kFloat16, 576, kWindow, Repertoire::k16Bit},
+    {DType::kFloat16, 576, kNone, Repertoire::kUsualFormat},
+    {DType::kFloat16, 576, kAll, Repertoire::kAll},
+    {DType::kFloat16, 512, kWindow, Repertoire::k16Bit},
+    {DType::kFloat16, 512, kNone, Repertoire::kUsualFormat},
     {DType::kFloat16, 512, kAll, Repertoire::kAll},
 };
 

@@ -23,7 +23,7 @@ using Header = pipeline::BlockHeader<kKeys>;
 inline constexpr int kWeightsPanel = kValueDim / tile::kPanelColumns;
 
 /// Rows are found for so many buffers at once.
-inline constexpr int kBatch = 4;
+inline constexpr int kSweep = 4;
 
 /// A buffer is filled in passes of 16 rows. The scorer, which has time to spare, expands the last one.
 inline constexpr int kScorersPass = kKeys / 16 - 1;
@@ -62,12 +62,12 @@ struct Shared {
   typename Buffer::Memory buffers[kStages];
   typename QueryTail::Memory query_tail;
   float factors[kStages][kRows];  ///< What the output is multiplied by, before a block or at its end.
-  Header headers[kStages + kBatch];
+  Header headers[kStages + kSweep];
   tile::BarrierRing<kStages> keys_ready;
   TileTable<kHasTail ? 15 : 64, S::kMasking, true> tiles;
   bool needs_repair;
 
-  FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (kStages + kBatch)]; }
+  FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (kStages + kSweep)]; }
   FOVEAL_DEVICE Keys keys(Position position) const {
     return buffers[position.stage()].tile().template part<S::kKeyDim>();
   }

@@ -24,7 +24,7 @@ struct Filling {
 FOVEAL_DEVICE unsigned loader_thread() { return fresh_thread_index() - kWarpgroupSize; }
 
 /// Walks a round's tiles: two buffers of queries, then the keys; at the end, one empty buffer. It also writes
-/// the headers. A warp has two rows of each pass of 16. Each lane finds one row for a batch of buffers: eight
+/// the headers. A warp has two rows of each pass of 16. Each lane finds one row for a sweep of buffers: eight
 /// lanes a buffer, of which six have a row.
 template <class S>
 class Walk {
@@ -34,10 +34,10 @@ class Walk {
 
   /// Makes `next` the newest buffer.
   FOVEAL_DEVICE void step(Position next) {
-    fillings_ = ptx::permute_bytes(fillings_, 0, 0x3200);  // The batch goes on, unless a new one is found.
-    if (++in_batch_ >= batch_size()) find_batch(next);
+    fillings_ = ptx::permute_bytes(fillings_, 0, 0x3200);  // The sweep goes on, unless a new one is found.
+    if (++in_sweep_ >= sweep_size()) find_sweep(next);
     // Apart, each half of the search fits under the values.
-    if ((in_batch_ == (batch_size() == kBatch ? 1 : 0)) & (key_ != kQueriesNext)) fetch_entry();
+    if ((in_sweep_ == (sweep_size() == kSweep ? 1 : 0)) & (key_ != kQueriesNext)) fetch_entry();
   }
 
   /// Of the newest buffer, or of the one so many before it.
@@ -49,12 +49,12 @@ class Walk {
   FOVEAL_DEVICE const pipeline::RowSource& source() const { return source_; }
 
   /// The lane whose `source` is the warp's first or second row in a pass of the newest buffer.
-  FOVEAL_DEVICE int finder_of(int pass, int row) const { return 8 * in_batch_ + 2 * pass + row; }
+  FOVEAL_DEVICE int finder_of(int pass, int row) const { return 8 * in_sweep_ + 2 * pass + row; }
 
  private:
   static constexpr int kQueriesNext = -1;
 
-  struct Batch {
+  struct Sweep {
     Filling filling;
     int size;
     int next_key;
@@ -62,38 +62,38 @@ class Walk {
 
   static FOVEAL_DEVICE Shared<S>& shared() { return dynamic_shared<Shared<S>>(); }
 
-  /// Which row of a batch a lane finds.
+  /// Which row of a sweep a lane finds.
   struct Finder {
     unsigned thread = loader_thread();
 
     FOVEAL_DEVICE int warp() const { return thread / kWarpSize; }
     FOVEAL_DEVICE int buffer() const { return thread % kWarpSize / 8; }
     FOVEAL_DEVICE int row() const { return thread % 8 / 2 * 16 + warp() * 2 + thread % 2; }
-    /// Past the batch for a lane that finds none.
-    FOVEAL_DEVICE int key() const { return row() < kKeys ? buffer() * kKeys + row() : kBatch * kKeys; }
+    /// Past the sweep for a lane that finds none.
+    FOVEAL_DEVICE int key() const { return row() < kKeys ? buffer() * kKeys + row() : kSweep * kKeys; }
   };
 
-  FOVEAL_DEVICE int batch_size() const { return static_cast<int>(fillings_ >> 16); }
+  FOVEAL_DEVICE int sweep_size() const { return static_cast<int>(fillings_ >> 16); }
 
-  FOVEAL_DEVICE void find_batch(Position first) {
-    const Batch batch = key_ == kQueriesNext ? find_queries(first) : find_keys(first);
+  FOVEAL_DEVICE void find_sweep(Position first) {
+    const Sweep sweep = key_ == kQueriesNext ? find_queries(first) : find_keys(first);
     // Taken from one lane, all of the cursor can stay in uniform registers.
-    in_batch_ = 0;
-    fillings_ = ptx::permute_bytes(warp_uniform(batch.filling.bits | batch.size << 16), fillings_, 0x3250);
-    key_ = warp_uniform(batch.next_key);
+    in_sweep_ = 0;
+    fillings_ = ptx::permute_bytes(warp_uniform(sweep.filling.bits | sweep.size << 16), fillings_, 0x3250);
+    key_ = warp_uniform(sweep.next_key);
     tile_ += key_ == kQueriesNext ? 1 : 0;
   }
 
   FOVEAL_DEVICE void fetch_entry() {
-    entry_ = pipeline::KeySpan(gathers_, shared().tiles[tile_], key_, kBatch * kKeys)
+    entry_ = pipeline::KeySpan(gathers_, shared().tiles[tile_], key_, kSweep * kKeys)
                  .fetch_entry(problem_, Finder().key());
   }
 
-  FOVEAL_DEVICE Batch find_queries(Position first) {
+  FOVEAL_DEVICE Sweep find_queries(Position first) {
     const Finder own;
     constexpr int kBuffers = kRows / kQueryRowsPerBuffer;
     const int tiles_left = shared().tiles.size() - tile_;
-    if (tiles_left < 0) return {Content::kNothing, kBatch, kQueriesNext};
+    if (tiles_left < 0) return {Content::kNothing, kSweep, kQueriesNext};
     if (own.thread < kBuffers) {
       const bool takes_output = (own.thread == (tiles_left > 0 ? 1 : 0)) & (tile_ > 0);
       shared().header(first + own.thread).facts = {
@@ -105,10 +105,10 @@ class Walk {
     return {Content::kQueries, kBuffers, tile.keys.begin};
   }
 
-  FOVEAL_DEVICE Batch find_keys(Position first) {
+  FOVEAL_DEVICE Sweep find_keys(Position first) {
     const Finder own;
     const pipeline::ListedTile tile = shared().tiles[tile_];
-    const pipeline::KeySpan span(gathers_, tile, key_, kBatch * kKeys);
+    const pipeline::KeySpan span(gathers_, tile, key_, kSweep * kKeys);
     const core::Range keys = span.keys();
     const pipeline::FoundKey found = span.find(problem_, own.key(), entry_);
     source_ = {span.cache(), found.place, tile.kv_head};
@@ -124,12 +124,12 @@ class Walk {
 
   const core::AttentionProblem& problem_;
   const pipeline::Gathers& gathers_;
-  int tile_ = 0;  ///< With `key_`, where the next batch starts.
+  int tile_ = 0;  ///< With `key_`, where the next sweep starts.
   int key_ = kQueriesNext;
-  int entry_ = 0;               ///< Of this lane's key in the next batch.
-  pipeline::RowSource source_;  ///< This lane's row in the present batch.
-  int in_batch_ = 0;            ///< The newest buffer's place.
-  uint32_t fillings_ = 0;  ///< A byte each, to save registers: the newest, the one before, the batch's size.
+  int entry_ = 0;               ///< Of this lane's key in the next sweep.
+  pipeline::RowSource source_;  ///< This lane's row in the present sweep.
+  int in_sweep_ = 0;            ///< The newest buffer's place.
+  uint32_t fillings_ = 0;  ///< A byte each, to save registers: the newest, the one before, the sweep's size.
 };
 
 }  // namespace foveal::cuda::sm90::latent

@@ -37,9 +37,9 @@ inline constexpr core::PackedLayout kLayoutOf =
 
 /// The encodings that a kernel reads. Fewer make it shorter, and code past a kernel's first 64 KB starts
 /// cold.
-enum class Repertoire : uint8_t { k16Bit, kUsual, kAll };
+enum class Repertoire : uint8_t { k16Bit, kUsualFormat, kAll };
 
-/// What `Repertoire::kUsual` adds to 16-bit rows.
+/// What `Repertoire::kUsualFormat` adds to 16-bit rows.
 FOVEAL_HD constexpr Encoding usual_encoding(int width) {
   return width == 576 ? kEncodingOf<KvFormat::kV32Fp8> : kEncodingOf<KvFormat::kV4Fp8>;
 }
@@ -66,7 +66,7 @@ FOVEAL_DEVICE bool visit_packed(Encoding encoding, const Visitor& visit) {
 /// The same for every quantised encoding of a repertoire.
 template <int kWidth, Repertoire kRepertoire, class Visitor>
 FOVEAL_DEVICE void visit_quantised(Encoding encoding, const Visitor& visit) {
-  if constexpr (kRepertoire == Repertoire::kUsual) {
+  if constexpr (kRepertoire == Repertoire::kUsualFormat) {
     visit.template operator()<usual_encoding(kWidth)>();
   } else if (!visit_packed<kWidth>(encoding, visit)) {
     visit.template operator()<Encoding::kE4m3>();

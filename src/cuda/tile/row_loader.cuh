@@ -86,31 +86,31 @@ class RowLoader {
     }
   }
 
-  /// By the whole warp, after `wait_for_copies` and `__syncwarp`. It reads `kBatch` chunks' codes at a time.
-  template <Encoding kEncoding, int kBatch = 8>
+  /// By the whole warp, after `wait_for_copies` and `__syncwarp`. It reads `kAtOnce` chunks' codes at a time.
+  template <Encoding kEncoding, int kAtOnce = 8>
   FOVEAL_DEVICE void expand() const {
-    expand<kEncoding, kBatch>([] {});
+    expand<kEncoding, kAtOnce>([] {});
   }
 
   /// Copies that `meanwhile` starts pass through the load unit while the first codes are converted.
-  template <Encoding kEncoding, int kBatch, class Work>
+  template <Encoding kEncoding, int kAtOnce, class Work>
   FOVEAL_DEVICE void expand(const Work& meanwhile) const {
     constexpr core::PackedLayout kLayout = kLayoutOf<kEncoding, kWidth>;
     constexpr int kCodeChunks = kLayout.codes / 8;
     constexpr int kCodeSteps = core::ceil_div(kCodeChunks, kLanes);
 #pragma unroll
-    for (int first = 0; first < kCodeSteps; first += kBatch) {
-      uint2 codes[kBatch];
-      ChunkScale<kType, kEncoding> scales[kBatch];
+    for (int first = 0; first < kCodeSteps; first += kAtOnce) {
+      uint2 codes[kAtOnce];
+      ChunkScale<kType, kEncoding> scales[kAtOnce];
 #pragma unroll
-      for (int i = 0; i < kBatch && first + i < kCodeSteps; ++i) {
+      for (int i = 0; i < kAtOnce && first + i < kCodeSteps; ++i) {
         codes[i] = load_codes<kEncoding>(first + i);
         scales[i] = load_scale<kEncoding>(first + i);
       }
       __syncwarp();
       if (first == 0) meanwhile();
 #pragma unroll
-      for (int i = 0; i < kBatch && first + i < kCodeSteps; ++i) {
+      for (int i = 0; i < kAtOnce && first + i < kCodeSteps; ++i) {
         const uint4 elements = scales[i].times(codes[i]);
         if (is_half_step<kEncoding>(first + i)) {
           ptx::store_shared(half_chunk(first + i), uint2{elements.x, elements.y});
