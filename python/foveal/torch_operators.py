@@ -159,7 +159,7 @@ def _record_writes(given: dict[str, Any]) -> None:
 
 def _write_several(given: dict[str, Any]) -> None:
     scales = zip(given["has_number"], given["numbers"], given["tensors"], strict=True)
-    options = {
+    options: dict[str, object] = {
         "kv_format": [name or None for name in given["kv_format"]],
         "scale": [number if has_number else tensor for has_number, number, tensor in scales],
     }

@@ -95,7 +95,7 @@ def test_masks_on_long_blocks(hopper, options, dtype):
 
 @pytest.mark.parametrize(("dim", "page_size"), [(64, 32), (128, 256), (256, 64), (96, 24)])
 def test_boxes_as_long_as_pages_allow(hopper, dim, page_size):
-    check_dense(hopper, dense_case(queries=20, keys=[420], heads=2, kv_heads=1, dim=dim, page_size=page_size))
+    check_dense(hopper, dense_case(queries=70, keys=[420], heads=2, kv_heads=1, dim=dim, page_size=page_size))
 
 
 @pytest.mark.parametrize("e4m3", [False, True])

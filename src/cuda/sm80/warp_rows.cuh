@@ -28,7 +28,7 @@ class WarpRows {
   /// Of a 16-byte vector in each lane.
   static constexpr int kVectorBytes = kWarpSize * tile::kChunkBytes;
 
-  using Layout = tile::QuadLayoutThat<true>;
+  using Layout = tile::QuadLayoutThat<(kColumnWarps > 1)>;
   using Buffer = tile::SharedTile<kType, kKeys, kWidth>;
   using Note = pipeline::BlockHeader<kKeys>;
   using Scores = float[kFragments][kKeys / 2];
@@ -122,15 +122,19 @@ class WarpRows {
     return tile_.rows.begin + (row_warp(thread) * kFragments + fragment) * tile::kWarpRows;
   }
 
-  /// This lane's vector in an area that gives each warp `bytes`.
-  static FOVEAL_DEVICE SharedAddress own_vector(int offset, int warp, int bytes) {
-    return shared_address(&dynamic_shared<uint8_t>()) + offset + warp * bytes +
-           lane_index() * tile::kChunkBytes;
+  /// A thread's vector in an area that gives each warp `bytes`.
+  static FOVEAL_DEVICE SharedAddress vector_of(int offset, unsigned thread, int bytes) {
+    return shared_address(&dynamic_shared<uint8_t>()) + offset + thread / kWarpSize * bytes +
+           thread % kWarpSize * tile::kChunkBytes;
   }
 
-  FOVEAL_DEVICE SharedAddress waiting_query(int fragment, int step) const {
-    return own_vector(layout_.queries_offset, warp(), kQueryBytes) +
-           ((step - kRegisterSteps) * kFragments + fragment) * kVectorBytes;
+  /// Of this lane's queries that wait in shared memory. With none in registers, there is no room for this.
+  FOVEAL_DEVICE SharedAddress waiting_queries() const {
+    const unsigned thread = kRegisterSteps == 0 ? fresh_thread_index() : threadIdx.x;
+    return vector_of(layout_.queries_offset, thread, kQueryBytes);
+  }
+  static constexpr __device__ int query_offset(int fragment, int step) {
+    return ((step - kRegisterSteps) * kFragments + fragment) * kVectorBytes;
   }
 
   /// An address in a buffer, moved by steps of 16 keys and of 16 columns. The swizzle makes the latter an
@@ -149,6 +153,7 @@ class WarpRows {
   /// Straight from global memory into the left operand's layout. Column warps take the steps in turn.
   FOVEAL_DEVICE void load_queries(int fragment) {
     const int first = 16 * column_warp() + tile::fragment_column(0);
+    const SharedAddress waiting = waiting_queries();
     const uint16_t* rows[2] = {};
     int columns[2] = {};
     uint32_t last[2] = {};  // A row of odd width ends in half a pair.
@@ -173,7 +178,8 @@ class WarpRows {
       if (step < kRegisterSteps) {
         memcpy(queries_[fragment][step], pairs, sizeof(pairs));
       } else {
-        ptx::store_shared(waiting_query(fragment, step), uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
+        ptx::store_shared(waiting + query_offset(fragment, step),
+                          uint4{pairs[0], pairs[1], pairs[2], pairs[3]});
       }
     }
   }
@@ -182,6 +188,7 @@ class WarpRows {
     // Sizes 192 and 512 end a panel early.
     constexpr int kSureColumns = kWidth > 128 ? kWidth - tile::kPanelColumns : kWidth;
     const int lane = lane_index();
+    const SharedAddress waiting = waiting_queries();
     const SharedAddress own = keys.chunk(lane % 8 + lane / 16 * 8, 2 * column_warp() + lane / 8 % 2);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) tile::fill(scores[f], 0);
@@ -194,7 +201,7 @@ class WarpRows {
         if (step < kRegisterSteps) {
           memcpy(left[f], queries_[f][step], sizeof(left[f]));
         } else {
-          const auto pairs = ptx::load_shared<uint4>(waiting_query(f, step));
+          const auto pairs = ptx::load_shared<uint4>(waiting + query_offset(f, step));
           memcpy(left[f], &pairs, sizeof(left[f]));
         }
       }
@@ -212,7 +219,8 @@ class WarpRows {
   FOVEAL_DEVICE void add_other_columns(float (&scores)[kKeys / 2]) const {
     static_assert(kFragments == 1 && kColumnWarps <= 4);
     const auto vector = [&](int partner, int i) {
-      return own_vector(layout_.exchange_offset, warp() ^ partner, kExchangeBytes) + i / 4 * kVectorBytes;
+      return vector_of(layout_.exchange_offset, threadIdx.x ^ partner * kWarpSize, kExchangeBytes) +
+             i / 4 * kVectorBytes;
     };
     const auto add = [](float4 a, float4 b) { return float4{a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; };
     const auto own = [&](int i) { return float4{scores[i], scores[i + 1], scores[i + 2], scores[i + 3]}; };
