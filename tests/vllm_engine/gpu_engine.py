@@ -100,7 +100,8 @@ def install_faults():
 
         def call(*args, **kwargs):
             is_captured = DEVICE == "cuda" and torch.cuda.is_current_stream_capturing()
-            args[argument].mul_(faults[fault or ("graphs" if is_captured else "eager")])
+            factor = faults[fault or ("graphs" if is_captured else "eager")]
+            args[argument].copy_(args[argument].float() * factor)  # PyTorch can't multiply e4m3.
             return operation(*args, **kwargs)
 
         setattr(foveal, name, call)

@@ -22,14 +22,14 @@ class JobPoster {
       Job& job = free_job();
       if (lane_index() == 0) take_item(job.tile);
       __syncwarp();
-      if (job.tile.rows.empty()) break;
+      // A vote, since the first lane goes on to write this tile again.
+      if (__any_sync(kAllLanes, job.tile.rows.empty())) break;
       if (problem_.mask.has_ranges()) [[unlikely]]
         narrow_to_ranges(job.tile);
-      if (core::may_have_legs(arguments_.plan.rule, job.tile)) {
+      if (__any_sync(kAllLanes, core::may_have_legs(arguments_.plan.rule, job.tile))) {
         if (lane_index() == 0) shared_.tiles.items().put_back();
         return;
       }
-      __syncwarp();
       if (lane_index() == 0) post(job);
     }
     if (lane_index() == 0 && shared_.tiles.empty(arguments_.plan)) post_end();
