@@ -129,6 +129,9 @@ def test_the_same_call_gives_the_same_bits(gpu):
 
 @pytest.mark.parametrize("heads", [12, 16])
 def test_e4m3_queries_share_too(gpu, heads):
-    case = shared_case(heads=heads, e4m3=True, e4m3_q=True)
-    check_long(gpu, case)
-    assert follows_its_neighbour(gpu, case)
+    options = {"heads": heads, "e4m3": True, "e4m3_q": True}
+    check_long(gpu, shared_case(**options))
+    # With 99 KB a group takes two tiles, which pays only if its lists are nearly the same.
+    alike = shared_case(**options, noise=0.02)
+    check_long(gpu, alike)
+    assert follows_its_neighbour(gpu, alike)
