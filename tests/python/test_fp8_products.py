@@ -127,7 +127,7 @@ def test_nan_in_a_key_that_only_later_rows_see(hopper, shape):
     assert_close((out[:, :-1], lse[:, :-1]), [part[:, :-1] for part in expected])
 
 
-@pytest.mark.parametrize("q_scale", [1e-30, 1e12, 1e30])
+@pytest.mark.parametrize("q_scale", [1e-30, 1e7, 1e12, 1e30])
 @pytest.mark.parametrize("shape", ["sparse", "d64"])
 def test_scores_beyond_fp32(hopper, shape, q_scale):
     changes = {"heads": 33} if shape == "sparse" else {"queries": 9, "heads": 4, "kv_heads": 1}
