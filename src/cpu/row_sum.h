@@ -38,11 +38,11 @@ struct RowSum {
   }
 
   /// Writes the row's output and statistics. A sum that isn't finite may have overflowed, or met a NaN in a
-  /// key that only a neighbour sees, so that row starts again.
+  /// key that only a neighbour sees, so that row starts again. So does one with huge scores.
   void finish(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
               Interruption& interruption) const {
-    if (state.sum != 0 &&
-        !(std::isfinite(state.sum) && state.max != kLeastScore && is_finite(values, problem.value_dim))) {
+    if (state.sum != 0 && !(std::isfinite(state.sum) && std::abs(state.max) <= core::kHugeScore &&
+                            is_finite(values, problem.value_dim))) {
       return attend_in_fp64(problem, request, kv_head, row, interruption);
     }
     const core::QueryRow own = problem.query_row(request, kv_head, row);

@@ -346,3 +346,12 @@ def test_drawn_long_tails(device, seed):
         assert_nearest(out, right, tail["dtype"], slack=L2_LIMITS[tail["dtype"].name])
 
     for_all(device, tails, holds, seed=seed, examples=12)
+
+
+def test_a_huge_score_whose_terms_nearly_cancel(device):
+    case = dense_case(queries=1, keys=[1], heads=1, kv_heads=1, dim=64, layout="padded")
+    case["q"][:] = 2.0**20
+    case["k"][:] = 0
+    case["k"][..., :3] = [2.0**36, 2.0**12 * 1.5, -(2.0**36)]
+    case["scale"] = 1.0
+    assert_lse(run(device, foveal.attention, **case)[1], 2.0**32 * 1.5)

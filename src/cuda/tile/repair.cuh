@@ -27,8 +27,7 @@ class ResultWatch {
 
 /// The rounding of a huge score times the scale is a large exponent in itself. Such a row's sum becomes NaN.
 FOVEAL_DEVICE core::SoftmaxState distrust_if_huge(core::SoftmaxState state) {
-  constexpr float kHugeScore = 0x1p20F;
-  if (fabsf(state.max) > kHugeScore && state.max != -core::kInfinity) state.sum = core::not_a_number();
+  if (fabsf(state.max) > core::kHugeScore && state.max != -core::kInfinity) state.sum = core::not_a_number();
   return state;
 }
 
