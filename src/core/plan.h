@@ -10,9 +10,9 @@
 
 namespace foveal::core {
 
+/// The alignment keeps that of the items, which follow the lists.
 struct alignas(16) WorkList {
   Range items;
-  int64_t load;  ///< In the planner's unit: blocks of keys.
 };
 
 struct alignas(16) PlanHeader {

@@ -319,7 +319,7 @@ class PartPlanner {
     const Range items = items_between(team, begin, end);
     Executor::for_each_member(part_.members(), [&](int member) {
       const int base = member * part_.items_per_member();
-      store_whole(list_of(team, member), {{base + items.begin, base + items.end}, 0});
+      list_of(team, member)->items = {base + items.begin, base + items.end};
     });
   }
 
