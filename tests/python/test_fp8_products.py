@@ -64,6 +64,13 @@ def test_a_small_call(hopper, shape, splits, out_type):
     check_fp8(hopper, case, out_type=out_type)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_decode_is_widened_for_the_kernel_of_few_rows(hopper, dim):
+    case = dense_case(**FP8, dim=dim, queries=1, keys=[330, 0, 7], q_scale=0.75, k_scale=1.5)
+    assert "few_rows" in foveal.kernel_name(foveal.attention, **put(case, hopper))
+    assert_close(check(hopper, case), expected_of(case))
+
+
 @every_schedule
 def test_workers_take_many_uneven_items_in_a_row(hopper, shape):
     keys = [200, 0, 64, 1, 129, 330, 5]
@@ -127,7 +134,7 @@ def test_nan_in_a_key_that_only_later_rows_see(hopper, shape):
     assert_close((out[:, :-1], lse[:, :-1]), [part[:, :-1] for part in expected])
 
 
-@pytest.mark.parametrize("q_scale", [1e-30, 1e7, 1e12, 1e30])
+@pytest.mark.parametrize("q_scale", [1e-30, 1e5, 1e7, 1e12, 1e30])
 @pytest.mark.parametrize("shape", ["sparse", "d64"])
 def test_scores_beyond_fp32(hopper, shape, q_scale):
     changes = {"heads": 33} if shape == "sparse" else {"queries": 9, "heads": 4, "kv_heads": 1}

@@ -15,8 +15,11 @@ class BlockSoftmax {
   /// Each block's product starts from zero and joins the others in fp32, so only that type limits a sum.
   static constexpr int kLongestSum = 1 << 20;
 
-  /// Under a larger scale, scores could overflow downwards unnoticed. NaN leaves their rows to the repair.
-  static FOVEAL_DEVICE float trusted(float scale) { return scale < 0x1p90F ? scale : core::not_a_number(); }
+  /// The tensor cores keep 10 bits fewer than fp32. Under a larger scale, what they cut off a term of 1
+  /// decides the weights, even where the terms cancel to a small score. NaN leaves such rows to the repair.
+  static FOVEAL_DEVICE float trusted(float scale) {
+    return scale < core::kHugeScore * 0x1p-10F ? scale : core::not_a_number();
+  }
 
   BlockSoftmax() = default;
 
