@@ -13,6 +13,7 @@ from support import (
     assert_lse,
     check,
     dense_case,
+    expected_of,
     filled,
     ints,
     is_hopper,
@@ -77,6 +78,21 @@ def test_masks_keep_a_call_on_hoppers_kernels(device, route, masks):
     check(device, case)
     if device != "cpu" and is_hopper(device) and ROUTES[route][0] != "sm80":
         assert foveal.kernel_name(foveal.attention, **put(case, device)).startswith("sm90/")
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("queries", [4, 40])
+@pytest.mark.parametrize("is_bias", [False, True])
+def test_padding_that_only_a_mask_hides_may_hold_nan(device, is_bias, queries, splits):
+    case = dense_case(queries=queries, keys=[150], heads=2, kv_heads=1, dim=64, layout="full", splits=splits)
+    keeps = np.ones((1, queries, 1, 150), bool)
+    keeps[:, -2:] = keeps[..., -2:] = False
+    case["mask"] = np.where(keeps, 0, -np.inf).astype(FP32) if is_bias else keeps
+    expected = expected_of(case)
+    for name in "qkv":
+        case[name][:, -2:] = np.nan
+    out, _ = check(device, case, expected=expected)
+    assert_exactly(out[:, -2:], 0)
 
 
 def test_a_plan_serves_other_ranges_and_counts(device):

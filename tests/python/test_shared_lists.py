@@ -5,6 +5,7 @@ import pytest
 from support import (
     FP16,
     assert_close,
+    assert_exactly,
     assert_same_bits,
     check,
     expected_of,
@@ -107,6 +108,15 @@ def test_a_neighbours_nan_stays_its_own(device, kv_format):
     result = [array[:TOKENS] for array in attend(device, case)]
     assert np.isnan(result[0][2].astype(np.float32)).all()
     assert_close([array[others] for array in result], [array[others] for array in expected])
+
+
+def test_a_padding_token_gets_nothing_from_a_neighbours_nan(device):
+    case = shared_case(keys=20, heads=8)
+    case["indices"][2, 20] = 0
+    case["indices"][3], case["q"][3] = -1, np.nan
+    out, lse, _ = attend(device, case)
+    assert_exactly(out[3], 0)
+    assert_exactly(lse[3], -np.inf)
 
 
 def test_only_lists_that_overlap_are_shared(gpu):

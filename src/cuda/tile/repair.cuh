@@ -63,18 +63,17 @@ class Fp64Row {
         found |= is_spoilt(rows, column);
       return __any_sync(kAllLanes, found);
     };
+    if (!has_spoilt(problem_.out, columns)) return;
     const core::Range keys = problem_.mask.keys_of(request_, own_.query);
-    // The padding of a batch may have any queries, and nothing would mend their results.
-    if (!has_spoilt(problem_.out, columns) ||
-        (has_spoilt(problem_.q, {0, problem_.key_dim}) && __all_sync(kAllLanes, !keys.empty())))
-      return;
+    // The padding of a batch may have any queries. Their first visible key ends the work, and isn't read.
+    const int key_dim = has_spoilt(problem_.q, {0, problem_.key_dim}) ? 0 : problem_.key_dim;
 
     core::Fp64Softmax softmax;
     double sums[kLaneColumns] = {};
 #pragma unroll 1
     for (int left = keys.size(); __all_sync(kAllLanes, left > 0 && softmax.sum == softmax.sum);
          left -= kWarpSize) {
-      add_keys({keys.end - left, keys.end - left + min(left, kWarpSize)}, columns, softmax, sums);
+      add_keys({keys.end - left, keys.end - left + min(left, kWarpSize)}, key_dim, columns, softmax, sums);
     }
 
     const core::RowEnding ending = problem_.ending(request_, kv_head_, own_);
@@ -127,26 +126,28 @@ class Fp64Row {
     return problem_.is_extra(request_, key) ? problem_.extra : main;
   }
 
-  FOVEAL_DEVICE double score(int key, core::Place place) const {
+  /// NaN if `key_dim` is 0, unless the mask hides the key.
+  FOVEAL_DEVICE double score(int key, core::Place place, int key_dim) const {
     const core::KvCache& cache = cache_of(key, problem_.k);
-    double dot = 0;
+    double dot = key_dim > 0 ? 0 : core::not_a_number();
 #pragma unroll 1
-    for (int column = 0; column < problem_.key_dim; ++column) {
+    for (int column = 0; column < key_dim; ++column) {
       dot += static_cast<double>(element(problem_.q, column)) *
              cache_element(cache, problem_.out.type, place, kv_head_, column);
     }
     return core::Fp64Softmax::score(problem_, request_, kv_head_, own_, key, dot);
   }
 
-  FOVEAL_DEVICE void add_keys(core::Range keys, core::Range columns, core::Fp64Softmax& softmax,
+  FOVEAL_DEVICE void add_keys(core::Range keys, int key_dim, core::Range columns, core::Fp64Softmax& softmax,
                               double (&sums)[kLaneColumns]) const {
     const int own_key = keys.begin + min(lane_index(), keys.size() - 1);
     core::Place own_place =
         lane_index() < keys.size() ? problem_.place(request_, own_key, own_.query) : core::Place{};
-    const double own_score = own_place.exists() ? score(own_key, own_place) : -core::kInfinity;
+    const double own_score = own_place.exists() ? score(own_key, own_place, key_dim) : -core::kInfinity;
     const double rescale = softmax.raise(over_warp(own_score, [](double a, double b) { return fmax(a, b); }));
     double own_weight = softmax.weight(own_score);
     softmax.sum += over_warp(own_weight, [](double a, double b) { return a + b; });
+    if (__any_sync(kAllLanes, softmax.sum != softmax.sum)) return;
     if (own_score == -core::kInfinity ||
         (problem_.dropout.enabled() &&
          !problem_.dropout.keeps(request_.index, own_.head, own_.query, own_key)))
