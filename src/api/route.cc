@@ -45,8 +45,8 @@ bool looks_thin(const core::AttentionProblem& problem) {
 /// What a kernel is to expect that gets all requests. Wide tiles lose a tenth on thin requests, and thin
 /// tiles three quarters on wide ones. Under `batch_invariant` the other requests must not sway it.
 int usual_rows(const core::AttentionProblem& problem) {
+  if (problem.batch_invariant && problem.batch.has_uneven_queries()) return core::kMaxInt;
   if (!problem.batch.is_ragged()) return mean_rows(problem);
-  if (problem.batch_invariant) return core::kMaxInt;
   return looks_thin(problem) ? mean_rows(problem) : most_rows(problem);
 }
 
@@ -59,9 +59,9 @@ Dealing dealing_for(const core::PlanOptions& options) {
 bool may_mix(const core::AttentionProblem& problem, const core::PlanOptions& options,
              const core::Target& target) {
   const core::Batch& batch = problem.batch;
-  if (!batch.is_ragged()) return false;
   // With the caller's own cuts, a query has the same bits in a chunk of any length.
-  if (problem.batch_invariant) return !has_cuts(options);
+  if (problem.batch_invariant) return batch.has_uneven_queries() && !has_cuts(options);
+  if (!batch.is_ragged()) return false;
   const int64_t elements = int64_t{batch.requests} * problem.kv_heads *
                            (problem.key_dim + (problem.is_latent ? 0 : problem.value_dim));
   return elements >= int64_t{kLeastElementsForTwo} * target.processors &&
@@ -108,7 +108,7 @@ bool Route::take_two_kernels(core::AttentionProblem problem, const core::PlanOpt
   core::ThinRule thin{tilings[1].tile_rows, kLeastKeyRatio};
   // A request's kernel then follows from the request alone, and one that is never cut stays with the wide.
   if (is_invariant) thin = {std::min(thin.most_rows, rows_of(problem, core::kMaxInvariantQueries)), 0};
-  if (rows_of(problem, problem.batch.tokens) <= thin.most_rows) {
+  if (rows_of(problem, problem.batch.most_queries()) <= thin.most_rows) {
     stops_[0] = stops[1];
     layout_ = core::lay_out_plan(problem, {&tilings[1], 1}, options);
   } else {

@@ -15,7 +15,7 @@ constexpr int kMaxRowMembers = 6;
 /// For the pieces of even cuts and their items. The requests that find no room are folded by one worker each.
 constexpr int64_t kPieceBudgetBytes = int64_t{320} << 20;
 /// For the legs' slots of a grid, whose workers don't all run at once.
-constexpr int64_t kSlotBudgetBytes = int64_t{96} << 20;
+constexpr int64_t kSlotBudgetBytes = int64_t{48} << 20;
 
 constexpr size_t kPlannerBytesPerItem = 48;
 

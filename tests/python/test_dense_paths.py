@@ -147,6 +147,22 @@ def test_the_room_for_staged_keys_is_bounded(hopper):
     assert foveal.workspace_size(foveal.attention, **arguments, batch_invariant=True) < 512 << 20
 
 
+def test_staged_keys_pieces_and_a_grids_legs_fit_the_invariant_workspace(hopper):
+    case = dense_case(queries=[1] * 4, keys=[16] * 4, heads=32, kv_heads=4, dim=512, e4m3=True, causal=True)
+    pages = np.broadcast_to(case["k"][:1], (8192, *case["k"].shape[1:]))
+    case |= {
+        "q": np.broadcast_to(case["q"][:1], (512, 32, 512)),
+        "cu_seqlens_q": np.arange(0, 513, 128),
+        "k": pages,
+        "v": pages,
+        "page_table": np.zeros((4, 8192), np.int32),
+        "batch_invariant": True,
+    }
+    arguments = put(case, hopper)
+    plan = foveal.plan(**arguments, schedule="grid")
+    assert 400 << 20 < foveal.workspace_size(foveal.attention, **arguments, plan=plan) <= 512 << 20
+
+
 def test_a_page_that_is_out_of_range_is_not_staged(hopper):
     case = dense_case(**PROMPTS | {"queries": 64, "keys": [160]}, dim=64)
     table = case["page_table"]

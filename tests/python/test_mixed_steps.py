@@ -10,6 +10,7 @@ from support import (
     expected_of,
     fetch,
     info_of,
+    ints,
     offsets,
     operation_of,
     put,
@@ -77,6 +78,15 @@ def test_an_invariant_decode_has_the_same_bits_ragged_or_not(gpu):
     uniform = mixed | decodes | {"q": mixed["q"][40:, None], "cu_seqlens_q": None}
     alone = fetch(foveal.attention(**put(uniform, gpu)))
     assert_same_bits([part[40:] for part in check(gpu, mixed)], [part[:, 0] for part in alone])
+
+
+@pytest.mark.parametrize("options", [{}, {"splits": 2}], ids=str)
+def test_an_invariant_request_has_the_same_bits_under_any_padding(gpu, options):
+    options = options | {"causal": True, "batch_invariant": True}
+    padded = dense_case(queries=40, keys=[700, 40], seqlens_q=ints([1, 40]), **options)
+    first = {name: padded[name][:1] for name in ("page_table", "seqlens_k", "seqlens_q")}
+    alone = check(gpu, padded | first | {"q": padded["q"][:1, :1]})
+    assert_same_bits([part[:1, :1] for part in check(gpu, padded)], alone)
 
 
 def test_with_the_callers_splits_a_last_token_has_its_bits_from_a_prompt(gpu):
