@@ -57,28 +57,12 @@ FOVEAL_DEVICE uint4 load_in_cluster(SharedAddress source) {
   return value;
 }
 
-FOVEAL_DEVICE void store_in_cluster(SharedAddress target, uint4 value) {
-  asm volatile("st.shared::cluster.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(value.x), "r"(value.y),
-               "r"(value.z), "r"(value.w)
-               : "memory");
-}
-
 /// The barrier, which is in the target's block, counts the bytes.
 FOVEAL_DEVICE void store_async(SharedAddress target, uint4 value, SharedAddress barrier) {
   asm volatile(
       "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
           target),
       "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(barrier)
-      : "memory");
-}
-
-/// `copy_box` with multicast, to the same places in each block whose bit is set in `ranks`.
-FOVEAL_DEVICE void copy_box_to_blocks(uint16_t ranks, SharedAddress target, const CUtensorMap& map,
-                                      SharedAddress barrier, int x, int y, int z, int w) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(target),
-      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w), "h"(ranks)
       : "memory");
 }
 

@@ -1,9 +1,6 @@
 // Clusters: ranks, their barrier, and the ways into another block's shared memory.
-#include <numeric>
-
 #include "checks/harness.cuh"
 #include "cuda/ptx/cluster.cuh"
-#include "cuda/tensor_map.cuh"
 #include "cuda/tile/barrier.cuh"
 
 namespace foveal::cuda::checks {
@@ -80,48 +77,6 @@ TEST(Cluster, AsynchronousStoresAndArrivalsCrossBlocks) {
     return out.values();
   };
   EXPECT_THAT(over_seeds(pass), Each(ElementsAre(300 + kLaps, kLaps, 100 + kLaps, 200 + kLaps)));
-}
-
-constexpr int kBoxRows = 8;
-
-struct Landing {
-  uint16_t elements[2 * kBoxRows * tile::kPanelColumns];
-  tile::Barrier full;
-};
-
-/// Each of two blocks fetches half of the rows for both, and reports the first element of each row.
-__global__ void share_two_boxes(int* out, const __grid_constant__ CUtensorMap map) {
-  auto& landing = dynamic_shared<Landing>();
-  const tile::Swizzled<2 * kBoxRows> matrix{shared_address(landing.elements)};
-  if (threadIdx.x == 0) landing.full.init(1);
-  ptx::fence_async_proxy();
-  sync_cluster();
-  if (threadIdx.x == 0) {
-    const int first = kBoxRows * static_cast<int>(__clusterRelativeBlockRank());
-    landing.full.arrive_expecting(sizeof(landing.elements));
-    ptx::copy_box_to_blocks(0b11, matrix.line(first, 0), map, landing.full.address(), 0, first, 0, 0);
-  }
-  landing.full.wait(0, "full");
-  if (threadIdx.x < 2 * kBoxRows)
-    out[2 * kBoxRows * blockIdx.x + threadIdx.x] =
-        ptx::load_shared<uint16_t>(matrix.chunk(thread_index(), 0));
-  sync_cluster();
-}
-
-TEST(Cluster, AMulticastBoxReachesEveryBlock) {
-  std::vector<uint16_t> codes(2 * kBoxRows * tile::kPanelColumns);
-  std::iota(codes.begin(), codes.end(), 0);
-  const Memory source(codes);
-  const auto map = map_rows(source.data(), 2, tile::kPanelColumns,
-                            {{{2 * kBoxRows, tile::kLineBytes, kBoxRows}, {1, 0}, {1, 0}}});
-  std::vector<int> expected;
-  for (int i = 0; i < 4 * kBoxRows; ++i) expected.push_back(i % (2 * kBoxRows) * tile::kPanelColumns);
-  const auto share = [&] {
-    const Memory out(expected.size());
-    EXPECT_EQ(report_of<share_two_boxes>({.blocks = 2, .cluster = 2}, out.data(), map.value()), "");
-    return out.values();
-  };
-  EXPECT_THAT(over_seeds(share), Each(expected));
 }
 
 TEST(ClusterFault, AReadWithoutTheBarrierBeforeItMayGetPoison) {

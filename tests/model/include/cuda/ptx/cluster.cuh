@@ -19,19 +19,9 @@ inline SharedAddress in_block(SharedAddress address, unsigned rank) {
 inline void mbarrier_arrive_in_cluster(SharedAddress barrier) { model::arrive_at_mbarrier(barrier, 1, 0); }
 
 inline uint4 load_in_cluster(SharedAddress source) { return load_shared<uint4>(source); }
-inline void store_in_cluster(SharedAddress target, uint4 value) { store_shared(target, value); }
 
 inline void store_async(SharedAddress target, uint4 value, SharedAddress barrier) {
   model::store_async(target, value, barrier);
-}
-
-inline void copy_box_to_blocks(uint16_t ranks, SharedAddress target, const CUtensorMap& map,
-                               SharedAddress barrier, int x, int y, int z, int w) {
-  const int corner[] = {x, y, z, w};
-  for (unsigned rank = 0; ranks >> rank != 0; ++rank) {
-    if ((ranks >> rank & 1) != 0)
-      model::copy_box(in_block(target, rank), map, in_block(barrier, rank), corner, 4);
-  }
 }
 
 }  // namespace foveal::cuda::ptx
