@@ -8,10 +8,16 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from support import info_of
 
 import foveal
 from foveal import reference
+from foveal._bench.arrays import NumpyArrays
+from foveal._bench.workloads import make_workload
 from foveal._cli import main
+from foveal._cli.checks import SHAPES, check
+from foveal._cli.info import is_native, runs_on
+from foveal._cli.placement import placed
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -38,6 +44,23 @@ def test_selftest_reaches_every_kernel():
     assert output.splitlines()[-1].startswith("PASSED")
     narrowed = {"FOVEAL_KERNELS", "FOVEAL_MAX_SHARED_KB"} & set(os.environ)
     assert narrowed or "unused" not in output
+
+
+def test_selftests_cases_reach_every_kernel_of_a_gpu(gpu, monkeypatch):
+    monkeypatch.delenv("FOVEAL_MAX_SHARED_KB", raising=False)
+    device, reached = info_of(gpu), set()
+    for choice in ("auto", "portable"):
+        monkeypatch.setenv("FOVEAL_KERNELS", choice)
+        reached |= {placed(make_workload(shape, NumpyArrays()), device).kernel() for shape in SHAPES.values()}
+    architecture = int(device.architecture.removeprefix("sm_"))
+    kernels = [kernel for kernel in foveal.kernels() if runs_on(kernel, architecture)]
+    assert reached == {kernel.name for kernel in kernels if not is_native(kernel)}
+
+
+@pytest.mark.parametrize("case", [name for name in SHAPES if name.endswith("in FP8")])
+def test_selftests_fp8_cases_pass(gpu, case):
+    outcome = check(case, make_workload(SHAPES[case], NumpyArrays()), info_of(gpu))
+    assert outcome.ok, outcome.line()
 
 
 def test_selftest_fails_when_results_differ(monkeypatch, capsys):

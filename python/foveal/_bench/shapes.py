@@ -72,6 +72,8 @@ class Dense:
     page: int | None = None
     causal: bool = True
     latent: bool = False
+    fp8: bool = False
+    """Queries and caches are e4m3."""
 
     @property
     def uniform_queries(self) -> bool:
@@ -92,8 +94,8 @@ class Dense:
     @property
     def bytes(self) -> int:
         row = self.dim if self.latent else self.dim + self.value_dim
-        query_row = self.dim + self.value_dim
-        return 2 * (sum(self.keys) * self.kv_heads * row + sum(self.queries) * self.heads * query_row)
+        rows, element = sum(self.queries) * self.heads, 1 if self.fp8 else 2
+        return element * (sum(self.keys) * self.kv_heads * row + rows * self.dim) + 2 * rows * self.value_dim
 
 
 @dataclass(frozen=True)

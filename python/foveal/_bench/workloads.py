@@ -67,6 +67,7 @@ class Workload(ABC):
 
 class AttentionWorkload(Workload):
     arrays: Arrays
+    fp8 = False
 
     def plan(self, schedule: str = "auto", **options: Any) -> foveal.Plan:
         q, k, third = self.args
@@ -88,7 +89,9 @@ class AttentionWorkload(Workload):
         out, lse = result[:2]
         if not self.arrays.all_finite(out):
             return Check(math.inf, False, "the output holds NaN or infinity")
-        parts = [reference.accuracy((out[at], lse[at]), expected) for at, expected in self._expected]
+        parts = [
+            reference.accuracy((out[at], lse[at]), expected, fp8=self.fp8) for at, expected in self._expected
+        ]
         l2 = math.sqrt(sum(part.l2**2 for part in parts) / len(parts))
         pooled = replace(parts[0], l2=l2, lse=max(part.lse for part in parts))
         return Check(pooled.l2, pooled.ok, str(pooled))
@@ -158,10 +161,12 @@ class DenseWorkload(AttentionWorkload):
 
         if shape.latent:
             self.options["value_dim"] = shape.value_dim
+        self.fp8 = shape.fp8
+        normal = partial(arrays.normal, dtype="float8_e4m3fn" if shape.fp8 else "bfloat16")
         self.args = (
-            arrays.normal(*query_axes, shape.heads, shape.dim),
-            arrays.normal(*key_axes, shape.kv_heads, shape.dim),
-            None if shape.latent else arrays.normal(*key_axes, shape.kv_heads, shape.value_dim),
+            normal(*query_axes, shape.heads, shape.dim),
+            normal(*key_axes, shape.kv_heads, shape.dim),
+            None if shape.latent else normal(*key_axes, shape.kv_heads, shape.value_dim),
         )
 
     def _samples(self) -> list[Sample]:

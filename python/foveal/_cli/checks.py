@@ -25,6 +25,8 @@ SHAPES: dict[str, Shape] = {
     "grouped decode": Dense((1, 1, 1), (3000, 17, 300), page=16),
     "prefill, head size 128": Dense((300, 300), (300, 300), 8, 2),
     "ragged prefill, head sizes 192 and 128": Dense((260, 33), (400, 33), 4, 4, 192, 128),
+    "prefill in FP8": Dense((150,), (300,), 8, 2, page=16, fp8=True),
+    "latent decode in FP8": Dense((1, 1), (700, 70), 128, 1, 576, 512, page=64, latent=True, fp8=True),
     "choosing tokens, prefill": Selection(1, 40, 3000, count=256),
     "choosing tokens, decode, index_fp8": Selection(3, 1, 3000, page=64, count=256),
 }

@@ -12,7 +12,7 @@ _CARDS = (
     ("A100, RTX 3090", 80, "Compiled only"),
     ("Jetson Orin", 87, "Compiled only"),
     ("RTX 4090, L40S", 89, "Compiled only"),
-    ("H100, H200", 90, "Run on both"),
+    ("H100, H200", 90, "Run on the H200"),
     ("B200, B300", 100, "Compiled only; sm100/ has run on the host model"),
     ("RTX 5090", 120, "Compiled only"),
 )
@@ -21,9 +21,10 @@ _SUPPORT_PAGE = """\
 
 <!-- Generated from the kernel table: foveal info --markdown > docs/support.md -->
 
-The GPU code has run on an H100 and an H200, and has only been compiled for the other cards. The portable
-kernels have also run on the H200 from compute_80 PTX with 99 KB of shared memory. Later cards compile the
-build's PTX as they load it. `foveal selftest` checks every kernel on your own card.
+The GPU code has run on an H200. An H100 runs the same code, and has run an earlier version of it. For the
+other cards it has only been compiled. The portable kernels have also run on the H200 from compute_80 PTX with
+99 KB of shared memory. Later cards compile the build's PTX as they load it. `foveal selftest` checks every
+kernel on your own card.
 
 The [Blackwell kernels](kernels/blackwell.md), `sm100/`, have run on the [host model](host-model.md) only, and
 on no card. So a call takes them only with `FOVEAL_KERNELS=native`, and otherwise takes the portable kernels.

@@ -261,7 +261,7 @@ std::vector<PlanItem> own_items(const core::AttentionProblem& problem,
 
 const core::AttentionKernel kFewRowsClustered{
     .info = {"sm90/few_rows_clustered",
-             "Small decodes in one launch, at any head count: latent rows of 576 or 512, and head sizes up "
+             "Small decodes in one launch: latent rows of 576 or 512 at any head count, and head sizes up "
              "to 256",
              DeviceKind::kCuda, 90, 90},
     .features = few_rows::kFeatures.without(core::Feature::kBatchInvariant | core::Feature::kDropout),
