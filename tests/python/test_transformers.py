@@ -72,6 +72,29 @@ MODELS = {
         "index_head_dim": 16,
     },
 }
+# For single tests. The first two leave their window to the mask, and Gemma 4's last layers drop queries.
+OTHER_MODELS = {
+    "qwen2_moe": {
+        "use_sliding_window": True,
+        "sliding_window": 3,
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32,
+    },
+    "phimoe": {"sliding_window": 3, "num_local_experts": 2},
+    "doge": {},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "head_dim": 16,
+        "global_head_dim": 16,
+        "sliding_window": 7,
+        "vocab_size_per_layer_input": 97,
+        "hidden_size_per_layer_input": 16,
+    },
+}
 SPARSE = ("deepseek_v32", "glm_moe_dsa")
 
 
@@ -91,7 +114,7 @@ def pair(name):
 
     def build(implementation):
         torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(name, **SMALL | MODELS[name])
+        config = transformers.AutoConfig.for_model(name, **SMALL | (MODELS | OTHER_MODELS)[name])
         return transformers.AutoModelForCausalLM.from_config(
             config, attn_implementation=implementation, experts_implementation="eager"
         ).eval()
@@ -374,6 +397,16 @@ def test_each_packed_document_is_as_if_alone(name, told_by, options_of_calls):
     assert "key_ranges" in options_of_calls and "mask" not in options_of_calls
 
 
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_the_last_queries_of_packed_documents(use_cache):
+    eager, model = pair("gemma4_text")
+    documents = batch("none")["input_ids"][:1].split([13, 9, 2], dim=1)
+    inputs = {"position_ids": torch.cat([torch.arange(each.shape[1]) for each in documents])[None]}
+    inputs |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 13, 22, 24]))
+    logits = model(torch.cat(documents, dim=1), **inputs, use_cache=use_cache, logits_to_keep=3).logits
+    assert_same(logits, torch.cat([eager(each).logits for each in documents], dim=1)[:, -3:])
+
+
 @pytest.mark.parametrize("padding", ["none", "left", "gaps"])
 def test_gemma3_with_an_image(transformers, padding, options_of_calls):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -449,8 +482,8 @@ def test_deepseek_v4_selects_and_attends_to_lists(options_of_calls, monkeypatch)
     assert not options_of_calls
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_generate_batch_on_its_paged_cache(transformers, name, options_of_calls):
+def generated_in_a_batch(transformers, name):
+    """What `generate_batch` gives, and the tokens of "eager"'s `generate`."""
     eager, model = pair(name)
     prompts = [batch("none")["input_ids"][row, :count].tolist() for row, count in enumerate((24, 3, 11))]
     generation = transformers.GenerationConfig(
@@ -459,5 +492,39 @@ def test_generate_batch_on_its_paged_cache(transformers, name, options_of_calls)
     sizes = transformers.ContinuousBatchingConfig(num_blocks=32, page_size=8, max_batch_tokens=16)
     results = model.generate_batch(prompts, generation, sizes, progress_bar=False)
     expected = [eager.generate(torch.tensor([each]), generation)[0, len(each) :].tolist() for each in prompts]
-    assert [each.generated_tokens for each in results.values()] == expected
+    return list(results.values()), expected
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen2_moe", "phimoe"])
+def test_generate_batch_on_its_paged_cache(transformers, name, options_of_calls):
+    results, expected = generated_in_a_batch(transformers, name)
+    assert [each.generated_tokens for each in results] == expected
     assert "cu_seqlens_q" in options_of_calls
+
+
+def test_generate_batch_refuses_a_layers_own_mask(transformers):
+    results, _ = generated_in_a_batch(transformers, "doge")
+    assert results
+    assert all("own mask or bias" in each.error and not each.generated_tokens for each in results)
+
+
+def test_learnt_queries_serve_a_whole_batch(transformers):
+    config = transformers.Blip2QFormerConfig(
+        hidden_size=32,
+        encoder_hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+    )
+    model, results = transformers.Blip2QFormerModel(config).eval(), []
+    inputs = {"query_embeds": torch.randn(1, 3, 32), "encoder_hidden_states": 9 * torch.randn(4, 15, 32)}
+    for implementation in ("eager", "foveal"):
+        model.set_attn_implementation(implementation)
+        results.append(model(**inputs).last_hidden_state)
+    assert_same(*results)
+
+
+def test_fp32_on_a_gpu_names_its_remedy(transformers):
+    with torch._subclasses.FakeTensorMode(), pytest.raises(TypeError, match="float32 on a GPU.*bfloat16"):
+        rows = torch.empty(1, 2, 3, 16, device="cuda")
+        transformers.AttentionInterface()["foveal"](torch.nn.Identity(), rows, rows, rows, None)

@@ -52,9 +52,13 @@ def refuse_unknown(arguments: dict[str, Any], known: frozenset[str]) -> None:
 def autocast(*tensors: Tensor) -> list[Tensor]:
     """Under `torch.autocast` a layer's tensors come in mixed types. PyTorch's attention casts them too."""
     device = tensors[0].device.type
-    if not torch.is_autocast_enabled(device):
-        return list(tensors)
-    return [tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors]
+    if torch.is_autocast_enabled(device):
+        return [tensor.to(torch.get_autocast_dtype(device)) for tensor in tensors]
+    if device == "cuda" and tensors[0].dtype == torch.float32:
+        raise TypeError(
+            refusal("a layer in float32 on a GPU; load the model in bfloat16, or use torch.autocast")
+        )
+    return list(tensors)
 
 
 class _ForwardOnly(torch.autograd.Function):

@@ -45,6 +45,13 @@ def attend(
 ) -> tuple[Tensor, None]:
     """Takes `[B, H, S, D]` and returns `[B, Sq, H, Dv]`, with no attention weights."""
     refuse_unknown(kwargs, OF_SOME_MODELS)
+    if "read_index" in kwargs:  # In `generate_batch`, which makes no mask.
+        if isinstance(attention_mask, Tensor) or position_bias is not None:
+            refuse("a layer's own mask or bias in `generate_batch`; use `generate`")
+        sliding_window = sliding_window or _configured_window(module)
+    if query.shape[0] != key.shape[0]:  # Such as learnt queries, which "eager" broadcasts.
+        requests = max(query.shape[0], key.shape[0])
+        query, key, value = (each.expand(requests, -1, -1, -1) for each in (query, key, value))
     if isinstance(attention_mask, Mask) and not attention_mask.describes(query.shape[2], key.shape[2]):
         attention_mask = attention_mask.as_matrix()
     pattern, matrix = Pattern(), None
@@ -69,6 +76,8 @@ def attend(
             refuse("`cu_seq_lens_q` or `cu_seq_lens_k`, except both for a batch of one")
         if attention_mask is None and position_bias is None:
             options |= {"cu_seqlens_q": cu_seq_lens_q, "cu_seqlens_k": cu_seq_lens_k}
+        elif attention_mask is None and pattern.causal and query.shape[2] != key.shape[2]:
+            refuse("`cu_seq_lens_q` together with a position bias and cached keys, but no mask")
         else:
             pattern = _within_documents(pattern, query, cu_seq_lens_q, cu_seq_lens_k)
     run = functools.partial(_attend, pattern, options)
@@ -83,10 +92,19 @@ def pattern_of(mask: object, keys: int) -> Pattern:
     return mask.pattern
 
 
+def _configured_window(module: Any) -> int | None:
+    """Some layers leave their window to the mask."""
+    config = getattr(module, "config", None)
+    kinds = getattr(config, "layer_types", None)
+    slides = kinds is None or kinds[module.layer_idx] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
+
+
 def _within_documents(pattern: Pattern, query: Tensor, q_offsets: Tensor, k_offsets: Tensor) -> Pattern:
     if pattern.columns is not None:
         refuse("`cu_seq_lens_q` together with padding between tokens")
-    document = token_places(query[0].transpose(0, 1), q_offsets).request
+    dropped = (q_offsets[-1] - query.shape[2]).clamp(min=0)  # Gemma 4's last layers keep the last queries.
+    document = token_places(query[0].transpose(0, 1), q_offsets - dropped).request
     ranges = torch.stack([k_offsets[document], k_offsets[document + 1]], dim=-1)[None]
     return dataclasses.replace(pattern, ranges=overlap(ranges, pattern.ranges))
 
