@@ -356,6 +356,18 @@ def test_layers_that_are_refused(option, message):
         _support._check_layer(RadixAttention(4, 64, 0.1, 4, 0, **option))
 
 
+@pytest.mark.parametrize(
+    ("mode", "remedy"),
+    [(ForwardMode.EXTEND, "breakable"), (ForwardMode.DRAFT_EXTEND_V2, "DISABLE_DRAFT_EXTEND_CUDA_GRAPH")],
+)
+def test_a_graph_that_is_refused_names_its_remedy(mode, remedy):
+    model = Model(DenseBackend, torch.bfloat16, "cpu")
+    batch = model.batch([1], [0], [5])
+    batch.forward_mode = mode
+    with pytest.raises(ValueError, match=remedy):
+        model.backend.init_forward_metadata_out_graph(batch, in_capture=True)
+
+
 def test_another_sglang_is_refused(monkeypatch):
     monkeypatch.setattr("sglang.__version__", "1.1.0")
     with pytest.raises(ValueError, match=r"SGLang 1\.1\.0"):

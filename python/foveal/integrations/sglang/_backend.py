@@ -68,9 +68,10 @@ class Backend(AttentionBackend):
         return 1
 
     def init_forward_metadata_out_graph(self, forward_batch: Any, in_capture: bool = False) -> None:
-        if not (
-            forward_batch.forward_mode.is_decode_or_idle() or forward_batch.forward_mode.is_target_verify()
-        ):
+        mode = forward_batch.forward_mode
+        if mode.is_draft_extend_v2():
+            refuse("a draft model's extension in CUDA graphs: set SGLANG_DISABLE_DRAFT_EXTEND_CUDA_GRAPH=1")
+        if not (mode.is_decode_or_idle() or mode.is_target_verify()):
             refuse("prompts in full CUDA graphs: use --cuda-graph-backend-prefill breakable")
         for space, table in self._page_tables(forward_batch).items():
             self.graph_tables[space][: table.shape[0], : table.shape[1]] = table
