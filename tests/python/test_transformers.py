@@ -525,6 +525,6 @@ def test_learnt_queries_serve_a_whole_batch(transformers):
 
 
 def test_fp32_on_a_gpu_names_its_remedy(transformers):
-    with torch._subclasses.FakeTensorMode(), pytest.raises(TypeError, match="float32 on a GPU.*bfloat16"):
+    with torch._subclasses.FakeTensorMode(), pytest.raises(TypeError, match=r"float32 on a GPU.*bfloat16"):
         rows = torch.empty(1, 2, 3, 16, device="cuda")
         transformers.AttentionInterface()["foveal"](torch.nn.Identity(), rows, rows, rows, None)

@@ -56,24 +56,15 @@ class Fp64Row {
   FOVEAL_DEVICE void repair(core::Range columns) const {
     uint8_t* const out = problem_.out.row(own_.token, own_.head);
     const DType type = problem_.out.type;
-    const auto has_spoilt = [&](const core::TokenRows& rows, core::Range range) {
-      bool found = false;
-#pragma unroll 1
-      for (int column = range.begin + lane_index(); column < range.end; column += kWarpSize)
-        found |= is_spoilt(rows, column);
-      return __any_sync(kAllLanes, found);
-    };
     if (!has_spoilt(problem_.out, columns)) return;
     const core::Range keys = problem_.mask.keys_of(request_, own_.query);
-    // The padding of a batch may have any queries. Their first visible key ends the work, and isn't read.
-    const int key_dim = has_spoilt(problem_.q, {0, problem_.key_dim}) ? 0 : problem_.key_dim;
 
     core::Fp64Softmax softmax;
     double sums[kLaneColumns] = {};
 #pragma unroll 1
     for (int left = keys.size(); __all_sync(kAllLanes, left > 0 && softmax.sum == softmax.sum);
          left -= kWarpSize) {
-      add_keys({keys.end - left, keys.end - left + min(left, kWarpSize)}, key_dim, columns, softmax, sums);
+      add_keys({keys.end - left, keys.end - left + min(left, kWarpSize)}, columns, softmax, sums);
     }
 
     const core::RowEnding ending = problem_.ending(request_, kv_head_, own_);
@@ -122,6 +113,14 @@ class Fp64Row {
     return !(fabsf(element(rows, column)) < core::kInfinity);
   }
 
+  FOVEAL_DEVICE bool has_spoilt(const core::TokenRows& rows, core::Range columns) const {
+    bool found = false;
+#pragma unroll 1
+    for (int column = columns.begin + lane_index(); column < columns.end; column += kWarpSize)
+      found |= is_spoilt(rows, column);
+    return __any_sync(kAllLanes, found);
+  }
+
   FOVEAL_DEVICE const core::KvCache& cache_of(int key, const core::KvCache& main) const {
     return problem_.is_extra(request_, key) ? problem_.extra : main;
   }
@@ -138,8 +137,10 @@ class Fp64Row {
     return core::Fp64Softmax::score(problem_, request_, kv_head_, own_, key, dot);
   }
 
-  FOVEAL_DEVICE void add_keys(core::Range keys, int key_dim, core::Range columns, core::Fp64Softmax& softmax,
+  FOVEAL_DEVICE void add_keys(core::Range keys, core::Range columns, core::Fp64Softmax& softmax,
                               double (&sums)[kLaneColumns]) const {
+    // The padding of a batch may have any queries. Their first visible key ends the work, and isn't read.
+    const int key_dim = has_spoilt(problem_.q, {0, problem_.key_dim}) ? 0 : problem_.key_dim;
     const int own_key = keys.begin + min(lane_index(), keys.size() - 1);
     core::Place own_place =
         lane_index() < keys.size() ? problem_.place(request_, own_key, own_.query) : core::Place{};
