@@ -12,13 +12,18 @@ struct Fp64Softmax {
   double max = -kInfinity;
   double sum = 0;
 
+  FOVEAL_HD static double scaled(const ScoreModifier& modifier, const Request& request, int kv_head,
+                                 double dot) {
+    return dot * modifier.scale * modifier.q_scale(request.index, kv_head) *
+           modifier.k_scale(request.index, kv_head);
+  }
+
   FOVEAL_HD static double score(const AttentionProblem& problem, const Request& request, int kv_head,
                                 QueryRow row, int key, double dot) {
     const ScoreModifier& modifier = problem.scores;
     const float bias = problem.mask.matrix_row(request, row.query, row.head).bias(key);
     if (bias == -kInfinity) return bias;
-    double score = dot * modifier.scale * modifier.q_scale(request.index, kv_head) *
-                   modifier.k_scale(request.index, kv_head);
+    double score = scaled(modifier, request, kv_head, dot);
     if (modifier.softcap != 0)
       score = modifier.softcap * tanhf(static_cast<float>(score * reciprocal(modifier.softcap)));
     const double distance = AttentionProblem::alibi_origin(request, row.query) - key;

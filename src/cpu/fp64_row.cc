@@ -10,6 +10,10 @@ namespace foveal::cpu {
 namespace {
 
 constexpr int kKeysBetweenPolls = 4096;
+/// With more keys, the best of a row's large scores is all but never near 0.
+constexpr int kFewKeys = 16;
+/// fp32's rounding of terms that are so many times their sum reaches the bound on `lse`.
+constexpr double kMostCancellation = 128;
 
 class Fp64Row {
  public:
@@ -78,6 +82,28 @@ class Fp64Row {
 };
 
 }  // namespace
+
+bool may_have_cancelled(const core::AttentionProblem& problem, const core::Request& request, int kv_head,
+                        core::QueryRow row, float best_score) {
+  const core::Range keys = problem.mask.keys_of(request, row.query);
+  if (keys.size() > kFewKeys) return false;
+  const core::MatrixRow matrix = problem.mask.matrix_row(request, row.query, row.head);
+  for (int key = keys.begin; key < keys.end; ++key) {
+    const core::Place place = problem.place(request, key);
+    if (!place.exists() || matrix.bias(key) == -core::kInfinity) continue;
+    float query[kMaxRowWidth];
+    float first_key[kMaxRowWidth];
+    load_row(problem.q.row(row.token, row.head), problem.q.type, problem.key_dim, query);
+    load_cache_row(problem.is_extra(request, key) ? problem.extra : problem.k, place, kv_head, problem.q.type,
+                   first_key);
+    float terms = 0;
+#pragma omp simd reduction(+ : terms)
+    for (int i = 0; i < problem.key_dim; ++i) terms += std::abs(query[i] * first_key[i]);
+    const double size = core::Fp64Softmax::scaled(problem.scores, request, kv_head, terms);
+    return std::abs(size) > kMostCancellation * std::max(1.0, std::abs(best_score) * double{core::kLn2});
+  }
+  return false;
+}
 
 void attend_in_fp64(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
                     Interruption& interruption) {

@@ -38,14 +38,15 @@ struct RowSum {
   }
 
   /// Writes the row's output and statistics. A sum that isn't finite may have overflowed, or met a NaN in a
-  /// key that only a neighbour sees, so that row starts again. So does one with huge scores.
+  /// key that only a neighbour sees, so that row starts again. So does one with huge scores or terms.
   void finish(const core::AttentionProblem& problem, const core::Request& request, int kv_head, int row,
               Interruption& interruption) const {
+    const core::QueryRow own = problem.query_row(request, kv_head, row);
     if (state.sum != 0 && !(std::isfinite(state.sum) && std::abs(state.max) <= core::kHugeScore &&
-                            is_finite(values, problem.value_dim))) {
+                            is_finite(values, problem.value_dim) &&
+                            !may_have_cancelled(problem, request, kv_head, own, state.max))) {
       return attend_in_fp64(problem, request, kv_head, row, interruption);
     }
-    const core::QueryRow own = problem.query_row(request, kv_head, row);
     const core::RowResult result = problem.ending(request, kv_head, own).finish(state);
     uint8_t* const out = problem.out.row(own.token, own.head);
     if (result.factor == 0) {

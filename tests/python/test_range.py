@@ -355,3 +355,10 @@ def test_a_huge_score_whose_terms_nearly_cancel(device):
     case["k"][..., :3] = [2.0**36, 2.0**12 * 1.5, -(2.0**36)]
     case["scale"] = 1.0
     assert_lse(run(device, foveal.attention, **case)[1], 2.0**32 * 1.5)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("scale", [30.0, -1e3, 1e5])
+def test_on_the_cpu_large_scores_of_few_keys_may_cancel(dtype, scale):
+    case = dense_case(queries=8, keys=[1, 2, 5, 16], heads=256, kv_heads=1, dim=128, dtype=dtype, scale=scale)
+    assert_lse(run("cpu", foveal.attention, **case)[1], expected_of(case)[1])
