@@ -149,9 +149,9 @@ def timed_batch(device, requests, form):
     def seconds():
         if device != "cpu":
             return time_on_device(lambda: foveal.select_tokens(**case))
-        start = time.thread_time()
+        start = time.process_time()
         foveal.select_tokens(**case)
-        return time.thread_time() - start
+        return time.process_time() - start
 
     return seconds
 

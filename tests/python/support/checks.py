@@ -1,7 +1,10 @@
 """Comparisons whose failure says, in one line, what was wrong and where."""
 
+from unittest import mock
+
 import hypothesis
 import numpy as np
+from hypothesis.internal.conjecture import providers
 
 import foveal
 from foveal import reference
@@ -188,4 +191,6 @@ def for_all(device, strategy, test, *, seed, examples):
     def drawn(value):
         test(value)
 
-    drawn()
+    # Hypothesis also draws the numbers that it finds in loaded modules, which depend on the tests before.
+    with mock.patch.object(providers, "_get_local_constants", providers.Constants):
+        drawn()
