@@ -178,10 +178,12 @@ nb::object write_cache(Arguments& in, Purpose purpose) {
   std::vector<CacheWrite> writes(caches.values.size());
   for (size_t index = 0; index < writes.size(); ++index)
     writes[index] = {caches.values[index].view, for_cache("rows", rows, index, writes.size())};
+// NOLINTBEGIN(bugprone-macro-parentheses): a type can have none.
 #define FOVEAL_READ_FOR_EACH(type, name)                 \
   const auto name = in.keyword<OneOrMore<type>>(#name);  \
   for (size_t index = 0; index < writes.size(); ++index) \
     writes[index].options.name = for_cache(#name, name, index, writes.size());
+  // NOLINTEND(bugprone-macro-parentheses)
   FOVEAL_CACHE_OPTIONS(FOVEAL_READ_FOR_EACH)
   in.require_all_read();
   api::WriteCacheCall call(writes, slots);
