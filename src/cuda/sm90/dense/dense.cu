@@ -14,10 +14,10 @@ namespace {
 
 Scores scores_of(const core::AttentionProblem& problem) {
   const core::ScoreModifier& scores = problem.scores;
-  if (scores.scale <= 0 || scores.softcap > tile::SoftCap::kLargest || scores.alibi_slopes.is_tensor() ||
-      problem.dropout.enabled()) {
+  core::ScoreModifier uncapped = scores;
+  uncapped.softcap = 0;
+  if (!uncapped.is_plain() || scores.softcap > tile::SoftCap::kLargest || problem.dropout.enabled())
     return Scores::kGeneral;
-  }
   if (problem.mask.has_matrix())
     return scores.softcap != 0 || problem.mask.has_biases() ? Scores::kGeneral : Scores::kMatrix;
   return scores.softcap != 0 ? Scores::kCapped : Scores::kPlain;
