@@ -296,7 +296,7 @@ def test_on_a_gpu_bad_values_spoil_only_their_request(gpu, monkeypatch, route):
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
 def test_on_a_gpu_bad_offsets_spare_the_requests_before_them(gpu, monkeypatch, name, queries, splits):
     monkeypatch.delenv("FOVEAL_CHECK", raising=False)
-    case = dense_case(queries=[queries] * 4, keys=[200] * 4, layout="ragged", splits=splits)
+    case = dense_case(queries=[queries] * 4, keys=[200] * 4, heads=4, dim=64, layout="ragged", splits=splits)
     expected = expected_of(case)
     case[name][2:] = INT_MAX, case[name][2], INT_MAX
     result = run(gpu, foveal.attention, **case)

@@ -139,7 +139,8 @@ def test_strided_queries_and_outputs(device, route, layout):
 @every_route
 @pytest.mark.sampled_on_model(3)
 def test_the_same_call_gives_the_same_bits(device, route):
-    case = put(repeated(route_case(route, keys=[1500, 3, 200]), 7), device)
+    copies = 7 if device in ("cpu", "cuda") else 2  # The host model has few multiprocessors to fill.
+    case = put(repeated(route_case(route, keys=[1500, 3, 200]), copies), device)
     first, *others = [operation_of(case)(**case) for _ in range(4)]
     for other in others:
         assert_same_bits(other, first)

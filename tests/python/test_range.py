@@ -97,6 +97,7 @@ def affordable(device, keys):
     ids=str,
 )
 @pytest.mark.parametrize(("sign", "splits"), [(1, 1), (-1, 1), (1, 2), (-1, 2)])
+@pytest.mark.sampled_on_model(3)
 def test_huge_scores(device, kernel, dtype, size, sign, splits):
     """Key 3 leads by far, also where every score is beyond fp32."""
     factors = np.full(144, 0.0 if sign > 0 else -size)
