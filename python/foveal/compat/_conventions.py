@@ -26,9 +26,11 @@ def require_axes(name: str, tensor: Tensor | None, axes: str) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; expected a PyTorch tensor [{axes}]")
     names = axes.split(", ")
-    if tensor.ndim != len(names) or any(
-        axis.isdigit() and tensor.shape[i] != int(axis) for i, axis in enumerate(names)
-    ):
+    fits = tensor.ndim == len(names)
+    for index, axis in enumerate(names):
+        if fits and axis.isdigit():
+            fits = tensor.shape[index] == int(axis)
+    if not fits:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{axes}]")
     return tensor
 
@@ -36,7 +38,7 @@ def require_axes(name: str, tensor: Tensor | None, axes: str) -> Tensor:
 def exported_lse(lse: Tensor) -> Tensor:
     """A contiguous copy in which empty rows hold +inf."""
     # `out=` saves a kernel, but tracing would give it the input's strides.
-    out = None if is_traced(lse) else torch.empty(lse.shape, dtype=lse.dtype, device=lse.device)
+    out = None if is_traced(lse) else torch.empty_like(lse, memory_format=torch.contiguous_format)
     return torch.nan_to_num(lse, nan=math.nan, posinf=math.inf, neginf=math.inf, out=out).contiguous()
 
 

@@ -92,7 +92,8 @@ class Call:
         self.spoilt: Tensor | None = None  # Which requests get NaN.
 
         # Engines pass descales with 16-bit tensors too, where they mean nothing.
-        q_descale, k_descale, v_descale = (take(f"{name}_descale", None) for name in "qkv")
+        q_descale, k_descale = take("q_descale", None), take("k_descale", None)
+        v_descale = take("v_descale", None)
         if is_e4m3(self.k):
             k_descale = v_descale if k_descale is None and self.only_qv else k_descale
             self.options.update(
@@ -139,7 +140,7 @@ class Call:
             )
         if scale is None and self.is_vllms_qv:
             scale = self.q.shape[-1] ** -0.5  # FlashAttention 3's own default counts the second query too.
-        sides = None if window is None else tuple(-1 if side is None else max(side, -1) for side in window)
+        sides = None if window is None else tuple([-1 if side is None else max(side, -1) for side in window])
         self.options.update(
             scale=scale,
             causal=causal and self.is_causal is None,
@@ -167,15 +168,16 @@ class Call:
             self.v, self.options["value_dim"] = None, v.shape[-1]
             self.k = v if self.qv is None else self._latent_rows(self.qv, k, v)
         is_joined = self.qv is not None and self.k.shape[-1] > v.shape[-1] and _offset_in(k, v) != v.shape[-1]
-        is_strided = any(rows is not None and _is_strided(rows) for rows in (self.k, self.v))
+        is_strided = _is_strided(self.k) or (self.v is not None and _is_strided(self.v))
         if is_cache and is_joined:
             self._warn_of_copy(
                 "`qv`", "values and keys are cache[..., :Dv] and cache[..., Dv:] of one tensor"
             )
         elif is_cache and is_strided:
             self._warn_of_copy("a strided last axis", "its rows are contiguous")
-        self.k = self.k.contiguous() if _is_strided(self.k) else self.k
-        self.v = self.v.contiguous() if self.v is not None and _is_strided(self.v) else self.v
+        if is_strided:
+            self.k = self.k.contiguous() if _is_strided(self.k) else self.k
+            self.v = self.v.contiguous() if self.v is not None and _is_strided(self.v) else self.v
         return is_joined or is_strided
 
     def _latent_rows(self, qv: Tensor, k: Tensor, v: Tensor) -> Tensor:
