@@ -81,14 +81,13 @@ std::optional<SharedLists> SharedLists::of(const core::AttentionProblem& problem
   core::ListSharing& sharing = shared.sharing_;
   sharing.group_tokens = group_tokens(problem);
   sharing.groups = core::ceil_div(problem.batch.tokens, sharing.group_tokens);
-  // Only in a list of its own can an FP8 kernel tell that a token has few keys.
-  if (problem.q.type == DType::kFloat8E4m3) sharing.least_keys = core::kFewKeys + 1;
 
   sharing.unions[0].capacity = problem.lists.count;
   sharing.unions[1].capacity = problem.extra_lists.count;
   const core::AttentionProblem groups = of_groups(problem, shared.placed_in(nullptr));
   const core::AttentionKernel* const kernel = find_kernel(groups, target, Dealing::kByPlan);
   if (kernel == nullptr) return {};
+  sharing.least_keys = kernel->least_shared_keys;
   sharing.key_cost = kernel->shared_key_cost(groups, target);
   if (sharing.key_cost >= static_cast<float>(sharing.group_tokens)) return {};
   sharing.unions[0].capacity = capacity_for(problem.lists, sharing);

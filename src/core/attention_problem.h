@@ -167,6 +167,15 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return (is_second ? extra : k).place_of_slot(has_shared_lists ? shared.slot() : entry);
   }
 
+  /// A query's keys if it has at most `kFewKeys`, else none. A list counts as ending where the next entry is
+  /// invalid, and a shared one as long.
+  FOVEAL_HD Range few_keys(const Request& request, int query) const {
+    const Range keys = mask.keys_of(request, query);
+    if (has_shared_lists) return {};
+    if (keys.size() <= kFewKeys) return keys;
+    return {0, is_sparse && !place(request, kFewKeys).exists() ? kFewKeys : 0};
+  }
+
   /// The key from which ALiBi measures: the query's position, or the nearest that exists. The rest of the way
   /// is the same for all keys, and would cost the scores their precision.
   FOVEAL_HD static int alibi_origin(const Request& request, int query) {

@@ -30,6 +30,13 @@ struct Fp64Softmax {
     return score + bias - modifier.alibi_slopes(request.index, row.head) * fabs(distance);
   }
 
+  /// Whether fp32's rounding of a score's `terms`, scaled and without their signs, reaches the bound on
+  /// `lse`.
+  FOVEAL_HD static bool is_mostly_rounding(double score, double terms) {
+    constexpr double kMostCancellation = 128;
+    return fabs(terms) > kMostCancellation * fmax(1.0, fabs(score));
+  }
+
   /// Only scores and sums need the range of fp64. A weight lies between 0 and 1.
   FOVEAL_HD static double exponential(double x) { return power_of_two(static_cast<float>(x * kLog2E)); }
 

@@ -44,6 +44,8 @@ struct AttentionKernel {
   void (*run)(const AttentionProblem&, const PlanView&, const Partials&, void* scratch, const Target&);
   /// With `kSharedLists`: what a key of a shared list costs, in keys of one token's own list.
   float (*shared_key_cost)(const AttentionProblem&, const Target&) = nullptr;
+  /// A token with fewer keys stays alone, for a kernel that takes care of those only in a list of their own.
+  int least_shared_keys = 1;
   /// Null unless it deals and merges for itself. Then nothing else is launched, `run` gets an empty plan, and
   /// a call that asks for splits or a schedule passes it by. This tells `Plan::items` what `run` does with
   /// such requests, on the host: it may read no tensor.

@@ -24,7 +24,7 @@ struct ListSharing {
 
   int group_tokens = 0;
   int groups = 0;
-  int least_keys = 1;  ///< A token with fewer keeps its group from sharing.
+  int least_keys = 1;  ///< See `AttentionKernel::least_shared_keys`.
   float key_cost = 1;  ///< See `AttentionKernel::shared_key_cost`.
   Unions unions[2];    ///< Of `lists` and `extra_lists`.
   // The `token_counts` of the two problems.

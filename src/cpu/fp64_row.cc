@@ -10,8 +10,6 @@ namespace foveal::cpu {
 namespace {
 
 constexpr int kKeysBetweenPolls = 4096;
-/// fp32's rounding of terms that are so many times their sum reaches the bound on `lse`.
-constexpr double kMostCancellation = 128;
 
 class Fp64Row {
  public:
@@ -83,8 +81,8 @@ class Fp64Row {
 
 bool may_have_cancelled(const core::AttentionProblem& problem, const core::Request& request, int kv_head,
                         core::QueryRow row, float best_score) {
-  const core::Range keys = problem.mask.keys_of(request, row.query);
-  if (keys.size() > core::kFewKeys) return false;
+  const core::Range keys = problem.few_keys(request, row.query);
+  if (keys.empty()) return false;
   const core::MatrixRow matrix = problem.mask.matrix_row(request, row.query, row.head);
   for (int key = keys.begin; key < keys.end; ++key) {
     const core::Place place = problem.place(request, key);
@@ -97,8 +95,8 @@ bool may_have_cancelled(const core::AttentionProblem& problem, const core::Reque
     float terms = 0;
 #pragma omp simd reduction(+ : terms)
     for (int i = 0; i < problem.key_dim; ++i) terms += std::abs(query[i] * first_key[i]);
-    const double size = core::Fp64Softmax::scaled(problem.scores, request, kv_head, terms);
-    return std::abs(size) > kMostCancellation * std::max(1.0, std::abs(best_score) * double{core::kLn2});
+    return core::Fp64Softmax::is_mostly_rounding(
+        best_score * double{core::kLn2}, core::Fp64Softmax::scaled(problem.scores, request, kv_head, terms));
   }
   return false;
 }

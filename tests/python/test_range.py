@@ -22,6 +22,7 @@ from support import (
     normal,
     operation_of,
     put,
+    route_case,
     run,
     types_of,
 )
@@ -363,3 +364,19 @@ def test_a_huge_score_whose_terms_nearly_cancel(device):
 def test_on_the_cpu_large_scores_of_few_keys_may_cancel(dtype, scale):
     case = dense_case(queries=8, keys=[1, 2, 5, 16], heads=256, kv_heads=1, dim=128, dtype=dtype, scale=scale)
     assert_lse(run("cpu", foveal.attention, **case)[1], expected_of(case)[1])
+
+
+@pytest.mark.parametrize("splits", [None, 2])
+@pytest.mark.parametrize("route", ["sparse-few", "sparse-odd", "latent-few", "prefill", "dense-odd"])
+def test_the_portable_kernel_redoes_few_keys_that_cancel(device, route, splits, monkeypatch):
+    """The lists are long, and end in invalid indices."""
+    monkeypatch.setenv("FOVEAL_KERNELS", "portable")
+    if route.startswith("sparse"):
+        case = route_case(route, splits=splits)
+        case["indices"][:, 5:] = -1
+    else:
+        case = route_case(route, [1, 3, 16], splits=splits)
+    keys = case["kv" if "kv" in case else "k"]
+    case["q"][..., 0] = case["q"][..., -1] = 2.0**10
+    keys[..., 0], keys[..., -1] = 2.0**10, -(2.0**10)
+    assert_lse(run(device, operation_of(case), **case)[1], expected_of(case)[1])

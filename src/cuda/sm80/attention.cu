@@ -126,6 +126,7 @@ const core::AttentionKernel kAttention{
     tiling,
     nullptr,
     run,
-    shared_key_cost};
+    shared_key_cost,
+    core::kFewKeys + 1};
 
 }  // namespace foveal::cuda::sm80

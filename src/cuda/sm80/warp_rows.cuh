@@ -3,6 +3,7 @@
 
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/sm80/cancellation.cuh"
 #include "cuda/sm80/key_stream.cuh"
 #include "cuda/tile/general_scores.cuh"
 #include "cuda/tile/leg_fold.cuh"
@@ -37,10 +38,18 @@ class WarpRows {
   FOVEAL_DEVICE WarpRows(const core::AttentionProblem& problem, const AttentionLayout& layout,
                          const TileFacts& facts)
       : problem_(problem), layout_(layout), facts_(facts), tile_(facts.tile) {
+    static_assert(kFragments * tile::kWarpRows <= kWarpSize);
+    const unsigned cancelled = __ballot_sync(
+        kAllLanes, may_have_cancelled<kType>(problem, tile_,
+                                             first_row(0) + lane_index() % (kFragments * tile::kWarpRows)));
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       load_queries(f);
       tile::fill(sums_[f], 0);
+#pragma unroll
+      for (int own = 0; own < Layout::kOwnRows; ++own) {
+        if ((cancelled >> (f * tile::kWarpRows + Layout::row(own)) & 1) != 0) softmax_[f].distrust(own);
+      }
     }
   }
 

@@ -169,6 +169,7 @@ const core::AttentionKernel kLatentFp8{
     latent_fp8::tiling,
     nullptr,
     latent_fp8::run,
-    latent_fp8::shared_key_cost};
+    latent_fp8::shared_key_cost,
+    core::kFewKeys + 1};
 
 }  // namespace foveal::cuda::sm90
