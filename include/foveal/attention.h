@@ -30,6 +30,8 @@ namespace foveal {
   OPTION(KvFormat, extra_kv_format)              \
   OPTION(std::optional<std::int64_t>, splits)    \
   OPTION(bool, batch_invariant)                  \
+  OPTION(bool, heads_first)                      \
+  OPTION(std::optional<double>, empty_lse)       \
   OPTION(const Plan*, plan)
 
 struct SparseAttentionOptions {
@@ -83,6 +85,8 @@ struct Window {
   OPTION(std::optional<std::int64_t>, splits)     \
   OPTION(std::optional<std::int64_t>, split_size) \
   OPTION(bool, batch_invariant)                   \
+  OPTION(bool, heads_first)                       \
+  OPTION(std::optional<double>, empty_lse)        \
   OPTION(const Plan*, plan)
 
 struct AttentionOptions {

@@ -37,6 +37,8 @@ def sparse_attention(
     extra_kv_format: str | None = None,
     splits: int | None = None,
     batch_invariant: bool = False,
+    heads_first: bool = False,
+    empty_lse: float | None = None,
     plan: Plan | None = None,
     out: T | None = None,
     workspace: Tensor | None = None,
@@ -58,6 +60,8 @@ def sparse_attention(
             `extra_kv_format`.
         splits: Cuts each list into so many pieces. By default the planner decides.
         batch_invariant: Makes a token's bits independent of the rest of the call and of the thread count.
+        heads_first: Makes `lse` and `max_logits` `[H, T]` or `[B, H, Sq]`.
+        empty_lse: The `lse` of a row without keys, in place of -inf.
         plan: From `foveal.plan`, for these shapes and options.
         out: Receives the output.
         workspace: Scratch memory: uint8, of at least `foveal.workspace_size` bytes.
@@ -98,6 +102,8 @@ def attention(
     splits: int | None = None,
     split_size: int | None = None,
     batch_invariant: bool = False,
+    heads_first: bool = False,
+    empty_lse: float | None = None,
     plan: Plan | None = None,
     out: T | None = None,
     workspace: Tensor | None = None,
@@ -130,6 +136,8 @@ def attention(
         splits: Cuts each request's keys into so many pieces. By default the planner decides.
         split_size: Cuts them into pieces of so many keys instead.
         batch_invariant: Makes a request's bits independent of the rest of the call and of the thread count.
+        heads_first: Makes `lse` `[B, H, Sq]` or `[H, T]`.
+        empty_lse: The `lse` of a row without keys, in place of -inf.
         plan: From `foveal.plan`, for these shapes and options.
         out: Receives the output.
         workspace: Scratch memory: uint8, of at least `foveal.workspace_size` bytes.

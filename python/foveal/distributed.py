@@ -42,6 +42,7 @@ def attention(
     for name in ("dropout", "plan"):
         if options.get(name):
             raise ValueError(f"{name} is given; expected none, as it depends on how the keys are sharded")
+    _refuse_other_lse(options)
     queries = _queries_of_requests(q, options.get("cu_seqlens_q"))
     own_keys = _keys_of_requests(k, queries, options)
     before, total = _locate_shard(own_keys, group)
@@ -69,6 +70,7 @@ def sparse_attention(
 
     `indices` names slots of this rank's `kv`, as `select_tokens` returns them.
     """
+    _refuse_other_lse(options)
     part, lse, max_logits = foveal.sparse_attention(q, kv, indices, **options)
     parts, lses, maxima = gather(group, out=part, lse=lse, max_logits=max_logits)
     return (*foveal.merge(parts, lses, sink=sink, out=out), maxima.amax(0))
@@ -121,6 +123,11 @@ def select_tokens(
     else:
         chosen = request * k.shape[-2] + positions
     return torch.where(positions >= 0, chosen, -1).int()
+
+
+def _refuse_other_lse(options: dict[str, Any]) -> None:
+    if options.get("heads_first") or options.get("empty_lse") is not None:
+        raise ValueError("heads_first or empty_lse is given; expected neither, as the results are merged")
 
 
 def _masks_of_shard(q: Tensor, options: dict[str, Any], before: Tensor, after: Tensor) -> dict[str, Tensor]:

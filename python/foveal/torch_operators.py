@@ -24,7 +24,7 @@ _LATENT_VALUE_DIM = 512
 _FORMAT_WIDTHS = _core.format_widths()
 _MEMORY = ("plan", "out", "workspace")  # Only the overload `into` takes these.
 # Inductor's cache on disk outlives a release, and calls operators by position. So these come last, in order.
-_ADDED_LATER = ("q_scale", "kv_scale", "seqlens_q", "key_ranges", "mask")
+_ADDED_LATER = ("q_scale", "kv_scale", "seqlens_q", "key_ranges", "mask", "heads_first", "empty_lse")
 
 _Function = Callable[..., Any]
 _PARAMETERS: dict[str, Parameters] = {}
@@ -187,23 +187,28 @@ _pytree.register_pytree_node(  # So that a plan can be an input of an exported p
 )
 
 
-def _attention_results(q: Tensor, value_dim: int | None, statistics: int) -> tuple[Tensor, ...]:
+def _attention_results(
+    q: Tensor, value_dim: int | None, heads_first: bool, statistics: int
+) -> tuple[Tensor, ...]:
     width = min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
     rows = q.shape[:-1]
     out = q.new_empty((*rows, width), dtype=torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)
+    rows = q.transpose(-3, -2).shape[:-1] if heads_first else rows
     return (out, *(q.new_empty(rows, dtype=torch.float32) for _ in range(statistics)))
 
 
 @_operator(foveal.sparse_attention, results=3)
-def _sparse_attention(q: Tensor, value_dim: int | None = None, **_: Any) -> tuple[Tensor, ...]:
-    return _attention_results(q, value_dim, statistics=2)
+def _sparse_attention(
+    q: Tensor, value_dim: int | None = None, heads_first: bool = False, **_: Any
+) -> tuple[Tensor, ...]:
+    return _attention_results(q, value_dim, heads_first, statistics=2)
 
 
 @_operator(foveal.attention, results=2)
 def _attention(
-    q: Tensor, v: Tensor | None = None, value_dim: int | None = None, **_: Any
+    q: Tensor, v: Tensor | None = None, value_dim: int | None = None, heads_first: bool = False, **_: Any
 ) -> tuple[Tensor, ...]:
-    return _attention_results(q, value_dim if v is None else v.shape[-1], statistics=1)
+    return _attention_results(q, value_dim if v is None else v.shape[-1], heads_first, statistics=1)
 
 
 @_operator(foveal.merge, results=2)

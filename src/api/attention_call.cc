@@ -95,8 +95,9 @@ void PlannedCall::choose_route() {
   set_kernel_name(route_.kernel().info.name);
 }
 
-void AttentionCall::add_results() {
-  const Dims rows = leading(q_.shape, q_.rank() - 1);
+void AttentionCall::add_results(bool heads_first) {
+  const Dims rows = heads_first ? leading(q_.shape, q_.rank() - 3, {q_.shape[-2], q_.shape[-3]})
+                                : leading(q_.shape, q_.rank() - 1);
   add_result("out", out_type(), out_shape(),
              q_.dtype == DType::kFloat8E4m3 ? std::optional(DType::kFloat16) : std::nullopt);
   add_result("lse", DType::kFloat32, rows);
@@ -134,10 +135,9 @@ void AttentionCall::prepare() {
 
 void AttentionCall::launch(uint8_t* workspace) {
   if (!has_work()) {
-    for (const Result& each : results()) {
-      const bool is_out = &each == results().data();
-      fill(each.tensor, q_.rank() - 2, is_out ? 0 : core::bit_cast<uint32_t>(-core::kInfinity));
-    }
+    const std::array values{0.0F, problem_.empty_lse, -core::kInfinity};
+    for (size_t index = 0; index < results().size(); ++index)
+      fill(result(index), q_.rank() - 2, core::bit_cast<uint32_t>(values[index]));
     return;
   }
   fetch_queries(problem_.q, workspace);

@@ -45,11 +45,11 @@ class AttentionCall final : public PlannedCall {
   template <class Third, class Options>
   AttentionCall(const Tensor& q, const Tensor& k, const Third& third, const Options& options)
       : PlannedCall(q, k, third, options) {
-    add_results();
+    add_results(options.heads_first);
   }
 
  private:
-  void add_results();
+  void add_results(bool heads_first);
   core::RowCopy conversion_of_out() const;
   void prepare() override;
   void launch(uint8_t* workspace) override;

@@ -15,13 +15,14 @@ constexpr int kDefaultValueDim = 512;
 constexpr float kSmallestCap = 1e-20F;
 constexpr float kLargestCap = 1e20F;
 
-/// The options that only the shared parts see, which hand kernels a tile, a scale or a cache. `kv_format`
-/// gives a feature for each format.
+/// The options that only the shared parts see, which hand kernels a tile, a scale or a cache, or store
+/// statistics. `kv_format` gives a feature for each format.
 constexpr auto kOptionsOfAllKernels = std::to_array<std::string_view>(
-    {"cu_seqlens_q", "cu_seqlens_k",  "seqlens_q",     "seqlens_k", "q_offset",        "causal",
-     "lengths",      "extra_indices", "extra_lengths", "kv_format", "extra_kv_format", "value_dim",
-     "scale",        "q_scale",       "k_scale",       "v_scale",   "kv_scale",        "seed",
-     "splits",       "split_size",    "plan"});
+    {"cu_seqlens_q",    "cu_seqlens_k", "seqlens_q",     "seqlens_k",     "q_offset",
+     "causal",          "lengths",      "extra_indices", "extra_lengths", "kv_format",
+     "extra_kv_format", "value_dim",    "scale",         "q_scale",       "k_scale",
+     "v_scale",         "kv_scale",     "seed",          "splits",        "split_size",
+     "heads_first",     "empty_lse",    "plan"});
 
 #define FOVEAL_REQUIRE_FEATURE(type, name)                                                                   \
   static_assert(                                                                                             \
@@ -35,15 +36,20 @@ void require_type_or_e4m3(const char* name, const Tensor& tensor) {
 }
 
 /// What the two calls share before their caches are known.
-core::AttentionProblem start_problem(Call& call, const Tensor& q, std::optional<double> scale,
-                                     const std::optional<Tensor>& sink) {
+template <class Options>
+core::AttentionProblem start_problem(Call& call, const Tensor& q, const Options& options) {
   core::AttentionProblem problem;
   problem.batch.tokens = count_query_tokens(q);
   require_type_or_e4m3("q", q);
   problem.heads = static_cast<int>(q.shape[-2]);
   problem.key_dim = static_cast<int>(q.shape[-1]);
-  problem.scores.scale = require_finite("scale", scale.value_or(1 / std::sqrt(problem.key_dim)));
-  if (sink) problem.sink = head_values(call, "sink", *sink, problem.heads);
+  problem.scores.scale = require_finite("scale", options.scale.value_or(1 / std::sqrt(problem.key_dim)));
+  if (options.sink) problem.sink = head_values(call, "sink", *options.sink, problem.heads);
+  problem.batch_invariant = options.batch_invariant;
+  problem.token_step = options.heads_first ? 1 : problem.heads;
+  problem.head_step = options.heads_first ? core::clamp_to_int(q.shape[-3], 0, core::kMaxInt) : 1;
+  if (const std::optional<double> empty = options.empty_lse)
+    problem.empty_lse = std::isinf(*empty) ? static_cast<float>(*empty) : require_finite("empty_lse", *empty);
   return problem;
 }
 
@@ -209,7 +215,7 @@ void read_extra_cache(Call& call, const Tensor& q, const SparseAttentionOptions&
 
 core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& k,
                                      const std::optional<Tensor>& v, const AttentionOptions& options) {
-  core::AttentionProblem problem = start_problem(call, q, options.scale, options.sink);
+  core::AttentionProblem problem = start_problem(call, q, options);
   if (!options.cu_seqlens_q) require_rank("q", q, 4, 4, "[B, Sq, H, D], or [T, H, D] with cu_seqlens_q");
   const CacheAxes axes = dense_axes(call.input("k", k), options);
   problem.k = key_cache("k", k, axes, options.kv_format, q);
@@ -252,13 +258,12 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
           ? problem.scores.k_scale
           : cache_scale(call, "v_scale", options.v_scale, problem.v, problem.kv_heads, batch.requests);
   problem.dropout = make_dropout(call, options.dropout, options.seed);
-  problem.batch_invariant = options.batch_invariant;
   return problem;
 }
 
 core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor& kv, const Tensor& indices,
                                       const SparseAttentionOptions& options) {
-  core::AttentionProblem problem = start_problem(call, q, options.scale, options.sink);
+  core::AttentionProblem problem = start_problem(call, q, options);
   problem.is_sparse = true;
   problem.group = core::Divisor(problem.heads);
   problem.k = sparse_cache(call, "kv", kv, options.kv_format, q);
@@ -276,7 +281,6 @@ core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor&
         "extra_kv: got none; expected a cache, since extra_indices, extra_lengths or extra_kv_format is "
         "given");
   }
-  problem.batch_invariant = options.batch_invariant;
   return problem;
 }
 

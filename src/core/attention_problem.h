@@ -101,8 +101,12 @@ struct KeySource {
 
 struct Outputs {
   TokenRows out;
-  float* lse = nullptr;         ///< Contiguous `[tokens, heads]`.
-  float* max_logits = nullptr;  ///< The same; null unless sparse.
+  float* lse = nullptr;         ///< Contiguous.
+  float* max_logits = nullptr;  ///< Laid out alike; null unless sparse.
+  // Within a batch of those two, in elements.
+  int token_step = 0;
+  int head_step = 1;
+  float empty_lse = -kInfinity;
 };
 
 struct AttentionProblem : Queries, KeySource, Outputs {
@@ -191,9 +195,14 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return ending;
   }
 
+  FOVEAL_HD int64_t statistics_index(QueryRow row) const {
+    const int within = out.batch_tokens.remainder(row.token);
+    return int64_t{row.token - within} * heads + int64_t{within} * token_step + int64_t{row.head} * head_step;
+  }
+
   FOVEAL_HD void store_statistics(QueryRow row, const RowResult& result) const {
-    const int64_t index = int64_t{row.token} * heads + row.head;
-    lse[index] = result.lse;
+    const int64_t index = statistics_index(row);
+    lse[index] = result.lse == -kInfinity ? empty_lse : result.lse;
     if (max_logits != nullptr) max_logits[index] = result.max_logit;
   }
 };

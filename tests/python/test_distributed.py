@@ -90,6 +90,8 @@ def check_dense(shard, whole):
         )
     with pytest.raises(ValueError, match="dropout"):
         distributed.attention(q, shard.of(k), shard.of(v), **shard.options, **ragged, dropout=0.1)
+    with pytest.raises(ValueError, match="heads_first"):
+        distributed.attention(q, shard.of(k), shard.of(v), **shard.options, **ragged, heads_first=True)
 
 
 def check_sparse(shard, whole):

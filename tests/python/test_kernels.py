@@ -207,3 +207,34 @@ def test_invariance_under_the_thread_count(torch, route):
     assert workers[0] < workers[1] < workers[2]
     for result in results[1:]:
         assert_same_bits(result, results[0])
+
+
+@every_route
+@pytest.mark.parametrize("splits", [None, 2])
+@pytest.mark.parametrize("keys", [[130, 0, 70], [0, 0]], ids=["some", "none"])
+def test_statistics_with_heads_first_and_another_empty_lse(device, route, splits, keys):
+    case, options = route_case(route, keys, splits=splits), {"heads_first": True, "empty_lse": np.inf}
+    out, lse, *maxima = run(device, operation_of(case), **case)
+    wanted = [np.where(lse == -np.inf, np.float32(np.inf), lse), *maxima]
+    result = run(device, operation_of(case), **case, **options)
+    assert_same_bits(result, [out, *(each.swapaxes(-2, -1) for each in wanted)])
+    np.testing.assert_allclose(result[1], expected_of(case | options)[1], rtol=3e-5, atol=3e-5)
+
+
+def test_heads_first_with_ragged_padding_and_a_repaired_row(device):
+    case = dense_case(queries=[3, 1, 2], heads_first=True, empty_lse=7.0, scale=1e8)
+    case["cu_seqlens_q"][-1] -= 1
+    lse = run(device, foveal.attention, **case)[1]
+    assert lse.shape == (8, 6)
+    assert_exactly(lse[:, -1], 7)
+    np.testing.assert_allclose(lse, expected_of(case)[1], rtol=3e-5)
+
+
+def test_a_call_without_work_fills_in_its_empty_lse(device):
+    case = sparse_case(count=0, heads_first=True, empty_lse=np.inf)
+    for statistic, right in zip(
+        run(device, foveal.sparse_attention, **case), (0, np.inf, -np.inf), strict=True
+    ):
+        assert_exactly(statistic, right)
+    with pytest.raises(ValueError, match="empty_lse"):
+        run(device, foveal.sparse_attention, **case | {"empty_lse": np.nan})

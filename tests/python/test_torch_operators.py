@@ -21,6 +21,8 @@ CASES = {
         "attention",
         dense_case(queries=[1, 9, 3], causal=True, window=(20, None), softcap=5.0, q_offset=30),
     ),
+    "sparse_heads_first": ("sparse_attention", sparse_case(heads_first=True, empty_lse=np.inf)),
+    "heads_first": ("attention", dense_case(queries=2, keys=[9, 0], heads_first=True, empty_lse=np.inf)),
     "e4m3": ("attention", dense_case(e4m3=True, v_dim=64, k_scale=0.5, v_scale=np.ones(2, np.float32))),
     "latent": ("attention", dense_case(latent=True, dim=576, kv_heads=1, dropout=0.25, seed=2**64 - 1)),
     "masks": (

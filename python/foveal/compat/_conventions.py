@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
-
-from foveal._tracing import is_traced
 
 
 class UnsupportedArgumentError(NotImplementedError, ValueError):
@@ -33,13 +29,6 @@ def require_axes(name: str, tensor: Tensor | None, axes: str) -> Tensor:
     if not fits:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{axes}]")
     return tensor
-
-
-def exported_lse(lse: Tensor) -> Tensor:
-    """A contiguous copy in which empty rows hold +inf."""
-    # `out=` saves a kernel, but tracing would give it the input's strides.
-    out = None if is_traced(lse) else torch.empty_like(lse, memory_format=torch.contiguous_format)
-    return torch.nan_to_num(lse, nan=math.nan, posinf=math.inf, neginf=math.inf, out=out).contiguous()
 
 
 def is_e4m3(tensor: Tensor) -> bool:

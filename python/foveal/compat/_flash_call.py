@@ -17,7 +17,6 @@ from foveal._torch_batches import dropout_seed, token_pages, token_places
 from foveal._tracing import is_traced
 from foveal.compat._conventions import (
     UnsupportedArgumentError,
-    exported_lse,
     is_e4m3,
     product,
     refuse,
@@ -283,22 +282,25 @@ class Call:
         attention: Callable[..., tuple[Tensor, Tensor]] = foveal.attention
         if isinstance(self.metadata, Tensor) and not is_traced(self.q):
             attention = _PLANS_BY_METADATA.setdefault(self.metadata, StepPlans()).attention
+        returns_lse = returns_lse or returns_probabilities
+        sink, heads_first = self.options["sink"], returns_lse and not (self.version == 4 and self.is_vllms_qv)
+        if returns_lse:
+            empty_lse = math.inf if self.version == 2 and sink is None else None
+            self.options.update(heads_first=heads_first, empty_lse=empty_lse)
         out, lse = attention(self.q, self.k, self.v, **self.options)
         if self.spoilt is not None:
             places = token_places(out, self.options["cu_seqlens_q"])
             is_spoilt = (self.spoilt[places.request] & places.is_live)[..., None]
             out.masked_fill_(is_spoilt[..., None], math.nan)
-            lse = lse.masked_fill(is_spoilt, math.nan) if returns_lse else lse
-        if not returns_lse and not returns_probabilities:
+            lse = (
+                lse.masked_fill(is_spoilt.mT if heads_first else is_spoilt, math.nan) if returns_lse else lse
+            )
+        if not returns_lse:
             return out
-        if self.options["sink"] is not None:
-            lse = torch.logaddexp(lse, self.options["sink"])
-        if self.version == 4 and self.is_vllms_qv:
-            return out, lse
-        if self.version > 2:
-            return out, lse.transpose(-2, -1).contiguous()
-        lse = exported_lse(lse.transpose(-2, -1))
-        return (out, lse, out.new_empty(0)) if returns_probabilities else (out, lse)
+        if sink is not None:
+            lse = torch.logaddexp(lse, sink[:, None] if heads_first else sink)
+            lse = lse.masked_fill(lse.isneginf(), math.inf) if self.version == 2 else lse
+        return (out, lse, out.new_empty(0)) if returns_probabilities and self.version == 2 else (out, lse)
 
 
 def _is_strided(rows: Tensor) -> bool:

@@ -13,7 +13,7 @@ import foveal
 from foveal._step_plans import StepPlans
 from foveal._tracing import is_traced
 from foveal.compat import _mla_formats
-from foveal.compat._conventions import exported_lse, is_e4m3, product, refuse, require_axes
+from foveal.compat._conventions import is_e4m3, product, refuse, require_axes
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -146,6 +146,8 @@ def flash_mla_with_kvcache(
         "sink": attn_sink,
         "kv_format": kv_format,
         "batch_invariant": bool(enable_batch_invariant) or has_one_part,
+        "heads_first": True,
+        "empty_lse": math.inf,
         "out": out,
     }
     descale_q, descale_k = _one_element("descale_q", descale_q), _one_element("descale_k", descale_k)
@@ -170,10 +172,9 @@ def flash_mla_with_kvcache(
             options.update(
                 k_scale=product(descale_q, descale_k), v_scale=1.0 if descale_k is None else descale_k
             )
-        result, lse = plans.attention(
+        return plans.attention(
             q, cache, page_table=block_table, seqlens_k=cache_seqlens, causal=causal, **options
         )
-        return result, exported_lse(lse.transpose(1, 2))
 
     refuse("flash_mla_with_kvcache with indices", causal=causal)
     if extra_k_cache is not None:
@@ -190,7 +191,7 @@ def flash_mla_with_kvcache(
         extra_lengths=_for_each_query("extra_topk_length", extra_topk_length, q),
         **options,
     )
-    return result, exported_lse(lse.transpose(1, 2))
+    return result, lse
 
 
 def flash_mla_with_kvcache_fp8(
@@ -243,12 +244,13 @@ def flash_mla_sparse_fwd(
         scale=sm_scale,
         value_dim=d_v,
         sink=attn_sink,
+        empty_lse=math.inf,
         out=out,
     )
     if return_log2_lse is None:
-        return result, max_logits, exported_lse(lse)
+        return result, max_logits, lse
     if return_log2_lse:
-        return result, max_logits / math.log(2), exported_lse(lse) / math.log(2)
+        return result, max_logits / math.log(2), lse / math.log(2)
     return result, None, None
 
 

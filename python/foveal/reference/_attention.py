@@ -33,6 +33,11 @@ def _with_sink(out: Array, lse: Array, sink: Tensor) -> Array:
     return np.asarray(out * factor[..., None])
 
 
+def _statistic(values: Array, heads_first: bool, empty: float | None = None) -> Array:
+    values = values if empty is None else np.where(values == -np.inf, empty, values)
+    return values.swapaxes(-2, -1) if heads_first else values
+
+
 def _working_type(q: Array, out: Tensor, caches: list[Cache]) -> Any:
     """What a packed row's elements are rounded to: the queries' type, or the one that e4m3 is widened to."""
     given = [q, *(cache.tensor for cache in caches), *([] if out is None else [out])]
@@ -71,6 +76,8 @@ def sparse_attention(
     extra_kv_format: str | None = None,
     splits: int | None = None,
     batch_invariant: bool = False,
+    heads_first: bool = False,
+    empty_lse: float | None = None,
     plan: Any = None,
     out: Tensor = None,
     workspace: Tensor = None,
@@ -95,7 +102,11 @@ def sparse_attention(
         probabilities, lse[token] = _softmax(scores)
         result[token] = probabilities @ rows[:, :value_dim]
         max_logits[token] = scores.max(axis=-1, initial=-np.inf)
-    return _with_sink(result, lse, sink), lse, max_logits
+    return (
+        _with_sink(result, lse, sink),
+        _statistic(lse, heads_first, empty_lse),
+        _statistic(max_logits, heads_first),
+    )
 
 
 def _of_request(values: Tensor, request: int, default: float) -> Array:
@@ -140,6 +151,8 @@ def attention(
     splits: int | None = None,
     split_size: int | None = None,
     batch_invariant: bool = False,
+    heads_first: bool = False,
+    empty_lse: float | None = None,
     plan: Any = None,
     out: Tensor = None,
     workspace: Tensor = None,
@@ -193,7 +206,8 @@ def attention(
                 probabilities *= kept[0][..., keys - span.start] / (1 - dropout)
             result[own] = _grouped_product(probabilities, value_rows[..., :value_dim]).transpose(1, 0, 2)
             lse[own] = row_lse.T
-    return _with_sink(result, lse, sink).reshape(*q.shape[:-1], value_dim), lse.reshape(q.shape[:-1])
+    result = _with_sink(result, lse, sink).reshape(*q.shape[:-1], value_dim)
+    return result, _statistic(lse.reshape(q.shape[:-1]), heads_first, empty_lse)
 
 
 def _stacked(parts: Tensor) -> Array:

@@ -82,7 +82,7 @@ class Fp64Row {
                                                        : ptx::pack<DType::kFloat16>(value, 0);
       rotate(sums);
     }
-    const bool has_lse = !core::is_nan(problem_.lse[int64_t{own_.token} * problem_.heads + own_.head]);
+    const bool has_lse = !core::is_nan(problem_.lse[problem_.statistics_index(own_)]);
     // Whoever stores a row's first columns has stored its statistics.
     if (lane_index() == 0 && columns.begin == 0 && !has_lse)
       problem_.store_statistics(own_, softmax.statistics(ending));

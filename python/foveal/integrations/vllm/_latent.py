@@ -219,15 +219,14 @@ class PromptBackend(MLAPrefillBackend):
         if output_scale is not None:
             refuse("a layer whose output is quantised")
         offsets = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), self._prefill_metadata.query_start_loc)
-        out, lse = self._attend(None, q, k=k, v=v, **offsets, causal=True, out=out)
-        return (out, lse.T.contiguous()) if return_softmax_lse else out
+        out, lse = self._attend(None, q, k=k, v=v, **offsets, causal=True, heads_first=True, out=out)
+        return (out, lse) if return_softmax_lse else out
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None
     ) -> tuple[torch.Tensor, torch.Tensor]:
         offsets = {"cu_seqlens_q": chunk.query_start_loc, "cu_seqlens_k": chunk.cu_seq_lens}
-        out, lse = self._attend(chunk.index, q, k=k, v=v, **offsets, out=out)
-        return out, lse.T.contiguous()
+        return self._attend(chunk.index, q, k=k, v=v, **offsets, heads_first=True, out=out)
 
     def _attend(
         self, chunk: int | None, q: torch.Tensor, **options: Any
