@@ -22,6 +22,8 @@ struct SerialExecutor {
     for_each(members, step);
   }
 
+  static Range share_of(int count) { return {0, count}; }
+
   template <class Count>
   static void sum_before(Count* values, int count) {
     values[count] = 0;

@@ -61,7 +61,8 @@ FOVEAL_RARE_HD Request any_request(const AttentionProblem& problem, int index) {
 ///
 /// An executor offers `for_each` and `sum_before`, which end in a barrier, and the atomic `add` and `raise`.
 /// Several may plan side by side, each in its own scratch. Then each writes the members that
-/// `for_each_member` gives it.
+/// `for_each_member` gives it, and of those the units' first pieces that are its `share_of`. Whoever has the
+/// last share writes all else.
 template <bool kUsual, class Executor>
 class PartPlanner {
  public:
@@ -87,9 +88,12 @@ class PartPlanner {
     Executor::sum_before(scratch_.cost_before, units_);
     place_cuts();
     // Whole warps write the lists, beside those that write the items.
-    const int first_list = (units_ + part_.teams + 31) & ~31;
-    Executor::for_each(first_list + part_.teams, [&](int index) {
-      if (index < units_ + part_.teams) write_items(index);
+    const Range own = Executor::share_of(units_);
+    const int teams = own.end == units_ ? part_.teams : 0;
+    const int items = own.size() + teams;
+    const int first_list = (items + 31) & ~31;
+    Executor::for_each(first_list + teams, [&](int index) {
+      if (index < items) write_items(own.begin + index);
       if (index >= first_list) write_lists(index - first_list);
     });
   }
@@ -445,7 +449,7 @@ FOVEAL_HD void write_plan(const AttentionProblem& problem, const PlannerTask& ta
     const Range rows = part == 0 ? Range{wide_rows, kMaxInt} : Range{0, wide_rows};
     PartPlanner<kUsual, Executor>(problem, task, part, rows, scratch).run();
   }
-  Executor::for_each(1, [&](int /*index*/) {
+  Executor::for_each(Executor::share_of(1).size(), [&](int /*index*/) {
     const Tally& tally = *scratch.tally;
     store_whole(task.header, {task.stamp, tally.merge_count, static_cast<int16_t>(tally.merge_rows),
                               static_cast<int16_t>(lesser(tally.long_rows, INT16_MAX))});

@@ -12,6 +12,10 @@ constexpr int kMostThreads = 1024;
 /// The general planner needs more registers.
 constexpr int kMostGeneralThreads = 512;
 
+/// Beyond so many units, the writing of each lane is shared out too.
+constexpr int kUnitsOfOneBlock = 384;
+constexpr int kShares = 8;
+
 /// The planner's scratch follows it, if that fits.
 struct alignas(16) WarpSums {
   int64_t sums[kWarpSize];
@@ -29,6 +33,12 @@ struct BlockExecutor {
   static FOVEAL_DEVICE void for_each_member(int lanes, const Step& step) {
 #pragma unroll 1
     for (int lane = block_index(); lane < lanes; lane += static_cast<int>(gridDim.x)) step(lane);
+  }
+
+  static FOVEAL_DEVICE core::Range share_of(int count) {
+    const int each = gridDim.y > 1 ? count / kShares : 0;
+    const int begin = each * static_cast<int>(blockIdx.y);
+    return {begin, blockIdx.y + 1 == gridDim.y ? count : begin + each};
   }
 
   template <class Count>
@@ -111,8 +121,9 @@ void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout,
   const auto fits = [&](size_t bytes) { return bytes <= static_cast<size_t>(target.shared_bytes); };
   const size_t usual_bytes = sizeof(WarpSums) + core::PlannerScratch<true>::bytes(layout);
   if (core::is_usual_to_plan(problem, layout) && fits(usual_bytes)) {
-    return launch<plan_kernel<true>>({blocks, threads_for(steps, kMostThreads), usual_bytes}, target, problem,
-                                     task, nullptr);
+    return launch<plan_kernel<true>>({dim3(blocks, task.most_units > kUnitsOfOneBlock ? kShares : 1),
+                                      threads_for(steps, kMostThreads), usual_bytes},
+                                     target, problem, task, nullptr);
   }
   const size_t bytes = sizeof(WarpSums) + core::PlannerScratch<false>::bytes(layout);
   launch<plan_kernel<false>>({fits(bytes) ? blocks : 1, threads_for(steps, kMostGeneralThreads),
