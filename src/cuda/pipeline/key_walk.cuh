@@ -125,6 +125,14 @@ class KeySpan {
     return entry;
   }
 
+  /// The same for a sparse call, in half the code.
+  FOVEAL_DEVICE int fetch_index(int n) const {
+    int entry = kNoEntry;
+    ptx::load_global_if(n < listed_keys_, entry,
+                        entries_ + static_cast<unsigned>(key(n)) * gather_->entry_stride);
+    return entry;
+  }
+
   FOVEAL_DEVICE void prefetch_entry(int n) const {
     ptx::prefetch_to_l2_if((n < listed_keys_) & (entries_ != nullptr), entry_address(n));
   }

@@ -11,8 +11,7 @@ namespace foveal::cuda::pipeline {
 enum BarrierName : int { kWholeBlock, kLoaders, kFirstKernelBarrier };
 
 /// Where a sparse tile ends without the invalid tail of its last list. By a whole warp.
-FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, const Gathers& gathers,
-                                      const ListedTile& tile) {
+FOVEAL_DEVICE int end_of_present_keys(const Gathers& gathers, const ListedTile& tile) {
   constexpr int kDepth = 4;
   const int list_begin = tile.keys.end > tile.request.extra_begin ? tile.request.extra_begin : 0;
   const KeySpan list(gathers, tile, max(tile.keys.begin, list_begin), core::kMaxInt);
@@ -22,7 +21,7 @@ FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, con
     const auto own_key = [&](int i) { return max(end - 1 - i * kWarpSize - lane_index(), 0); };
     int entries[kDepth];
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) entries[i] = list.fetch_entry(problem, own_key(i));
+    for (int i = 0; i < kDepth; ++i) entries[i] = list.fetch_index(own_key(i));
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) last = max(last, list.may_lead_to_row(entries[i]) ? own_key(i) : -1);
     last = __reduce_max_sync(kAllLanes, last);
@@ -31,9 +30,9 @@ FOVEAL_DEVICE int end_of_present_keys(const core::AttentionProblem& problem, con
 }
 
 /// With `kLegEndsRound`, a kernel can fold each leg between two rounds, when its registers are free.
-/// The loaders are neighbouring warps.
-template <int kCapacity, int kBlockThreads, int kLoaderThreads, core::Masking kMasking,
-          bool kLegEndsRound = false>
+/// Without `kTakesLists` no call is sparse. The loaders are neighbouring warps.
+template <int kCapacity, int kBlockThreads, int kLoaderThreads, core::Masking kMasking, bool kTakesLists,
+          bool kLegEndsRound>
 class TileTable {
  public:
   FOVEAL_DEVICE const ListedTile& operator[](int index) const { return tiles_[index]; }
@@ -41,6 +40,7 @@ class TileTable {
   FOVEAL_DEVICE int size() const { return size_; }
 
   /// Calls `run()` for each tableful of the block's tiles. All threads call it; the loaders fill the table.
+  /// The first to finish lets the next kernel start.
   template <bool kIsLoader, class Run>
   FOVEAL_DEVICE void for_each_round(const core::AttentionProblem& problem, const Gathers& gathers,
                                     const core::PlanView& plan, const core::Partials& partials,
@@ -52,7 +52,7 @@ class TileTable {
       if constexpr (kIsLoader) fill(problem, gathers, plan, partials, round == 0);
       ptx::sync_threads(kWholeBlock, kBlockThreads);
       if (warp_uniform(size_) > 0) run();
-      if (warp_uniform(rounds_) < 0) return;
+      if (warp_uniform(rounds_) < 0) return ptx::allow_next_kernel();
     }
   }
 
@@ -84,6 +84,7 @@ class TileTable {
     bool is_void = false;
     if ((index < size) | (looks & (item.request < plan.requests))) {
       core::Tile run;
+      __builtin_assume(kTakesLists || !problem.is_sparse);
       core::resolve<kMasking>(problem, plan, item, run);
       if (!looks) static_cast<core::Tile&>(tiles_[index]) = run;
       is_stale |= looks & run.rows.empty();
@@ -107,17 +108,19 @@ class TileTable {
     if (index == 0) rounds_ = runs_.empty(plan) ? -1 : 1;
     bool ends_invalid = false;
     if (index < size) {
+      __builtin_assume(kTakesLists || !problem.is_sparse);
       const auto tile = ListedTile::of<kMasking>(problem, tiles_[index]);
       tiles_[index] = tile;
-      if (problem.is_sparse & (tile.keys.size() >= kLeastTrimmedKeys)) {
+      if (kTakesLists && problem.is_sparse & (tile.keys.size() >= kLeastTrimmedKeys)) {
         const KeySpan last(gathers, tile, tile.keys.end - 1, 1);
-        ends_invalid = !last.may_lead_to_row(last.fetch_entry(problem, 0));
+        ends_invalid = !last.may_lead_to_row(last.fetch_index(0));
       }
     }
+    if (!kTakesLists) return;
     __syncwarp();
     for (unsigned lanes = __ballot_sync(kAllLanes, ends_invalid); lanes != 0; lanes &= lanes - 1) {
       ListedTile& tile = tiles_[(__ffs(static_cast<int>(lanes)) - 1) * kLoaderWarps + warp];
-      const int end = end_of_present_keys(problem, gathers, tile);
+      const int end = end_of_present_keys(gathers, tile);
       __syncwarp();
       if (lane_index() == 0) tile.keys.end = end;
     }

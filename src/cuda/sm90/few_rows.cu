@@ -18,13 +18,14 @@ namespace {
 
 using enum DType;
 using enum tile::Repertoire;
-using core::Masking::kWindow, core::Masking::kBooleans;
+using core::Masking::kNone, core::Masking::kWindow, core::Masking::kBooleans;
 
 /// The usual calls get kernels that are short enough to start warm.
 constexpr Variant kVariants[] = {
     {kFloat8E4m3, k64},
     {kFloat8E4m3, k128, k16Bit, kWindow},
     {kFloat8E4m3, k128},
+    {kFloat8E4m3, k256, k16Bit, kWindow},
     {kFloat8E4m3, k256},
     {kFloat8E4m3, k576, k16Bit, kWindow},
     {kBFloat16, k64, k16Bit, kWindow},
@@ -37,12 +38,13 @@ constexpr Variant kVariants[] = {
     {kBFloat16, k256, k16Bit, kBooleans},
     {kBFloat16, k256},
     {kBFloat16, k512, k16Bit, kWindow},
-    {kBFloat16, k512, kUsualFormat, kWindow},
+    {kBFloat16, k512, kUsualFormat, kNone},
     {kBFloat16, k512, kAll},
     {kBFloat16, k576, k16Bit, kWindow},
-    {kBFloat16, k576, kUsualFormat, kWindow},
+    {kBFloat16, k576, kUsualFormat, kNone},
     {kBFloat16, k576, kAll},
     {kFloat16, k64},
+    {kFloat16, k128, k16Bit, kWindow},
     {kFloat16, k128},
     {kFloat16, k192},
     {kFloat16, k256},
@@ -58,7 +60,6 @@ __global__ __launch_bounds__(S::kThreads, S::kResidents) void few_rows_kernel(
   auto& tiles = shared<S>().tiles;
   if (threadIdx.x == 0) shared<S>().init();
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
 
   if (warpgroup_index() == 0) {
     ptx::grow_registers<S::kScorerRegisters>();

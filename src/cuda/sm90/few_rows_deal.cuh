@@ -128,7 +128,7 @@ class PieceFinder {
       const auto own_key = [&](int i) { return first + i * S::kThreads + thread_index(); };
       int entries[kDepth];
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) entries[i] = list.fetch_entry(problem_, own_key(i));
+      for (int i = 0; i < kDepth; ++i) entries[i] = list.fetch_index(own_key(i));
 #pragma unroll
       for (int i = 0; i < kDepth; ++i) size = list.may_lead_to_row(entries[i]) ? own_key(i) + 1 : size;
     }

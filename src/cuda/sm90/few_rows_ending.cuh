@@ -55,19 +55,23 @@ class Ending {
   FOVEAL_DEVICE void repair_round() {
     if (!ptx::sync_threads_any(kScorers, kWarpgroupSize, pack_.needs_repair() | has_spoilt_fold_)) [[likely]]
       return;
-    constexpr int kWarpRows = S::kRows / (kWarpgroupSize / kWarpSize);
-#pragma unroll 1
-    for (int index = 0; index < warp_uniform(shared<S>().tiles.size()); ++index) {
-      const core::Tile& tile = shared<S>().tiles[index];
-      const int first_row = tile.rows.begin + kWarpRows * warp_in_group();
-      tile::repair_tile(problem_, tile, {first_row, first_row + kWarpRows}, {0, S::kValueDim});
-    }
+    repair_tiles(problem_);
     pack_ = ResultPacker<S>(problem_);
     has_spoilt_fold_ = false;
   }
 
  private:
   static constexpr int kOwnRows = Layout<S>::kOwnRows;
+
+  static FOVEAL_RARE_DEVICE void repair_tiles(const core::AttentionProblem& problem) {
+    constexpr int kWarpRows = S::kRows / (kWarpgroupSize / kWarpSize);
+#pragma unroll 1
+    for (int index = 0; index < warp_uniform(shared<S>().tiles.size()); ++index) {
+      const core::Tile& tile = shared<S>().tiles[index];
+      const int first_row = tile.rows.begin + kWarpRows * warp_in_group();
+      tile::repair_tile(problem, tile, {first_row, first_row + kWarpRows}, {0, S::kValueDim});
+    }
+  }
 
   FOVEAL_DEVICE void finish_own_row(const core::Tile& tile, int target_row, RowTotal total) {
     RowTarget& target = shared<S>().targets[thread_index()];

@@ -127,8 +127,9 @@ struct Shared {
   Header headers[kHeaders];
   tile::BarrierRing<S::kStages> keys_ready;
   tile::BarrierRing<S::kStages> keys_free;
-  std::conditional_t<S::kHasOneTile, OneTile,
-                     pipeline::TileTable<32, S::kThreads, S::kLoaderWarps * kWarpSize, S::kMasking>>
+  std::conditional_t<
+      S::kHasOneTile, OneTile,
+      pipeline::TileTable<32, S::kThreads, S::kLoaderWarps * kWarpSize, S::kMasking, S::kIsLatent, false>>
       tiles;
 
   /// By one thread, before a barrier of the whole block.

@@ -91,7 +91,8 @@ class Scorer {
   }
 
   FOVEAL_DEVICE void mask(Scores& scores, float scale, const core::Tile& tile, const Block& block) const {
-    if (__any_sync(kAllLanes, block.facts.is_on_edge)) mask_edge(scores, scale, tile, block.facts.first_key);
+    if (S::kMasking != core::Masking::kNone && __any_sync(kAllLanes, block.facts.is_on_edge))
+      mask_edge(scores, scale, tile, block.facts.first_key);
 #pragma unroll
     for (int own = 0; own < Layout<S>::kOwnRows; ++own) tile::hide<Layout<S>>(scores, own, block.listed);
   }

@@ -15,7 +15,8 @@ using pipeline::kWholeBlock;
 enum BarrierName : int { kScorers = pipeline::kFirstKernelBarrier, kFirstFreeBarrier };
 
 template <int kCapacity, core::Masking kMasking, bool kLegEndsRound = false>
-using TileTable = pipeline::TileTable<kCapacity, kBlockThreads, kLoaderThreads, kMasking, kLegEndsRound>;
+using TileTable =
+    pipeline::TileTable<kCapacity, kBlockThreads, kLoaderThreads, kMasking, true, kLegEndsRound>;
 
 /// The most dynamic shared memory that a Hopper block can have.
 inline constexpr int kSharedLimit = 227 * 1024;

@@ -6,9 +6,15 @@
 
 namespace foveal::cuda::tile {
 
+struct alignas(16) OfWarps {
+  float values[kWarpgroupSize / kWarpSize];
+};
+
 template <int kRows>
 struct RowExchange {
-  core::SoftmaxState of_warp[kWarpgroupSize / kWarpSize][kRows];
+  OfWarps sums[kRows];
+  OfWarps peaks[kRows];
+  float maxima[kRows];
 };
 
 /// All four warps call its last three functions, and meet at the named barrier `kBarrier`. The block's
@@ -49,51 +55,66 @@ struct TransposedLayout {
     return (from_first & 1) | (from_first >> 7 & 2);
   }
 
-  static FOVEAL_DEVICE bool any(bool vote) { return ptx::sync_threads_any(kBarrier, kWarpgroupSize, vote); }
+  static FOVEAL_DEVICE bool any(bool vote) {
+    return __any_sync(kAllLanes, ptx::sync_threads_any(kBarrier, kWarpgroupSize, vote));
+  }
 
   static FOVEAL_DEVICE void spread_maxima(Values& values) {
-#pragma unroll
-    for (int own = 0; own < kOwnRows; ++own) {
-      const float largest = over_warp(values[own], larger);
-      if (lane_index() < 4) exchange().of_warp[warp_in_group()][row(own)].peak = largest;
-    }
+    publish(exchange().peaks, over_warp(values, larger));
     ptx::sync_threads(kBarrier, kWarpgroupSize);
 #pragma unroll
-    for (int own = 0; own < kOwnRows; ++own) {
-#pragma unroll
-      for (const auto& of_warp : exchange().of_warp) values[own] = fmaxf(values[own], of_warp[row(own)].peak);
-    }
+    for (int own = 0; own < kOwnRows; ++own) values[own] = over_warps(exchange().peaks[row(own)], larger);
   }
 
   /// Thread t gets that of row t % kRows.
   static FOVEAL_DEVICE core::SoftmaxState total(const Values& maxima, const Values& sums,
                                                 const Values& peaks) {
+    const auto add = [](float a, float b) { return a + b; };
+    publish(exchange().sums, over_warp(sums, add));
+    publish(exchange().peaks, over_warp(peaks, larger));
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
-      const float4 state{maxima[own], over_warp(sums[own], [](float a, float b) { return a + b; }),
-                         over_warp(peaks[own], larger), 0};
-      if (lane_index() < 4) reinterpret_cast<float4&>(exchange().of_warp[warp_in_group()][row(own)]) = state;
+      if (threadIdx.x < 4) exchange().maxima[row(own)] = maxima[own];
     }
     ptx::sync_threads(kBarrier, kWarpgroupSize);
-    core::SoftmaxState total;
-#pragma unroll
-    for (const auto& of_warp : exchange().of_warp) {
-      const auto part = reinterpret_cast<const float4&>(of_warp[threadIdx.x % kRows]);
-      total = {part.x, total.sum + part.y, fmaxf(total.peak, part.z)};
-    }
-    return total;
+    const unsigned own = threadIdx.x % kRows;
+    return {exchange().maxima[own], over_warps(exchange().sums[own], add),
+            over_warps(exchange().peaks[own], larger)};
   }
 
  private:
   static FOVEAL_DEVICE RowExchange<kRows>& exchange() { return dynamic_shared<Shared>().exchange; }
   static FOVEAL_DEVICE float larger(float a, float b) { return fmaxf(a, b); }
 
-  template <class Combine>
-  static FOVEAL_DEVICE float over_warp(float value, const Combine& combine) {
+  /// Quad i gets own row i % kOwnRows. At each step a lane passes on half of the rows that it still has.
+  template <int kDistance = 4, int kCount, class Combine>
+  static FOVEAL_DEVICE float over_warp(const float (&values)[kCount], const Combine& combine) {
+    if constexpr (kDistance == kWarpSize) {
+      static_assert(kCount == 1);
+      return values[0];
+    } else {
+      const bool keeps_odd = (lane_index() & kDistance) != 0;
+      float kept[core::ceil_div(kCount, 2)];
 #pragma unroll
-    for (int distance = 4; distance < kWarpSize; distance *= 2)
-      value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
-    return value;
+      for (int i = 0; i < kCount; i += 2) {
+        const float even = values[i];
+        const float odd = values[core::lesser(i + 1, kCount - 1)];
+        kept[i / 2] =
+            combine(keeps_odd ? odd : even, __shfl_xor_sync(kAllLanes, keeps_odd ? even : odd, kDistance));
+      }
+      return over_warp<2 * kDistance>(kept, combine);
+    }
+  }
+
+  /// What `over_warp` has given this lane.
+  static FOVEAL_DEVICE void publish(OfWarps (&rows)[kRows], float value) {
+    if (const int own = lane_index() / 4; own < kOwnRows) rows[row(own)].values[warp_in_group()] = value;
+  }
+
+  template <class Combine>
+  static FOVEAL_DEVICE float over_warps(const OfWarps& row, const Combine& combine) {
+    const auto values = reinterpret_cast<const float4&>(row);
+    return combine(combine(combine(values.x, values.y), values.z), values.w);
   }
 };
 
