@@ -31,8 +31,8 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
   if (!job.follows_own_kernel) ptx::wait_for_previous_kernel();
   shared.schedule.build(problem, job, shape.tile_tokens());
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   score_share(block, problem, job, shared.schedule, blockIdx.x);
+  ptx::allow_next_kernel();
   if (job.progress != nullptr && blockIdx.x == 0) shared.schedule.report(job, *job.progress);
 }
 

@@ -8,6 +8,7 @@
 
 #include "cuda/common/row_output.cuh"
 #include "cuda/common/score_bins.cuh"
+#include "cuda/ptx/sync.cuh"
 
 namespace foveal::cuda {
 
@@ -98,6 +99,7 @@ class RowChoice {
     } else {
       refine_and_mark(low, high);
     }
+    ptx::allow_next_kernel();
     rank_candidates();
     write_marked(output);
     return true;

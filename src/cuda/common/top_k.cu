@@ -102,7 +102,6 @@ __global__ void __launch_bounds__(kMaxThreads, kVectors ? kResident : 1)
   }
   ClusterTeam team(shared.team, rank);
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
 
   const unsigned first_row = (blockIdx.x - rank) >> job.team_bits;
   uint32_t long_rows =

@@ -19,7 +19,8 @@ FOVEAL_DEVICE void copy_async(SharedAddress target, const void* source, bool pre
   }
 }
 
-/// How long L2 keeps what a copy reads.
+/// How long L2 keeps what a copy reads. `evict_normal` is not what a copy without a policy gets, and is
+/// slower.
 struct CachePolicy {
   uint64_t bits;
 };
@@ -29,7 +30,7 @@ FOVEAL_DEVICE CachePolicy cache_policy(bool read_once) {
   if (read_once) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
   } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy.bits));
   }
   return policy;
 }

@@ -252,6 +252,7 @@ class Block {
       ptx::shrink_registers<kLoaderRegisters>();
       const bool misses_page = Loader<kType>(problem_, shared_.ring, position_, shape_.reads_once)
                                    .run(shared_.schedule, share, shape_.loading);
+      ptx::allow_next_kernel();
       ptx::grow_registers<kRegisters>();
       return misses_page;
     }

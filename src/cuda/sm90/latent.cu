@@ -136,7 +136,6 @@ __global__ __launch_bounds__(kBlockThreads,
     shared.needs_repair = false;
   }
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
 
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();

@@ -43,7 +43,6 @@ FOVEAL_DEVICE void run_roles(const Arguments& arguments) {
     ptx::cluster_wait();
   }
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   // The first of a mixed step's two kernels may have nothing to do. The other one checks the plan.
   if (arguments.plan.unplanned_rows.empty() && arguments.plan.items_of(block_index()).empty()) return;
 
@@ -57,6 +56,7 @@ FOVEAL_DEVICE void run_roles(const Arguments& arguments) {
     const int warp = warp_index();
     if (warp >= 2) {
       BlockLoader<kType, kShape>(arguments, shared, warp - 2).run();
+      ptx::allow_next_kernel();
     } else if (warp == 1) {
       QueryLoader<kShape>(arguments.problem, shared).run();
     } else {

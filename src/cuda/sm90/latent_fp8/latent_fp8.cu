@@ -111,7 +111,6 @@ __global__ __launch_bounds__(kBlockThreads,
                                                        const __grid_constant__ core::Partials partials) {
   if (threadIdx.x == 0) shared().init_barriers();
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
 
   // The consumers fill the table, since they have the registers.
   if (warpgroup_index() == 0) {
