@@ -48,6 +48,7 @@ def check_clustered(device, case):
         *({"dim": dim, "e4m3": e4m3} for dim in (64, 128, 256) for e4m3 in (False, True)),
         *({"dim": 96, "dtype": FP16, "e4m3": e4m3} for e4m3 in (False, True)),
         *({"dim": 576, **LATENT, "e4m3": e4m3} for e4m3 in (False, True)),
+        *({"dim": 576, **LATENT, "e4m3": e4m3, "softcap": 9.0} for e4m3 in (False, True)),
         {"dim": 512, **LATENT},
         *({"kv_format": name} for name in ("v32_fp8", "v4_fp8", "v41_fp4")),
     ],
@@ -80,6 +81,34 @@ def test_any_number_of_pieces(hopper, route, blocks):
     pieces = {item.keys for item in check_clustered(hopper, case)}
     assert sorted(key for piece in pieces for key in piece) == list(range(keys))
     assert len(pieces) >= min(blocks, 4)
+
+
+def in_a_wide_table(case):
+    return case | {"page_table": np.pad(case["page_table"], [(0, 0), (0, 200)], constant_values=-1)}
+
+
+@pytest.mark.parametrize("keys", [0, 70, 1950, 4100])
+@pytest.mark.parametrize(
+    "shape", [{"dim": 64}, {"dim": 120}, {"dim": 256}, {"dim": 576, **LATENT}], ids=lambda shape: shape["dim"]
+)
+def test_further_clusters_join_in_for_one_long_request(hopper, shape, keys):
+    options = {"heads": 13, "kv_heads": 1, "page_size": 64, "with_sink": True} | shape
+    case = in_a_wide_table(dense_case(queries=[1], keys=[keys], **options))
+    pieces = {item.keys for item in check_clustered(hopper, case)}
+    assert sorted(key for piece in pieces for key in piece) == list(range(keys))
+    has_room = info_of(hopper).processors >= 32
+    assert (foveal.workspace_size(foveal.attention, **put(case, hopper)) > 0) == has_room
+    assert (len(pieces) > 16) == (has_room and keys > 70)
+
+
+@pytest.mark.parametrize("filling", [0, 1, 0xFF])
+def test_further_clusters_take_any_workspace_and_leave_it_fit_for_the_next_call(hopper, filling):
+    case = in_a_wide_table(dense_case(keys=[4100], heads=4, kv_heads=1, dim=256, page_size=64))
+    case["q"][0, 0, 1] *= BF16.type(1e30)  # A row to repair.
+    first, case = check(hopper, case), put(case, hopper)
+    workspace = put(np.full(foveal.workspace_size(foveal.attention, **case), filling, np.uint8), hopper)
+    for _ in range(2):
+        assert_same_bits(foveal.attention(**case, workspace=workspace), first)
 
 
 def test_many_heads_are_cut_into_tiles(hopper):
@@ -132,7 +161,7 @@ def test_the_callers_cuts_take_a_plan(hopper, option):
     assert (kernel_of(hopper, case), kernel_of(hopper, case | option)) == (CLUSTERED, "sm90/few_rows")
 
 
-def test_it_needs_no_workspace_and_repeats_its_bits(hopper):
+def test_a_short_list_needs_no_workspace_and_repeats_its_bits(hopper):
     case = put(sparse_case(tokens=1, heads=16, count=700, kv_format="v32_fp8"), hopper)
     assert foveal.workspace_size(foveal.sparse_attention, **case) == 0
     assert_same_bits(foveal.sparse_attention(**case), foveal.sparse_attention(**case))

@@ -1,10 +1,14 @@
 // Merges a tile whose pieces lie in the shared memory of a cluster's blocks, one in each. Every block reads
 // some rows or columns of all pieces, and adds them in an order that follows from their number.
 //
+// Where several clusters share the tile, each warp leaves its sums in scratch memory. The last of the warps
+// with the same place in their clusters adds those up in the same way.
+//
 // All threads of the cluster meet twice: when the pieces are written, and when they have been read. So each
 // calls either `publish_piece` or `ClusterMerge::run`.
 #pragma once
 
+#include "cuda/pipeline/arrivals.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/tile/four_columns.cuh"
 
@@ -40,13 +44,31 @@ FOVEAL_DEVICE void publish_piece() {
 /// part of a row at a time: one, two or four spans of 128 columns, as few as keep all warps busy.
 template <int kRows, int kColumns, int kWarps>
 class ClusterMerge {
+  static constexpr int kSpanColumns = 4 * kWarpSize;
+  static constexpr int kSpans = core::ceil_div(kColumns, kSpanColumns);
+
  public:
+  /// Of one cluster, in scratch memory.
+  struct alignas(128) Sums {
+    float sums[kRows][kColumns];
+    PieceRow rows[kRows][kSpans];             ///< At a part's first span.
+    Arrivals arrivals[kMostPieces * kWarps];  ///< Only the first cluster's count.
+  };
+
+  /// Those of the tile: at most `kMostPieces`.
+  struct Clusters {
+    Sums* sums;
+    int own;
+    int count;
+  };
+
   FOVEAL_DEVICE ClusterMerge(const core::AttentionProblem& problem, const core::Tile& tile,
-                             const Piece<kRows, kColumns>& piece, int pieces)
+                             const Piece<kRows, kColumns>& piece, int pieces, Clusters clusters)
       : problem_(problem),
         tile_(tile),
         piece_(piece),
         pieces_(pieces),
+        clusters_(clusters),
         rows_(warp_uniform(tile.rows.size())) {
     const int spans = rows_ * kSpans;
     span_bits_ = min((spans > pieces * kWarps ? 1 : 0) + (spans > 2 * pieces * kWarps ? 1 : 0), kRowBits);
@@ -58,9 +80,13 @@ class ClusterMerge {
     ptx::cluster_arrive_relaxed();
     const int part_bits = kRowBits - span_bits_;
     const int first_part = ptx::rank_in_cluster() + pieces_ * (warp_index() % kWarps);
-    if (first_part >= rows_ << part_bits) ptx::cluster_wait();
+    const int parts = rows_ << part_bits;
+    const bool is_joint = (clusters_.count > 1) & (first_part < parts);
+    if (is_joint) clusters_.sums->arrivals[first_part].announce();
+    if (first_part >= parts) ptx::cluster_wait();
+    bool of_clusters = false;
 #pragma unroll 1
-    for (int part = first_part; part < rows_ << part_bits; part += pieces_ * kWarps) {
+    for (int part = first_part; part < parts;) {
       const int row = tile_.rows.begin + (part >> part_bits);
       const int first_column = (part << span_bits_) % kSpans * kSpanColumns;
       const int end_column = min(first_column + (kSpanColumns << span_bits_), problem_.value_dim);
@@ -68,11 +94,18 @@ class ClusterMerge {
       const core::QueryRow query = problem_.query_row(tile_.request, tile_.kv_head, row);
       const core::RowEnding ending = problem_.ending(tile_.request, tile_.kv_head, query);
       uint8_t* const target = ptx::opaque(problem_.out.row(query.token, query.head) + 2 * column);
-      if (part == first_part) ptx::cluster_wait();
+      if ((part == first_part) & !of_clusters) ptx::cluster_wait();
 
       float4 sums[kSpans] = {};
-      const core::RowResult result =
-          ending.finish(tile::distrust_if_huge(add(part >> part_bits, column, sums)));
+      const core::SoftmaxState state = add(part >> part_bits, column, of_clusters, sums);
+      if (is_joint & !of_clusters) {
+        leave(part >> part_bits, column, state, sums);
+        part += pieces_ * kWarps;
+        of_clusters = part >= parts && clusters_.sums->arrivals[first_part].arrive(clusters_.count);
+        if (of_clusters) part = first_part;
+        continue;
+      }
+      const core::RowResult result = ending.finish(tile::distrust_if_huge(state));
       Packer pack = packer;
 #pragma unroll
       for (int span = 0; span < kSpans; ++span) {
@@ -83,23 +116,26 @@ class ClusterMerge {
       }
       if ((lane_index() == 0) & (first_column == 0)) problem_.store_statistics(query, result);
       tile::repair_if(pack.needs_repair(), problem_, tile_, {row, row + 1}, {first_column, end_column});
+      part += pieces_ * kWarps;
     }
     ptx::cluster_arrive_relaxed();
     ptx::cluster_wait();
   }
 
  private:
-  static constexpr int kSpanColumns = 4 * kWarpSize;
-  static constexpr int kSpans = core::ceil_div(kColumns, kSpanColumns);
   static constexpr int kRowBits = kSpans / 2;
   static constexpr int kLoadsAtOnce = 8;
   static_assert(kSpans == 1 << kRowBits && kSpans <= 4);
 
-  /// Past the last piece the block's own stands in.
-  template <class T>
-  FOVEAL_DEVICE T read(SharedAddress own, int piece) const {
-    return core::bit_cast<T>(
-        ptx::load_in_cluster(ptx::in_block(own, piece < pieces_ ? piece : ptx::rank_in_cluster())));
+  FOVEAL_DEVICE void leave(int row, int column, const core::SoftmaxState& state,
+                           const float4 (&sums)[kSpans]) const {
+    Sums& own = clusters_.sums[clusters_.own];
+    if (lane_index() == 0) own.rows[row][column / kSpanColumns] = {state.max, state.sum, state.peak, 1};
+#pragma unroll
+    for (int span = 0; span < kSpans; ++span) {
+      if ((span >> span_bits_ == 0) & (column < kColumns))
+        reinterpret_cast<float4&>(own.sums[row][column + span * kSpanColumns]) = sums[span];
+    }
   }
 
   template <class Combine>
@@ -110,24 +146,41 @@ class ClusterMerge {
     return value;
   }
 
-  /// Returns the row's joint state. The part's spans end up in the first of `sums`.
-  FOVEAL_DEVICE core::SoftmaxState add(int row, int column, float4 (&sums)[kSpans]) const {
+  /// Adds up the cluster's pieces, or what the clusters have left. Returns the row's joint state. The part's
+  /// spans end up in the first of `sums`.
+  FOVEAL_DEVICE core::SoftmaxState add(int row, int column, bool of_clusters, float4 (&sums)[kSpans]) const {
+    const int pieces = of_clusters ? clusters_.count : pieces_;
+    // Past the last piece the block's own stands in.
+    const auto in_cluster = [&](const void* own, int piece) {
+      return ptx::load_in_cluster(
+          ptx::in_block(shared_address(own), piece < pieces ? piece : ptx::rank_in_cluster()));
+    };
+    const auto sums_of = [&](int cluster) -> const Sums& { return clusters_.sums[min(cluster, pieces - 1)]; };
     const int own_piece = lane_index() % kMostPieces;
-    const auto own = read<PieceRow>(shared_address(&piece_.rows[row]), own_piece);
-    const SharedAddress first_sum = shared_address(&piece_.sums[row][column % kColumns]);
+    const PieceRow own = of_clusters ? sums_of(own_piece).rows[row][column / kSpanColumns]
+                                     : core::bit_cast<PieceRow>(in_cluster(&piece_.rows[row], own_piece));
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
     core::SoftmaxState state;
 #pragma unroll 1
-    for (int first = 0; first < pieces_; first += kLoadsAtOnce >> span_bits_) {
+    for (int first = 0; first < pieces; first += kLoadsAtOnce >> span_bits_) {
       float4 loaded[kLoadsAtOnce];
+      const auto load = [&](const auto& read) {
 #pragma unroll
-      for (int i = 0; i < kLoadsAtOnce; ++i) {
-        const int span = i & ((1 << span_bits_) - 1);
-        loaded[i] = read<float4>(first_sum + span * kSpanColumns * sizeof(float), first + (i >> span_bits_));
+        for (int i = 0; i < kLoadsAtOnce; ++i)
+          loaded[i] = read(first + (i >> span_bits_),
+                           column % kColumns + (i & ((1 << span_bits_) - 1)) * kSpanColumns);
+      };
+      if (of_clusters) {
+        load(
+            [&](int piece, int at) { return reinterpret_cast<const float4&>(sums_of(piece).sums[row][at]); });
+      } else {
+        load([&](int piece, int at) {
+          return core::bit_cast<float4>(in_cluster(&piece_.sums[row][at], piece));
+        });
       }
       // Inside the loop, this doesn't hold back the first loads.
       state.max = over_pieces(own.max, larger);
-      const float share = own_piece < pieces_ ? core::rescale_factor(own.max, state.max) : 0;
+      const float share = own_piece < pieces ? core::rescale_factor(own.max, state.max) : 0;
       state.sum = own.sum * share;
 #pragma unroll
       for (int i = 0; i < kLoadsAtOnce; ++i) {
@@ -150,6 +203,7 @@ class ClusterMerge {
   const core::Tile& tile_;
   const Piece<kRows, kColumns>& piece_;
   int pieces_;
+  Clusters clusters_;
   int rows_;
   int span_bits_;  ///< A part has 2 ** span_bits_ spans.
 };

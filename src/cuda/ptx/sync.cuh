@@ -110,8 +110,19 @@ FOVEAL_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-/// Lets the next kernel's blocks take their places early. After the wait above, so that at most two kernels
-/// overlap.
+/// An atomic addition that releases and acquires, across the card. Returns the earlier value.
+FOVEAL_DEVICE uint64_t add_in_order(void* word, uint64_t value) {
+  uint64_t earlier;
+  asm volatile("atom.acq_rel.gpu.global.add.u64 %0, [%1], %2;"
+               : "=l"(earlier)
+               : "l"(word), "l"(value)
+               : "memory");
+  return earlier;
+}
+
+/// Lets the next kernel's blocks take their places early, once any thread of each block has called it. After
+/// the wait above, so that at most two kernels overlap. That launch delays the fetching of this kernel's
+/// code, so a long kernel calls it a few microseconds before its end.
 FOVEAL_DEVICE void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -3,15 +3,10 @@
 //
 //   loaders   | find the piece | load its blocks ...               | merge some rows of all pieces |
 //   scorer    |                | queries | sum the blocks, publish |
-#include <optional>
-
 #include "cuda/backend.h"
-#include "cuda/cluster_room.cuh"
-#include "cuda/pipeline/cluster_merge.cuh"
-#include "cuda/sm90/few_rows_deal.cuh"
+#include "cuda/sm90/few_rows_costs.cuh"
 #include "cuda/sm90/few_rows_direct_loader.cuh"
 #include "cuda/sm90/few_rows_scorer.cuh"
-#include "cuda/sm90/few_rows_variants.cuh"
 #include "cuda/tile/row_store.cuh"
 
 namespace foveal::cuda::sm90 {
@@ -41,6 +36,9 @@ constexpr Variant kClusteredVariants[] = {
 
 template <class S>
 using Piece = pipeline::Piece<S::kRows, S::kValueDim>;
+
+template <class S>
+using Merge = pipeline::ClusterMerge<S::kRows, S::kValueDim, S::kLoaderWarps>;
 
 /// It takes the place of the ring.
 template <class S>
@@ -83,10 +81,9 @@ FOVEAL_DEVICE void sum_piece(const core::AttentionProblem& problem) {
 template <class S>
 __global__ __launch_bounds__(S::kThreads, S::kResidents) void clustered_kernel(
     const __grid_constant__ core::AttentionProblem problem, const __grid_constant__ pipeline::Gathers gathers,
-    const __grid_constant__ ClusterDeal deal) {
+    const __grid_constant__ ClusterDeal deal, void* scratch) {
   if (threadIdx.x == kWarpgroupSize) shared<S>().init();
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
 
   const PieceFinder<S> finder(problem, gathers, deal);
   if (S::kIsLatent && threadIdx.x < kWarpgroupSize && deal.has_only_full_lists)
@@ -105,103 +102,21 @@ __global__ __launch_bounds__(S::kThreads, S::kResidents) void clustered_kernel(
     ptx::shrink_registers<S::kLoaderRegisters>();
     if (!has_piece) return;
     OneTileLoader<S>(problem, gathers).run();
-    pipeline::ClusterMerge<S::kRows, S::kValueDim, S::kLoaderWarps>(problem, shared<S>().tiles[0], piece<S>(),
-                                                                    deal.pieces.value())
+    ptx::allow_next_kernel();
+    const int tile = deal.tiles.remainder(blockIdx.z) * problem.kv_heads + blockIdx.y;
+    Merge<S>(problem, shared<S>().tiles[0], piece<S>(), deal.pieces.value(),
+             {static_cast<typename Merge<S>::Sums*>(scratch) + tile * deal.clusters,
+              deal.tiles.quotient(blockIdx.z), warp_uniform(shared<S>().tiles.clusters)})
         .run(ResultPacker<S>(problem));
   }
 }
 
-/// Estimates in nanoseconds, from an H200, without the start and end that any call has.
-class Costs {
- public:
-  Costs(const core::AttentionProblem& problem, const core::Target& target)
-      : problem_(problem), processors_(target.processors) {}
-
-  /// If clusters of so many `pieces` take `blocks` in each, while `streams` blocks read different keys.
-  int64_t clustered(int tile_rows, int pieces, int blocks, int64_t streams) const {
-    const int merged_floats = std::min(tile_rows, problem_.usual_rows) * problem_.value_dim;
-    return blocks * block(tile_rows, streams * 8 / 7) + merged_floats * (pieces - 1) / pieces / kFloatsMerged;
-  }
-
-  /// If so many `requests` have `blocks` each.
-  int64_t planned(int requests, int blocks) const {
-    const int64_t all_blocks = int64_t{requests} * problem_.kv_heads * blocks;
-    if (problem_.usual_rows <= kWideRows)
-      return (problem_.is_latent ? kLatentPlanAndMerge : kPlanAndMerge) +
-             all_blocks * block(problem_.usual_rows, processors_) / processors_;
-    const int64_t wide_blocks = all_blocks * core::ceil_div(problem_.usual_rows, 2 * kWideRows);
-    return (problem_.is_latent ? kPlanAndMergeOfWideTiles : 2 * kPlanAndMerge) +
-           wide_blocks * block(kWideRows, 1) * 3 / 2 / processors_;
-  }
-
- private:
-  static constexpr int kBytesEach = 32;    ///< That a multiprocessor reads in a nanosecond, while all do.
-  static constexpr int kFloatsMerged = 5;  ///< That it reads from its cluster.
-  static constexpr int kPlanAndMerge = 4500;
-  static constexpr int kLatentPlanAndMerge = 7500;
-  static constexpr int kPlanAndMergeOfWideTiles = 14500;
-
-  static int row_bytes(const core::KvCache& cache) {
-    return cache.is_packed() ? cache.packing.token_bytes() : cache.width * core::element_bytes(cache.type);
-  }
-
-  /// The longer of its products and its reading.
-  int64_t block(int tile_rows, int64_t streams) const {
-    const int products = 500 + (problem_.key_dim + problem_.value_dim) * 4 / 5 +
-                         (tile_rows > kNarrowRows ? 250 : 0) +
-                         (problem_.k.is_packed() || (problem_.k.is_e4m3() && problem_.is_latent) ? 480 : 0);
-    const int64_t bytes = kKeys * (row_bytes(problem_.k) + (problem_.is_latent ? 0 : row_bytes(problem_.v)));
-    return std::max<int64_t>(products, bytes * streams / (kBytesEach * processors_));
-  }
-
-  const core::AttentionProblem& problem_;
-  int processors_;
-};
-
-/// That one tile can see.
-int most_keys(const core::AttentionProblem& problem) {
-  const core::SlidingWindow& window = problem.mask.window;
-  return core::clamp_to_int(window.left + window.right + problem.batch.most_queries(), 1,
-                            problem.batch.max_keys);
-}
-
-/// For one KV head. A ragged request may begin a tile for its last row.
-int64_t most_tiles(const core::AttentionProblem& problem, int tile_rows) {
-  const core::Batch& batch = problem.batch;
-  const int64_t group = problem.group.value();
-  if (!batch.is_ragged()) return batch.requests * core::ceil_div<int64_t>(batch.queries * group, tile_rows);
-  return std::min(batch.tokens * core::ceil_div<int64_t>(group, tile_rows),
-                  (batch.tokens * group + int64_t{tile_rows - 1} * batch.requests) / tile_rows);
-}
-
-/// The quickest whose clusters all run at once, if it beats a plan.
 std::optional<ClusterDeal> best_deal(const core::AttentionProblem& problem, const core::Target& target) {
   const ClusterRoom* room = nullptr;
   visit_shape<kClusteredVariants, true>(problem, kNarrowRows, [&]<class S>() {
     room = &cluster_room<clustered_kernel<S>>(S::kThreads, sizeof(Shared<S>), target);
   });
-  const Costs costs(problem, target);
-  const int blocks = core::ceil_div(most_keys(problem), kKeys);
-  // Lists are mostly full. If half of other requests may be empty, only short ones do without a plan.
-  const int long_requests = core::ceil_div(problem.batch.requests, problem.is_sparse ? 1 : 2);
-  int64_t least_cost = costs.planned(long_requests, blocks);
-  std::optional<ClusterDeal> best;
-  for (const int rows : {kNarrowRows, kWideRows, kNarrowRows / 2, kNarrowRows / 4}) {
-    if (rows > most_rows(*find_variant(kClusteredVariants, problem))) continue;
-    const int64_t tiles = most_tiles(problem, rows);
-    int pieces = std::min(blocks, pipeline::kMostPieces);
-    while (pieces > 0 && (*room)[pieces] < tiles * problem.kv_heads) --pieces;
-    if (pieces == 0) continue;
-    const int each = core::ceil_div(blocks, pieces);
-    pieces = core::ceil_div(blocks, each);
-    const int64_t cost =
-        costs.clustered(rows, pieces, each, int64_t{long_requests} * problem.kv_heads * pieces);
-    if (cost >= least_cost || each > tile::longest_sum(problem.q.type, kKeys) / kKeys) continue;
-    least_cost = cost;
-    best = {core::Divisor(rows), static_cast<int>(tiles),
-            core::Divisor(core::ceil_div(problem.usual_rows, rows)), core::Divisor(pieces)};
-  }
-  return best;
+  return choose_deal(problem, target, *room, most_rows(*find_variant(kClusteredVariants, problem)));
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
@@ -221,18 +136,26 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
   const ClusterDeal deal = *best_deal(problem, target);
   return {.tile_rows = deal.tile_rows.value(),
           .key_block = kKeys,
-          .workers = deal.tiles * problem.kv_heads * deal.pieces.value()};
+          .workers = deal.tiles.value() * problem.kv_heads * deal.all_pieces.value()};
+}
+
+size_t scratch_bytes(const core::AttentionProblem& problem, const core::Target& target) {
+  const ClusterDeal deal = *best_deal(problem, target);
+  size_t each = 0;
+  visit_shape<kClusteredVariants, true>(problem, deal.tile_rows.value(),
+                                        [&]<class S>() { each = sizeof(typename Merge<S>::Sums); });
+  return deal.clusters > 1 ? each * deal.clusters * deal.tiles.value() * problem.kv_heads : 0;
 }
 
 void run(const core::AttentionProblem& problem, const core::PlanView& no_plan,
-         const core::Partials& /*partials*/, void* /*scratch*/, const core::Target& target) {
+         const core::Partials& /*partials*/, void* scratch, const core::Target& target) {
   ClusterDeal deal = *best_deal(problem, target);
   if (problem.is_sparse) deal.expect_full_lists(problem);
   const auto pieces = static_cast<unsigned>(deal.pieces.value());
   visit_shape<kClusteredVariants, true>(problem, deal.tile_rows.value(), [&]<class S>() {
-    launch<clustered_kernel<S>>(
-        {dim3(pieces, problem.kv_heads, deal.tiles), S::kThreads, sizeof(Shared<S>), pieces}, target, problem,
-        pipeline::Gathers(problem, no_plan), deal);
+    launch<clustered_kernel<S>>({dim3(pieces, problem.kv_heads, deal.tiles.value() * deal.clusters),
+                                 S::kThreads, sizeof(Shared<S>), pieces},
+                                target, problem, pipeline::Gathers(problem, no_plan), deal, scratch);
   });
 }
 
@@ -248,7 +171,7 @@ std::vector<PlanItem> own_items(const core::AttentionProblem& problem,
       const core::Range seen =
           problem.mask.keys_of_any<core::Masking::kWindow>(request, problem.queries_of(rows));
       for (int head = 0; head < problem.kv_heads; ++head) {
-        for (int piece = 0; piece < deal.pieces.value(); ++piece, ++worker) {
+        for (int piece = 0; piece < deal.all_pieces.value(); ++piece, ++worker) {
           const core::Range keys = deal.piece_of(seen, piece);
           if (piece == 0 || !keys.empty())
             items.push_back({worker, request.index, head, rows.begin, rows.end, keys.begin, keys.end});
@@ -270,6 +193,7 @@ const core::AttentionKernel kFewRowsClustered{
     .features = few_rows::kFeatures.without(core::Feature::kBatchInvariant | core::Feature::kDropout),
     .refusal = few_rows::refusal,
     .tiling = few_rows::tiling,
+    .scratch_bytes = few_rows::scratch_bytes,
     .run = few_rows::run,
     .own_items = few_rows::own_items};
 

@@ -1,7 +1,9 @@
 // How a small call is dealt to clusters without a plan: a cluster takes a tile, and its blocks take equal
-// pieces of the keys that the tile sees when it runs.
+// pieces of the keys that the tile sees when it runs. A tile may have further clusters, which join in only if
+// those keys are many.
 //
-// The grid's axes are the piece, the KV head, and the tile among those of all requests.
+// The grid's axes are the piece within a cluster, the KV head, and the tile among those of all requests. The
+// last is repeated for each further cluster.
 #pragma once
 
 #include "cuda/sm90/few_rows_pipeline.cuh"
@@ -14,9 +16,12 @@ inline constexpr int kMostRequests = 2 * kWarpgroupSize;
 
 struct ClusterDeal {
   core::Divisor tile_rows;  ///< It may leave some of the kernel's rows unused.
-  int tiles = 0;            ///< For one KV head. A ragged call may have fewer.
+  core::Divisor tiles;      ///< For one KV head. A ragged call may have fewer.
   core::Divisor request_tiles;
-  core::Divisor pieces;
+  core::Divisor pieces;      ///< In a cluster.
+  int clusters = 1;          ///< For each tile.
+  core::Divisor all_pieces;  ///< The product of those two.
+  int joining_blocks = 0;    ///< That take as long as the joining of clusters.
   core::Request full_lists;  ///< What each request of a sparse call would be without lengths.
   bool has_only_full_lists = false;
   bool trims_lists = false;  ///< Whether it pays to look for an invalid tail before the list is cut.
@@ -35,8 +40,17 @@ struct ClusterDeal {
     return {row_tile * tile_rows.value(), core::lesser((row_tile + 1) * tile_rows.value(), all_rows)};
   }
 
+  FOVEAL_HD static int blocks_each(core::Range keys, const core::Divisor& among) {
+    return among.quotient(core::ceil_div(keys.size(), kKeys) + among.value() - 1);
+  }
+
+  FOVEAL_HD bool takes_all_clusters(core::Range keys) const {
+    return blocks_each(keys, pieces) > blocks_each(keys, all_pieces) + joining_blocks;
+  }
+
   FOVEAL_HD core::Range piece_of(core::Range keys, int piece) const {
-    const int size = kKeys * pieces.quotient(core::ceil_div(keys.size(), kKeys) + pieces.value() - 1);
+    const int size =
+        kKeys * (takes_all_clusters(keys) ? blocks_each(keys, all_pieces) : blocks_each(keys, pieces));
     const int begin = core::lesser(piece * size, keys.size());
     return {keys.begin + begin, keys.begin + core::lesser(begin + size, keys.size())};
   }
@@ -50,10 +64,11 @@ class PieceFinder {
                             const ClusterDeal& deal)
       : problem_(problem), gathers_(gathers), deal_(deal) {}
 
-  /// Leaves it in the table. Returns false, alike in the whole cluster, if there is no such tile.
+  /// Leaves it in the table. Returns false, alike in the whole cluster, if it has no part in any tile.
   FOVEAL_DEVICE bool find() const {
     const bool is_ragged = problem_.batch.is_ragged();
-    const auto index = static_cast<int>(is_ragged ? threadIdx.x : deal_.request_tiles.quotient(blockIdx.z));
+    const int number = deal_.tiles.remainder(blockIdx.z);
+    const auto index = static_cast<int>(is_ragged ? threadIdx.x : deal_.request_tiles.quotient(number));
     core::Tile tile{
         .kv_head = static_cast<int>(blockIdx.y), .partial_row = core::kWhole, .result_row = core::kWhole};
     const bool trims = S::kIsLatent && deal_.trims_lists;
@@ -66,7 +81,7 @@ class PieceFinder {
     }
     const int rows = tile.request.queries * problem_.group.value();
 
-    int row_tile = deal_.request_tiles.remainder(blockIdx.z);
+    int row_tile = deal_.request_tiles.remainder(number);
     bool writes = (threadIdx.x == S::kThreads - 1) & (rows > 0);
     int end = core::kMaxInt;
     if (is_ragged) {
@@ -76,7 +91,7 @@ class PieceFinder {
       if ((padding == 0) | (padding == 1))
         table().padding[padding] = {tile.request.first_token,
                                     tile.request.first_token + tile.request.queries};
-      row_tile = static_cast<int>(blockIdx.z) - tile::BlockScan(table().warp_values)(tiles).before;
+      row_tile = number - tile::BlockScan(table().warp_values)(tiles).before;
       writes = (row_tile >= 0) & (row_tile < tiles);
     } else if (trims) {
       end = end_of_present_keys(tile);
@@ -85,8 +100,12 @@ class PieceFinder {
     if (writes) {
       tile.rows = deal_.rows_of(row_tile, rows);
       const core::Range seen =
-          problem_.mask.keys_of_any<S::kMasking>(tile.request, problem_.queries_of(tile.rows));
-      tile.keys = deal_.piece_of(seen.intersect({0, end}), static_cast<int>(blockIdx.x));
+          problem_.mask.keys_of_any<S::kMasking>(tile.request, problem_.queries_of(tile.rows))
+              .intersect({0, end});
+      const int cluster = deal_.tiles.quotient(blockIdx.z);
+      tile.keys = deal_.piece_of(seen, cluster * deal_.pieces.value() + static_cast<int>(blockIdx.x));
+      table().clusters = deal_.takes_all_clusters(seen) ? deal_.clusters : 1;
+      writes = cluster < table().clusters;
       table().tile = pipeline::ListedTile::of<S::kMasking>(problem_, tile);
     }
     return __any_sync(kAllLanes, __syncthreads_or(writes)) != 0;

@@ -105,6 +105,7 @@ struct alignas(16) RowTarget {
 /// Stands in for a `TileTable`.
 struct OneTile {
   pipeline::ListedTile tile;
+  int clusters;            ///< That share the tile.
   core::Range padding[2];  ///< The ragged tokens before the first request and after the last.
   int warp_values[2][kWarpSize];
 

@@ -33,6 +33,11 @@ inline void mbarrier_wait(SharedAddress barrier, uint32_t parity, const char* na
 
 using model::fence_async_proxy;
 using model::wait_for_previous_kernel;
+inline uint64_t add_in_order(void* word, uint64_t value) {
+  model::pause();
+  return atomicAdd(static_cast<uint64_t*>(word), value);
+}
+
 inline void allow_next_kernel() {}
 
 }  // namespace foveal::cuda::ptx
