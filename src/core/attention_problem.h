@@ -171,13 +171,22 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return (is_second ? extra : k).place_of_slot(has_shared_lists ? shared.slot() : entry);
   }
 
-  /// A query's keys if it has at most `kFewKeys`, else none. A list counts as ending where the next entry is
-  /// invalid, and a shared one as long.
+  /// A query's keys if it may have at most `kFewKeys`, else none. A list may end where the next entry is
+  /// invalid, which `lists_few_keys` settles. A shared one counts as long.
   FOVEAL_HD Range few_keys(const Request& request, int query) const {
     const Range keys = mask.keys_of(request, query);
     if (has_shared_lists) return {};
     if (keys.size() <= kFewKeys) return keys;
     return {0, is_sparse && !place(request, kFewKeys).exists() ? kFewKeys : 0};
+  }
+
+  /// It may read the whole list.
+  FOVEAL_HD bool lists_few_keys(const Request& request) const {
+    int found = 0;
+    FOVEAL_ROLLED
+    for (int key = 0; key < request.keys && found <= kFewKeys; ++key)
+      found += place(request, key).exists() ? 1 : 0;
+    return found <= kFewKeys;
   }
 
   /// The key from which ALiBi measures: the query's position, or the nearest that exists. The rest of the way

@@ -96,7 +96,9 @@ bool may_have_cancelled(const core::AttentionProblem& problem, const core::Reque
 #pragma omp simd reduction(+ : terms)
     for (int i = 0; i < problem.key_dim; ++i) terms += std::abs(query[i] * first_key[i]);
     return core::Fp64Softmax::is_mostly_rounding(
-        best_score * double{core::kLn2}, core::Fp64Softmax::scaled(problem.scores, request, kv_head, terms));
+               best_score * double{core::kLn2},
+               core::Fp64Softmax::scaled(problem.scores, request, kv_head, terms)) &&
+           (!problem.is_sparse || problem.lists_few_keys(request));
   }
   return false;
 }

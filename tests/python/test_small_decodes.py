@@ -111,6 +111,15 @@ def test_further_clusters_take_any_workspace_and_leave_it_fit_for_the_next_call(
         assert_same_bits(foveal.attention(**case, workspace=workspace), first)
 
 
+@pytest.mark.parametrize("valid", [2048, 700, 0])
+def test_further_clusters_share_a_list(hopper, valid):
+    case = sparse_case(tokens=1, heads=16, count=2048, kv_format="v32_fp8", with_sink=True)
+    case["indices"][:, valid:] = -1
+    check_clustered(hopper, case)
+    workspace = foveal.workspace_size(foveal.sparse_attention, **put(case, hopper))
+    assert (workspace > 0) == (info_of(hopper).processors >= 32)
+
+
 def test_many_heads_are_cut_into_tiles(hopper):
     items = check_clustered(hopper, sparse_case(tokens=1, heads=70, count=100, kv_format="v4_fp8"))
     assert {row for item in items for row in item.rows} == set(range(70))

@@ -150,15 +150,21 @@ class ClusterMerge {
   /// spans end up in the first of `sums`.
   FOVEAL_DEVICE core::SoftmaxState add(int row, int column, bool of_clusters, float4 (&sums)[kSpans]) const {
     const int pieces = of_clusters ? clusters_.count : pieces_;
-    // Past the last piece the block's own stands in.
-    const auto in_cluster = [&](const void* own, int piece) {
-      return ptx::load_in_cluster(
-          ptx::in_block(shared_address(own), piece < pieces ? piece : ptx::rank_in_cluster()));
+    // Past the last piece, another stands in.
+    const auto in_cluster = [&](SharedAddress own, int piece) {
+      return ptx::load_in_cluster(ptx::in_block(own, piece < pieces ? piece : ptx::rank_in_cluster()));
     };
-    const auto sums_of = [&](int cluster) -> const Sums& { return clusters_.sums[min(cluster, pieces - 1)]; };
+    const auto in_memory = [&](unsigned offset, int cluster) {
+      offset += min(cluster, pieces - 1) * static_cast<unsigned>(sizeof(Sums));
+      return *reinterpret_cast<const uint4*>(reinterpret_cast<const uint8_t*>(clusters_.sums) + offset);
+    };
     const int own_piece = lane_index() % kMostPieces;
-    const PieceRow own = of_clusters ? sums_of(own_piece).rows[row][column / kSpanColumns]
-                                     : core::bit_cast<PieceRow>(in_cluster(&piece_.rows[row], own_piece));
+    const auto own = core::bit_cast<PieceRow>(
+        of_clusters
+            ? in_memory(offsetof(Sums, rows) + (row * kSpans + column / kSpanColumns) * sizeof(PieceRow),
+                        own_piece)
+            : in_cluster(shared_address(&piece_.rows[row]), own_piece));
+    const SharedAddress first_sum = shared_address(&piece_.sums[row][column % kColumns]);
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
     core::SoftmaxState state;
 #pragma unroll 1
@@ -166,17 +172,17 @@ class ClusterMerge {
       float4 loaded[kLoadsAtOnce];
       const auto load = [&](const auto& read) {
 #pragma unroll
-        for (int i = 0; i < kLoadsAtOnce; ++i)
-          loaded[i] = read(first + (i >> span_bits_),
-                           column % kColumns + (i & ((1 << span_bits_) - 1)) * kSpanColumns);
+        for (int i = 0; i < kLoadsAtOnce; ++i) {
+          const unsigned offset = (i & ((1 << span_bits_) - 1)) * kSpanColumns * sizeof(float);
+          loaded[i] = core::bit_cast<float4>(read(offset, first + (i >> span_bits_)));
+        }
       };
       if (of_clusters) {
-        load(
-            [&](int piece, int at) { return reinterpret_cast<const float4&>(sums_of(piece).sums[row][at]); });
-      } else {
-        load([&](int piece, int at) {
-          return core::bit_cast<float4>(in_cluster(&piece_.sums[row][at], piece));
+        load([&](unsigned offset, int cluster) {
+          return in_memory((row * kColumns + column % kColumns) * sizeof(float) + offset, cluster);
         });
+      } else {
+        load([&](unsigned offset, int piece) { return in_cluster(first_sum + offset, piece); });
       }
       // Inside the loop, this doesn't hold back the first loads.
       state.max = over_pieces(own.max, larger);

@@ -64,7 +64,8 @@ FOVEAL_RARE_DEVICE bool may_have_cancelled(const core::AttentionProblem& problem
     best = fmax(best, score);
     if (!core::Fp64Softmax::is_mostly_rounding(fmax(best, 0.0), terms)) keys = {};
   }
-  return core::Fp64Softmax::is_mostly_rounding(best, terms);
+  return core::Fp64Softmax::is_mostly_rounding(best, terms) &&
+         (!problem.is_sparse || problem.lists_few_keys(request));
 }
 
 }  // namespace foveal::cuda::sm80

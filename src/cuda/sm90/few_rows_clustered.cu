@@ -106,7 +106,8 @@ __global__ __launch_bounds__(S::kThreads, S::kResidents) void clustered_kernel(
     const int tile = deal.tiles.remainder(blockIdx.z) * problem.kv_heads + blockIdx.y;
     Merge<S>(problem, shared<S>().tiles[0], piece<S>(), deal.pieces.value(),
              {static_cast<typename Merge<S>::Sums*>(scratch) + tile * deal.clusters,
-              deal.tiles.quotient(blockIdx.z), warp_uniform(shared<S>().tiles.clusters)})
+              deal.tiles.quotient(blockIdx.z),
+              S::kRows == kNarrowRows ? warp_uniform(shared<S>().tiles.clusters) : 1})
         .run(ResultPacker<S>(problem));
   }
 }

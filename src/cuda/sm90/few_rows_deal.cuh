@@ -19,7 +19,7 @@ struct ClusterDeal {
   core::Divisor tiles;      ///< For one KV head. A ragged call may have fewer.
   core::Divisor request_tiles;
   core::Divisor pieces;      ///< In a cluster.
-  int clusters = 1;          ///< For each tile.
+  int clusters = 1;          ///< For each tile; 1 for wide ones.
   core::Divisor all_pieces;  ///< The product of those two.
   int joining_blocks = 0;    ///< That take as long as the joining of clusters.
   core::Request full_lists;  ///< What each request of a sparse call would be without lengths.
@@ -106,6 +106,7 @@ class PieceFinder {
       tile.keys = deal_.piece_of(seen, cluster * deal_.pieces.value() + static_cast<int>(blockIdx.x));
       table().clusters = deal_.takes_all_clusters(seen) ? deal_.clusters : 1;
       writes = cluster < table().clusters;
+      __builtin_assume(S::kIsLatent || !problem_.is_sparse);
       table().tile = pipeline::ListedTile::of<S::kMasking>(problem_, tile);
     }
     return __any_sync(kAllLanes, __syncthreads_or(writes)) != 0;
@@ -114,25 +115,29 @@ class PieceFinder {
   /// After `find`, by the first warpgroup of every block: ragged tokens of no request see no keys.
   FOVEAL_DEVICE void clear_padding() const {
     if (!problem_.batch.is_ragged()) return;
-    const int own_heads = problem_.group.value();
+    if (__any_sync(kAllLanes, !table().padding[lane_index() % 2].empty())) clear_tokens(problem_);
+  }
+
+ private:
+  static FOVEAL_DEVICE OneTile& table() { return shared<S>().tiles; }
+
+  static FOVEAL_RARE_DEVICE void clear_tokens(const core::AttentionProblem& problem) {
+    const int own_heads = problem.group.value();
     const int step = static_cast<int>(gridDim.x * gridDim.z) * kWarpgroupSize / kWarpSize;
     const int first = static_cast<int>(blockIdx.x + gridDim.x * blockIdx.z) * 4 + warp_index();
 #pragma unroll 1
     for (const core::Range& tokens : table().padding) {
 #pragma unroll 1
       for (int row = first; row < warp_uniform(tokens.size()) * own_heads; row += step) {
-        const core::QueryRow query = problem_.query_row({.first_token = tokens.begin}, blockIdx.y, row);
-        auto* const chunks = reinterpret_cast<uint4*>(problem_.out.row(query.token, query.head));
+        const core::QueryRow query = problem.query_row({.first_token = tokens.begin}, blockIdx.y, row);
+        auto* const chunks = reinterpret_cast<uint4*>(problem.out.row(query.token, query.head));
 #pragma unroll 1
-        for (int chunk = lane_index(); 8 * chunk < problem_.value_dim; chunk += kWarpSize) chunks[chunk] = {};
-        if (lane_index() == 0) problem_.store_statistics(query, core::SoftmaxState{}.finish(0));
+        for (int chunk = lane_index(); 8 * chunk < problem.value_dim; chunk += kWarpSize) chunks[chunk] = {};
+        if (lane_index() == 0) problem.store_statistics(query, core::SoftmaxState{}.finish(0));
       }
     }
     __syncwarp();
   }
-
- private:
-  static FOVEAL_DEVICE OneTile& table() { return shared<S>().tiles; }
 
   /// Without the invalid tail of the last list. This also brings the list into the block's cache.
   FOVEAL_DEVICE int end_of_present_keys(core::Tile tile) const {
