@@ -104,13 +104,6 @@ class Octet {
     }
   }
 
-  /// Of 16-bit elements: the largest magnitudes among the even ones, and among the odd ones.
-  FOVEAL_DEVICE uint32_t highest_pair() const {
-    constexpr uint32_t kMagnitudes = 0x7FFF7FFF;
-    return __vmaxu2(__vmaxu2(low_.x & kMagnitudes, low_.y & kMagnitudes),
-                    __vmaxu2(low_.z & kMagnitudes, low_.w & kMagnitudes));
-  }
-
   FOVEAL_DEVICE bool has_bf16_nan() const {
     const auto carries = [](uint32_t pair) { return (pair & 0x7FFF7FFFU) + 0x007F007FU; };
     return ((carries(low_.x) | carries(low_.y) | carries(low_.z) | carries(low_.w)) & 0x80008000U) != 0;

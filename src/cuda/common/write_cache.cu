@@ -17,9 +17,6 @@ constexpr int kFewTokens = 256;
 constexpr int kMostBlockSteps = 1 << 30;
 /// A thread quantises so many elements at a time: the smallest group that shares a scale.
 constexpr int kRun = 2 * kOctet;
-constexpr int kLargestGroup = 128;
-static_assert(std::ranges::all_of(core::kFormats,
-                                  [](const auto& row) { return row.layout.group <= kLargestGroup; }));
 /// So many of a thread's steps are fetched to L2 ahead of their turn.
 constexpr int kStepsAhead = 4;
 
@@ -125,12 +122,6 @@ class RowWriter {
     return __uint_as_float(bits);
   }
 
-  /// The same of bf16 elements, two at a time.
-  FOVEAL_DEVICE float highest_of_pairs() const {
-    const uint32_t pair = __vmaxu2(halves_[0].highest_pair(), halves_[1].highest_pair());
-    return __uint_as_float(max(pair << 16, pair & 0xFFFF0000U));
-  }
-
   /// Rounds each quotient as a division would, in three instructions where nothing can overflow.
   static FOVEAL_DEVICE void divide(float (&values)[kRun], float scale, float highest) {
     constexpr float kFar = 0x1p50F;
@@ -153,10 +144,9 @@ class RowWriter {
     float largest = highest;
     if (!(highest < core::kInfinity)) [[unlikely]]
       largest = fmaxf(core::largest_magnitude(values), core::largest_magnitude(values + kOctet));
-#pragma unroll
-    for (int distance = 1; distance * kRun < kLargestGroup; distance *= 2)
-      largest =
-          fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance * kRun < layout.group ? distance : 0));
+#pragma unroll 1
+    for (int distance = 1; distance * kRun < layout.group; distance *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
     const core::GroupScale scale = core::choose_scale(layout.scale_type, largest);
     if (!place_.exists() || (step_.column & (layout.group - 1)) != 0) return scale.value;
     uint8_t* const scales = cache_.scales(place_, step_.head);
@@ -177,7 +167,7 @@ class RowWriter {
     };
     // Each arm then has only its own conversions.
     source_type() == DType::kBFloat16 ? widen(DType::kBFloat16) : widen(source_type());
-    const float top = kQuick && source_type() == DType::kBFloat16 ? highest_of_pairs() : highest(values);
+    const float top = highest(values);
     const bool is_packed = treatment_ == Treatment::kPack;
     const float scale = is_packed ? share_scale(values, top) : problem_.scale(0, step_.head);
     if (!place_.exists()) return;

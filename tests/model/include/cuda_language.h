@@ -54,9 +54,6 @@ inline int __clz(int bits) { return std::countl_zero(static_cast<unsigned>(bits)
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 inline int __vimax3_s32(int a, int b, int c) { return max(max(a, b), c); }
-inline unsigned __vmaxu2(unsigned a, unsigned b) {
-  return max(a >> 16, b >> 16) << 16 | max(a & 0xFFFF, b & 0xFFFF);
-}
 inline int __vimin3_s32(int a, int b, int c) { return min(min(a, b), c); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fmul_rn(float a, float b) { return a * b; }  // The kernels are compiled without contraction.
