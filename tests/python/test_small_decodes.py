@@ -87,7 +87,7 @@ def in_a_wide_table(case):
     return case | {"page_table": np.pad(case["page_table"], [(0, 0), (0, 200)], constant_values=-1)}
 
 
-@pytest.mark.parametrize("keys", [0, 70, 1950, 4100])
+@pytest.mark.parametrize("keys", [0, 70, 3000, 4100])
 @pytest.mark.parametrize(
     "shape", [{"dim": 64}, {"dim": 120}, {"dim": 256}, {"dim": 576, **LATENT}], ids=lambda shape: shape["dim"]
 )
