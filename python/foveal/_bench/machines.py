@@ -128,7 +128,7 @@ class Gpu(Machine):
     def host_microseconds(self, call: Call) -> float:
         """The time to queue one call, in bursts too short to fill the launch queue."""
         burst, times = 100, []
-        for _ in range(9):
+        for _ in range(101):
             self._torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(burst):

@@ -54,8 +54,6 @@ class Fp64Row {
 
   /// Of up to 128 columns.
   FOVEAL_DEVICE void repair(core::Range columns) const {
-    uint8_t* const out = problem_.out.row(own_.token, own_.head);
-    const DType type = problem_.out.type;
     if (!has_spoilt(problem_.out, columns)) return;
     const core::Range keys = problem_.mask.keys_of(request_, own_.query);
 
@@ -67,6 +65,9 @@ class Fp64Row {
       add_keys({keys.end - left, keys.end - left + min(left, kWarpSize)}, columns, softmax, sums);
     }
 
+    core::forget_stores();  // Or the row's address would hold registers through the loop.
+    uint8_t* const out = problem_.out.row(own_.token, own_.head);
+    const DType type = problem_.out.type;
     const core::RowEnding ending = problem_.ending(request_, kv_head_, own_);
     const double factor = softmax.factor(ending);
 #pragma unroll 1
