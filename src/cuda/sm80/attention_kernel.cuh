@@ -55,9 +55,11 @@ __global__ __launch_bounds__(kMostWarps* kWarpSize,
     if (__any_sync(kAllLanes, control.is_done)) return;
 
     KeyStream<kType, kShapeIndex> stream(problem, layout, gathers, control.facts.tile, control.stream);
+    WarpRows<kType, kShapeIndex>::note_cancelled(problem, control.facts);
     WarpRows<kType, kShapeIndex> rows(problem, layout, control.facts);
-    const uint32_t own_work = __any_sync(kAllLanes, rows.has_rows()) ? ~0U : Contents::kEnd;
     while (true) {
+      // Asked anew, under the wait for the buffer: the products leave no register for it.
+      const uint32_t own_work = __any_sync(kAllLanes, rows.has_rows()) ? ~0U : Contents::kEnd;
       const Contents contents{stream.advance().bits & own_work};
       if (contents.has(Contents::kKeys))
         rows.weigh(stream.buffer(), contents.has(Contents::kNote), stream.note());

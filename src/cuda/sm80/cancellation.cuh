@@ -41,8 +41,8 @@ FOVEAL_DEVICE DotProduct dot_product(const core::AttentionProblem& problem, cons
 
 /// Of each lane's `row`, counted like `tile.rows`. By a whole warp. Most rows are cleared by their first key.
 template <DType kType>
-FOVEAL_RARE_DEVICE bool may_have_cancelled(const core::AttentionProblem& problem, const core::Tile& tile,
-                                           int row) {
+FOVEAL_DEVICE bool may_have_cancelled(const core::AttentionProblem& problem, const core::Tile& tile,
+                                      int row) {
   const core::Request& request = tile.request;
   const core::QueryRow own = problem.query_row(request, tile.kv_head, min(row, tile.rows.end - 1));
   const auto* const query = reinterpret_cast<const uint16_t*>(problem.q.row(own.token, own.head));

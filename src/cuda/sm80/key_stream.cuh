@@ -31,7 +31,8 @@ struct Contents {
 /// A tile, and what follows from it for all its blocks of keys.
 struct TileFacts {
   pipeline::ListedTile tile;
-  float scale;  ///< What the softmax multiplies scores by.
+  float scale;                     ///< What the softmax multiplies scores by.
+  unsigned cancelled[kMostWarps];  ///< A bit for each of a warp's rows that is left to the repair.
 };
 
 template <int kKeys>

@@ -38,24 +38,24 @@ class WarpRows {
   FOVEAL_DEVICE WarpRows(const core::AttentionProblem& problem, const AttentionLayout& layout,
                          const TileFacts& facts)
       : problem_(problem), layout_(layout), facts_(facts), tile_(facts.tile) {
-    static_assert(kFragments * tile::kWarpRows <= kWarpSize);
-    const unsigned cancelled = __ballot_sync(
-        kAllLanes, may_have_cancelled<kType>(problem, tile_,
-                                             first_row(0) + lane_index() % (kFragments * tile::kWarpRows)));
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       load_queries(f);
       tile::fill(sums_[f], 0);
-#pragma unroll
-      for (int own = 0; own < Layout::kOwnRows; ++own) {
-        if ((cancelled >> (f * tile::kWarpRows + Layout::row(own)) & 1) != 0) softmax_[f].distrust(own);
-      }
     }
+  }
+
+  /// Before the tile, while registers are free.
+  static FOVEAL_RARE_DEVICE void note_cancelled(const core::AttentionProblem& problem, TileFacts& facts) {
+    constexpr int kRows = kFragments * tile::kWarpRows;
+    static_assert(kRows <= kWarpSize);
+    const int row = facts.tile.rows.begin + row_warp() * kRows + lane_index() % kRows;
+    facts.cancelled[warp()] = __ballot_sync(kAllLanes, may_have_cancelled<kType>(problem, facts.tile, row));
   }
 
   /// A warp without rows only helps to load.
   FOVEAL_DEVICE bool has_rows() const {
-    return row_warp() * kFragments * tile::kWarpRows < tile_.rows.size();
+    return row_warp(fresh_thread_index()) * kFragments * tile::kWarpRows < tile_.rows.size();
   }
 
   /// Turns a block of keys into weights. Without a note, its scores are plain and all rows see it whole.
@@ -107,8 +107,12 @@ class WarpRows {
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       float factors[2];
-      tile::finish_rows<kType>(problem_, partials, tile_, first_row(f), softmax_[f].state(), facts_.scale,
-                               has_keys_, factors, first_column());
+      core::SoftmaxState state = softmax_[f].state();
+      const unsigned cancelled = facts_.cancelled[fresh_thread_index() / kWarpSize];
+      if ((cancelled >> (f * tile::kWarpRows + tile::row_of_lane()) & 1) != 0)
+        state.sum = core::not_a_number();
+      tile::finish_rows<kType>(problem_, partials, tile_, first_row(f), state, facts_.scale, has_keys_,
+                               factors, first_column());
       tile::scale_rows(sums_[f], factors);
       needs_repair |= tile::store_rows<kType, true>(problem_, partials, tile_, first_row(f), first_column(),
                                                     sums_[f], staging + warp() * tile::kStoreStagingBytes);

@@ -1,7 +1,6 @@
 // The running softmax of the rows that a lane holds part of.
 #pragma once
 
-#include "core/numbers.h"
 #include "cuda/tile/layout.cuh"
 #include "cuda/tile/weight_range.cuh"
 
@@ -19,9 +18,6 @@ class Softmax {
     fill(sum_, 0);
     fill(peak_, -core::kInfinity);
   }
-
-  /// Leaves an own row to the repair.
-  FOVEAL_DEVICE void distrust(int row) { sum_[row] = core::not_a_number(); }
 
   /// Turns scores into weights, in place. Returns, alike for all lanes, whether sums of earlier weights must
   /// be multiplied by `rescale`. That is rare: a maximum may go stale.
