@@ -16,6 +16,8 @@
 
 namespace foveal {
 
+enum class LogBase : std::uint8_t { kE, kTwo };
+
 #define FOVEAL_SPARSE_ATTENTION_OPTIONS(OPTION)  \
   OPTION(std::optional<Tensor>, lengths)         \
   OPTION(std::optional<double>, scale)           \
@@ -32,6 +34,7 @@ namespace foveal {
   OPTION(bool, batch_invariant)                  \
   OPTION(bool, heads_first)                      \
   OPTION(std::optional<double>, empty_lse)       \
+  OPTION(LogBase, base)                          \
   OPTION(const Plan*, plan)
 
 struct SparseAttentionOptions {
@@ -87,6 +90,7 @@ struct Window {
   OPTION(bool, batch_invariant)                   \
   OPTION(bool, heads_first)                       \
   OPTION(std::optional<double>, empty_lse)        \
+  OPTION(bool, lse_with_sink)                     \
   OPTION(const Plan*, plan)
 
 struct AttentionOptions {
@@ -119,8 +123,6 @@ std::size_t plan_workspace_size(const Tensor& q, const Tensor& k, const std::opt
                                 const AttentionOptions& options, Schedule schedule = Schedule::kAuto);
 std::size_t plan_workspace_size(const Tensor& q, const Tensor& kv, const Tensor& indices,
                                 const SparseAttentionOptions& options, Schedule schedule = Schedule::kAuto);
-
-enum class LogBase : std::uint8_t { kE, kTwo };
 
 struct MergeOptions {
   std::span<const Tensor> sums{};  ///< With these, `lses` holds the rows' maxima.

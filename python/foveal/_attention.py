@@ -39,6 +39,7 @@ def sparse_attention(
     batch_invariant: bool = False,
     heads_first: bool = False,
     empty_lse: float | None = None,
+    base: str = "e",
     plan: Plan | None = None,
     out: T | None = None,
     workspace: Tensor | None = None,
@@ -52,7 +53,7 @@ def sparse_attention(
         lengths: `q.shape[:-2]`: only the first so many indices of a token count.
         scale: Multiplies the dot products; `D ** -0.5` by default.
         value_dim: The value's width; `min(D, 512)` by default.
-        sink: `[H]` fp32: one more logit, which has no value.
+        sink: `[H]`, fp32 or 16-bit: one more logit, which has no value.
         kv_format: The name of a packed format, if `kv` holds bytes.
         q_scale: Of e4m3 queries: a number, or fp32 of one element. Their result is bf16, or fp16 if `out` is.
         kv_scale: The same, of a plain e4m3 cache.
@@ -62,6 +63,7 @@ def sparse_attention(
         batch_invariant: Makes a token's bits independent of the rest of the call and of the thread count.
         heads_first: Makes `lse` and `max_logits` `[H, T]` or `[B, H, Sq]`.
         empty_lse: The `lse` of a row without keys, in place of -inf.
+        base: "e" or "2", of the logarithms in `lse` and `max_logits`.
         plan: From `foveal.plan`, for these shapes and options.
         out: Receives the output.
         workspace: Scratch memory: uint8, of at least `foveal.workspace_size` bytes.
@@ -104,6 +106,7 @@ def attention(
     batch_invariant: bool = False,
     heads_first: bool = False,
     empty_lse: float | None = None,
+    lse_with_sink: bool = False,
     plan: Plan | None = None,
     out: T | None = None,
     workspace: Tensor | None = None,
@@ -126,7 +129,7 @@ def attention(
             true. A float is added to the score after the cap, and -inf hides the key.
         softcap: A score becomes `softcap * tanh(score / softcap)`.
         alibi_slopes: `[H]` or `[B, H]` fp32. Key `j` loses `slope * |p - j|`, after the cap.
-        sink: `[H]` fp32: one more logit, which has no value.
+        sink: `[H]`, fp32 or 16-bit: one more logit, which has no value.
         dropout: The share of probabilities to zero, by the mask that `foveal.dropout_mask` returns.
         seed: A number, or an int64 tensor of one element.
         value_dim: Without `v`, the value's width; `min(D, 512)` by default.
@@ -138,6 +141,7 @@ def attention(
         batch_invariant: Makes a request's bits independent of the rest of the call and of the thread count.
         heads_first: Makes `lse` `[B, H, Sq]` or `[H, T]`.
         empty_lse: The `lse` of a row without keys, in place of -inf.
+        lse_with_sink: Makes `lse` count the sink.
         plan: From `foveal.plan`, for these shapes and options.
         out: Receives the output.
         workspace: Scratch memory: uint8, of at least `foveal.workspace_size` bytes.
@@ -163,7 +167,7 @@ def merge(
         outs: `[S, ..., H, Dv]`, or a list of the S parts.
         lses: `[S, ..., H]` fp32, or a list. A part whose `lse` is infinite is empty, whatever its `out`.
         sums: The sums of exponentials, if `lses` holds the rows' maxima.
-        sink: `[H]` fp32, a natural-log logit that is applied once.
+        sink: `[H]`, fp32 or 16-bit: a natural-log logit that is applied once.
         base: "e" or "2", of the logarithms that are read and returned.
         out: Receives the output, in any floating-point type. By default it has the parts' type.
 

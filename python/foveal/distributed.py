@@ -126,8 +126,9 @@ def select_tokens(
 
 
 def _refuse_other_lse(options: dict[str, Any]) -> None:
-    if options.get("heads_first") or options.get("empty_lse") is not None:
-        raise ValueError("heads_first or empty_lse is given; expected neither, as the results are merged")
+    for name, usual in (("heads_first", False), ("empty_lse", None), ("lse_with_sink", False), ("base", "e")):
+        if options.get(name) not in (None, usual):
+            raise ValueError(f"{name} is given; expected none, as the results are merged")
 
 
 def _masks_of_shard(q: Tensor, options: dict[str, Any], before: Tensor, after: Tensor) -> dict[str, Tensor]:

@@ -24,7 +24,10 @@ _LATENT_VALUE_DIM = 512
 _FORMAT_WIDTHS = _core.format_widths()
 _MEMORY = ("plan", "out", "workspace")  # Only the overload `into` takes these.
 # Inductor's cache on disk outlives a release, and calls operators by position. So these come last, in order.
-_ADDED_LATER = ("q_scale", "kv_scale", "seqlens_q", "key_ranges", "mask", "heads_first", "empty_lse")
+_ADDED_LATER = (
+    "q_scale", "kv_scale", "seqlens_q", "key_ranges", "mask", "heads_first", "empty_lse", "lse_with_sink",
+    "base",
+)  # fmt: skip
 
 _Function = Callable[..., Any]
 _PARAMETERS: dict[str, Parameters] = {}

@@ -113,6 +113,19 @@ core::RowCopy AttentionCall::conversion_of_out() const {
           .width = problem_.value_dim};
 }
 
+core::RowCopy AttentionCall::sinks_as_lse() const {
+  constexpr int64_t kBytes = sizeof(float);
+  const core::Divisor tokens = problem_.out.batch_tokens;
+  const core::Sinks& sinks = problem_.sink;
+  return {.to = {address_of(result(1).data), kBytes * tokens.value() * problem_.heads,
+                 kBytes * problem_.token_step, kBytes * problem_.head_step, tokens, DType::kFloat32},
+          .from = {const_cast<uint8_t*>(sinks.data), 0, 0, sinks.stride, tokens, sinks.type},
+          .tokens = problem_.batch.tokens,
+          .heads = problem_.heads,
+          .width = 1,
+          .for_minus_infinity = problem_.empty_lse};
+}
+
 void AttentionCall::prepare() {
   lay_out_rows(result(0));
   problem_.q = place_queries(q_, problem_.q.type);
@@ -138,6 +151,7 @@ void AttentionCall::launch(uint8_t* workspace) {
     const std::array values{0.0F, problem_.empty_lse, -core::kInfinity};
     for (size_t index = 0; index < results().size(); ++index)
       fill(result(index), q_.rank() - 2, core::bit_cast<uint32_t>(values[index]));
+    if (problem_.lse_with_sink && !result(1).empty()) backend().copy_rows(sinks_as_lse(), target());
     return;
   }
   fetch_queries(problem_.q, workspace);

@@ -50,6 +50,8 @@ class AttentionCall final : public PlannedCall {
 
  private:
   void add_results(bool heads_first);
+  /// For `lse_with_sink`, in a call without keys.
+  core::RowCopy sinks_as_lse() const;
   core::RowCopy conversion_of_out() const;
   void prepare() override;
   void launch(uint8_t* workspace) override;

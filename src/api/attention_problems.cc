@@ -22,7 +22,7 @@ constexpr auto kOptionsOfAllKernels = std::to_array<std::string_view>(
      "causal",          "lengths",      "extra_indices", "extra_lengths", "kv_format",
      "extra_kv_format", "value_dim",    "scale",         "q_scale",       "k_scale",
      "v_scale",         "kv_scale",     "seed",          "splits",        "split_size",
-     "heads_first",     "empty_lse",    "plan"});
+     "heads_first",     "empty_lse",    "lse_with_sink", "base",          "plan"});
 
 #define FOVEAL_REQUIRE_FEATURE(type, name)                                                                   \
   static_assert(                                                                                             \
@@ -44,7 +44,7 @@ core::AttentionProblem start_problem(Call& call, const Tensor& q, const Options&
   problem.heads = static_cast<int>(q.shape[-2]);
   problem.key_dim = static_cast<int>(q.shape[-1]);
   problem.scores.scale = require_finite("scale", options.scale.value_or(1 / std::sqrt(problem.key_dim)));
-  if (options.sink) problem.sink = head_values(call, "sink", *options.sink, problem.heads);
+  if (options.sink) problem.sink = make_sinks(call, *options.sink, problem.heads);
   problem.batch_invariant = options.batch_invariant;
   problem.token_step = options.heads_first ? 1 : problem.heads;
   problem.head_step = options.heads_first ? core::clamp_to_int(q.shape[-3], 0, core::kMaxInt) : 1;
@@ -216,6 +216,7 @@ void read_extra_cache(Call& call, const Tensor& q, const SparseAttentionOptions&
 core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& k,
                                      const std::optional<Tensor>& v, const AttentionOptions& options) {
   core::AttentionProblem problem = start_problem(call, q, options);
+  problem.lse_with_sink = options.lse_with_sink && options.sink;
   if (!options.cu_seqlens_q) require_rank("q", q, 4, 4, "[B, Sq, H, D], or [T, H, D] with cu_seqlens_q");
   const CacheAxes axes = dense_axes(call.input("k", k), options);
   problem.k = key_cache("k", k, axes, options.kv_format, q);
@@ -264,6 +265,7 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
 core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor& kv, const Tensor& indices,
                                       const SparseAttentionOptions& options) {
   core::AttentionProblem problem = start_problem(call, q, options);
+  problem.log_unit = options.base == LogBase::kTwo ? core::kLog2E : 1;
   problem.is_sparse = true;
   problem.group = core::Divisor(problem.heads);
   problem.k = sparse_cache(call, "kv", kv, options.kv_format, q);

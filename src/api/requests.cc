@@ -83,6 +83,13 @@ core::HeadValues head_values(Call& call, const char* name, const Tensor& tensor,
           .head_stride = tensor.strides[-1]};
 }
 
+core::Sinks make_sinks(Call& call, const Tensor& tensor, int heads) {
+  require_type("sink", call.input("sink", tensor).dtype,
+               {DType::kFloat32, DType::kBFloat16, DType::kFloat16});
+  if (tensor.shape != Dims{heads}) fail("sink: got shape ", tensor.shape, "; expected ", Dims{heads});
+  return {address_of(tensor.data), tensor.strides[0] * core::element_bytes(tensor.dtype), tensor.dtype};
+}
+
 core::HeadValues e4m3_scale(Call& call, const char* name, const NumberOrTensor<double>& scale,
                             std::optional<int> heads, std::optional<int> requests) {
   if (std::holds_alternative<std::monostate>(scale)) return {1};

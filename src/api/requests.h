@@ -35,6 +35,9 @@ core::IndexArray by_request(Call& call, const char* name, const Tensor& tensor, 
 core::HeadValues head_values(Call& call, const char* name, const Tensor& tensor, int heads,
                              std::optional<int> requests = {});
 
+/// A floating-point tensor of shape `[heads]`.
+core::Sinks make_sinks(Call& call, const Tensor& tensor, int heads);
+
 /// None, one positive number, or `head_values`. Without `heads`, a tensor has one element.
 core::HeadValues e4m3_scale(Call& call, const char* name, const NumberOrTensor<double>& scale,
                             std::optional<int> heads = {}, std::optional<int> requests = {});

@@ -85,7 +85,7 @@ MergeCall::MergeCall(std::span<const Tensor> outs, std::span<const Tensor> lses,
   problem_.parts = parts_.data();
   problem_.part_count = static_cast<int>(parts_.size());
   problem_.base_two = options.base == LogBase::kTwo;
-  if (options.sink) problem_.sink = head_values(*this, "sink", *options.sink, problem_.heads);
+  if (options.sink) problem_.sink = make_sinks(*this, *options.sink, problem_.heads);
   add_result("out", out_type.value_or(first.dtype), first.shape);
   add_result("lse", DType::kFloat32, rows);
 }

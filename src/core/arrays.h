@@ -66,6 +66,22 @@ struct HeadValues {
   }
 };
 
+/// A logit for each head, in fp32 or in the 16-bit type of the model's weights. Without `data` they are -inf.
+struct Sinks {
+  const uint8_t* data = nullptr;
+  int64_t stride = 0;  ///< In bytes.
+  DType type = DType::kFloat32;
+
+  FOVEAL_HD bool present() const { return data != nullptr; }
+  FOVEAL_HD float operator()(int head) const {
+    if (!present()) return -kInfinity;
+    const uint8_t* const sink = data + head * stride;
+    if (type == DType::kFloat32) return *reinterpret_cast<const float*>(sink);
+    const uint16_t code = *reinterpret_cast<const uint16_t*>(sink);
+    return type == DType::kBFloat16 ? from_bf16(code) : from_fp16(code);
+  }
+};
+
 /// One contiguous row for each (token, head). Tokens are numbered through the whole call:
 /// `[T, H, D]` is one batch of T tokens and `[B, S, H, D]` is B batches of S.
 struct TokenRows {

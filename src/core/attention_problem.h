@@ -107,6 +107,8 @@ struct Outputs {
   int token_step = 0;
   int head_step = 1;
   float empty_lse = -kInfinity;
+  float log_unit = 1;  ///< From natural logarithms to the base of those two.
+  bool lse_with_sink = false;
 };
 
 struct AttentionProblem : Queries, KeySource, Outputs {
@@ -114,7 +116,7 @@ struct AttentionProblem : Queries, KeySource, Outputs {
   ScoreModifier scores;
   Dropout dropout;
   HeadValues v_scale{1};
-  HeadValues sink{-kInfinity};
+  Sinks sink;
   bool batch_invariant = false;
 
   /// Whether a score is its dot product times a positive number, and only the window hides it.
@@ -196,7 +198,7 @@ struct AttentionProblem : Queries, KeySource, Outputs {
   }
 
   FOVEAL_HD RowEnding ending(const Request& request, int kv_head, QueryRow row) const {
-    RowEnding ending{sink(0, row.head), v_scale(request.index, kv_head) * dropout.gain, 0};
+    RowEnding ending{sink(row.head), v_scale(request.index, kv_head) * dropout.gain, 0};
     if (scores.alibi_slopes.is_tensor()) [[unlikely]] {
       const auto beyond = static_cast<float>(request.q_offset + row.query - alibi_origin(request, row.query));
       ending.bias = -scores.alibi_slopes(request.index, row.head) * fabsf(beyond);
@@ -211,8 +213,11 @@ struct AttentionProblem : Queries, KeySource, Outputs {
 
   FOVEAL_HD void store_statistics(QueryRow row, const RowResult& result) const {
     const int64_t index = statistics_index(row);
-    lse[index] = result.lse == -kInfinity ? empty_lse : result.lse;
-    if (max_logits != nullptr) max_logits[index] = result.max_logit;
+    float total = result.lse;
+    if (lse_with_sink) [[unlikely]]
+      total = log_sum_exp(total, sink(row.head));
+    lse[index] = total == -kInfinity ? empty_lse : total * log_unit;
+    if (max_logits != nullptr) max_logits[index] = result.max_logit * log_unit;
   }
 };
 

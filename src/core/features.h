@@ -31,7 +31,7 @@ namespace foveal::core {
   FEATURE(kAlibi, "alibi_slopes", p.scores.alibi_slopes.is_tensor())                   \
   FEATURE(kScaleUpToZero, "a scale of 0 or less", p.scores.scale <= 0)                 \
   FEATURE(kDropout, "dropout", p.dropout.enabled())                                    \
-  FEATURE(kSink, "sink", p.sink.is_tensor())                                           \
+  FEATURE(kSink, "sink", p.sink.present())                                             \
   FEATURE(kBatchInvariant, "batch_invariant", p.batch_invariant)
 
 enum class Feature : uint8_t {

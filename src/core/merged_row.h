@@ -27,7 +27,7 @@ class MergedRow {
 
   /// Its `lse` is in the problem's base.
   FOVEAL_HD RowResult finish() const {
-    RowResult result = state_.finish(problem_.sink(0, head_) - top_ * (problem_.base_two ? kLn2 : 1));
+    RowResult result = state_.finish(problem_.sink(head_) - top_ * (problem_.base_two ? kLn2 : 1));
     result.factor /= shrink_;
     result.lse = top_ + result.lse * (problem_.base_two ? kLog2E : 1);
     return result;

@@ -37,6 +37,12 @@ FOVEAL_HD float reciprocal(float x) {
 #endif
 }
 
+/// Of two natural logarithms. A NaN stays.
+FOVEAL_HD float log_sum_exp(float a, float b) {
+  const float distance = a == b ? 0 : fabsf(a - b);
+  return fmaf(logarithm_base_two(1 + power_of_two(-distance * kLog2E)), kLn2, fmaxf(a, b));
+}
+
 /// What to subtract from scores whose maximum is `max`: a row that has seen nothing must not give inf - inf.
 FOVEAL_HD float softmax_shift(float max) { return max == -kInfinity ? 0.0F : max; }
 

@@ -21,7 +21,7 @@ struct MergeProblem {
   int heads = 0;
   int value_dim = 0;
   bool base_two = false;  ///< Of the statistics read and written; the sink is always a natural log.
-  HeadValues sink{-kInfinity};
+  Sinks sink;
   TokenRows out;
   float* lse = nullptr;  ///< Contiguous `[tokens, heads]`.
 };

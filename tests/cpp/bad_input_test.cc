@@ -53,7 +53,7 @@ TEST_F(BadInput, Types) {
   refuses<TypeError>(q_, shaped(k_.shape, DType::kFloat16), {}, "k: got float16; expected bfloat16");
   refuses<TypeError>(q_, shaped(k_.shape, DType::kUInt8), {}, "kv_format");
   refuses<TypeError>({.seqlens_k = floats({2}, {1, 1})}, "seqlens_k: got float32; expected int32 or int64");
-  refuses<TypeError>({.sink = shaped({4})}, "sink: got bfloat16; expected float32");
+  refuses<TypeError>({.sink = shaped({4}, DType::kInt32)}, "sink: got int32; expected float32");
 }
 
 TEST_F(BadInput, Options) {

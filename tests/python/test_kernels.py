@@ -221,6 +221,43 @@ def test_statistics_with_heads_first_and_another_empty_lse(device, route, splits
     np.testing.assert_allclose(result[1], expected_of(case | options)[1], rtol=3e-5, atol=3e-5)
 
 
+@every_route
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_16_bit_sinks(device, route, dtype):
+    case = route_case(route, [130, 0, 70], with_sink=True)
+    narrow = np.repeat(case["sink"].astype(dtype), 2)[::2]
+    wide = run(device, operation_of(case), **case | {"sink": narrow.astype(np.float32)})
+    assert_same_bits(run(device, operation_of(case), **case | {"sink": narrow}), wide)
+
+
+@every_route
+@pytest.mark.parametrize("splits", [None, 2])
+def test_statistics_in_base_two_or_with_the_sink(device, route, splits):
+    case = route_case(route, [130, 0, 70], splits=splits, with_sink=True, empty_lse=7.0)
+    case["sink"][:2] = -np.inf, 300
+    options = {"base": "2"} if "indices" in case else {"lse_with_sink": True}
+    out, *statistics = run(device, operation_of(case), **case, **options)
+    assert_same_bits([out], run(device, operation_of(case), **case)[:1])
+    for statistic, right in zip(statistics, expected_of(case | options)[1:], strict=True):
+        np.testing.assert_allclose(statistic, right, rtol=3e-5, atol=3e-5)
+
+
+@pytest.mark.parametrize("heads_first", [False, True])
+@pytest.mark.parametrize("dtype", [BF16, np.float32], ids=str)
+def test_the_sink_is_the_lse_of_a_call_without_keys(device, heads_first, dtype):
+    q, k = np.ones((2, 3, 4, 64), BF16), np.ones((2, 0, 2, 64), BF16)
+    options = {"sink": np.array([-np.inf, -2, 0.5, 300], dtype), "empty_lse": 7.0, "heads_first": heads_first}
+    lse = run(device, foveal.attention, q=q, k=k, v=k, lse_with_sink=True, **options)[1]
+    assert_exactly(lse.swapaxes(1, 2) if heads_first else lse, np.broadcast_to([7, -2, 0.5, 300], (2, 3, 4)))
+
+
+def test_a_repaired_row_counts_its_sink_once(device):
+    case = dense_case(keys=[40], scale=1e8, with_sink=True, lse_with_sink=True)
+    case["sink"][0] = 1e12
+    lse = run(device, foveal.attention, **case)[1]
+    np.testing.assert_allclose(lse, expected_of(case)[1], rtol=3e-5)
+
+
 def test_heads_first_with_ragged_padding_and_a_repaired_row(device):
     case = dense_case(queries=[3, 1, 2], heads_first=True, empty_lse=7.0, scale=1e8)
     case["cu_seqlens_q"][-1] -= 1

@@ -87,7 +87,7 @@ class Call:
         out, sink = take("out", None), either(sinks=take("sinks", None), s_aux=take("s_aux", None))
         self.q = q
         self.qv: Tensor | None = qv
-        self.options: dict[str, Any] = {"out": out, "sink": None if sink is None else sink.float()}
+        self.options: dict[str, Any] = {"out": out, "sink": sink}
         self.spoilt: Tensor | None = None  # Which requests get NaN.
 
         # Engines pass descales with 16-bit tensors too, where they mean nothing.
@@ -283,10 +283,10 @@ class Call:
         if isinstance(self.metadata, Tensor) and not is_traced(self.q):
             attention = _PLANS_BY_METADATA.setdefault(self.metadata, StepPlans()).attention
         returns_lse = returns_lse or returns_probabilities
-        sink, heads_first = self.options["sink"], returns_lse and not (self.version == 4 and self.is_vllms_qv)
+        heads_first = returns_lse and not (self.version == 4 and self.is_vllms_qv)
         if returns_lse:
-            empty_lse = math.inf if self.version == 2 and sink is None else None
-            self.options.update(heads_first=heads_first, empty_lse=empty_lse)
+            empty_lse = math.inf if self.version == 2 else None
+            self.options.update(heads_first=heads_first, empty_lse=empty_lse, lse_with_sink=True)
         out, lse = attention(self.q, self.k, self.v, **self.options)
         if self.spoilt is not None:
             places = token_places(out, self.options["cu_seqlens_q"])
@@ -297,9 +297,6 @@ class Call:
             )
         if not returns_lse:
             return out
-        if sink is not None:
-            lse = torch.logaddexp(lse, sink[:, None] if heads_first else sink)
-            lse = lse.masked_fill(lse.isneginf(), math.inf) if self.version == 2 else lse
         return (out, lse, out.new_empty(0)) if returns_probabilities and self.version == 2 else (out, lse)
 
 

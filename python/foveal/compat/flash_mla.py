@@ -245,13 +245,10 @@ def flash_mla_sparse_fwd(
         value_dim=d_v,
         sink=attn_sink,
         empty_lse=math.inf,
+        base="2" if return_log2_lse else "e",
         out=out,
     )
-    if return_log2_lse is None:
-        return result, max_logits, lse
-    if return_log2_lse:
-        return result, max_logits / math.log(2), lse / math.log(2)
-    return result, None, None
+    return (result, max_logits, lse) if return_log2_lse is None or return_log2_lse else (result, None, None)
 
 
 def _read_schedule(

@@ -12,6 +12,7 @@ from foveal.reference._dropout import dropout_mask
 from foveal.reference._masks import Mask
 
 _LATENT_VALUE_DIM = 512
+_TO_NATURAL = {"e": 1.0, "2": math.log(2)}
 
 
 def _softmax(scores: Array) -> tuple[Array, Array]:
@@ -78,6 +79,7 @@ def sparse_attention(
     batch_invariant: bool = False,
     heads_first: bool = False,
     empty_lse: float | None = None,
+    base: str = "e",
     plan: Any = None,
     out: Tensor = None,
     workspace: Tensor = None,
@@ -104,8 +106,8 @@ def sparse_attention(
         max_logits[token] = scores.max(axis=-1, initial=-np.inf)
     return (
         _with_sink(result, lse, sink),
-        _statistic(lse, heads_first, empty_lse),
-        _statistic(max_logits, heads_first),
+        _statistic(lse / _TO_NATURAL[base], heads_first, empty_lse),
+        _statistic(max_logits / _TO_NATURAL[base], heads_first),
     )
 
 
@@ -153,6 +155,7 @@ def attention(
     batch_invariant: bool = False,
     heads_first: bool = False,
     empty_lse: float | None = None,
+    lse_with_sink: bool = False,
     plan: Any = None,
     out: Tensor = None,
     workspace: Tensor = None,
@@ -207,6 +210,8 @@ def attention(
             result[own] = _grouped_product(probabilities, value_rows[..., :value_dim]).transpose(1, 0, 2)
             lse[own] = row_lse.T
     result = _with_sink(result, lse, sink).reshape(*q.shape[:-1], value_dim)
+    if lse_with_sink and sink is not None:
+        lse = np.logaddexp(lse, floats(sink))
     return result, _statistic(lse.reshape(q.shape[:-1]), heads_first, empty_lse)
 
 
@@ -225,7 +230,7 @@ def merge(
 ) -> tuple[Array, Array]:
     """`(out, lse)` of attention over the union of the parts' keys."""
     del out
-    to_natural = math.log(2) if base == "2" else 1.0
+    to_natural = _TO_NATURAL[base]
     part_lses = _stacked(lses) * to_natural
     if sums is not None:
         with np.errstate(divide="ignore", invalid="ignore"):

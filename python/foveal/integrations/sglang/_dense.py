@@ -34,7 +34,7 @@ class DenseBackend(Backend):
         if keys.dtype == torch.float8_e4m3fn:
             options.update(k_scale=_scale(layer.k_scale, layer), v_scale=_scale(layer.v_scale, layer))
         if (sinks := extras.pop("sinks", None)) is not None:
-            options["sink"] = sinks.detach().float()
+            options["sink"] = sinks.detach()
         return step.plans.attention(
             step.rows(q),
             paged_kv_view(keys, self.page_size, layer.tp_k_head_num, layer.qk_head_dim),

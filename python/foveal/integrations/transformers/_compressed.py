@@ -80,7 +80,7 @@ def _forward(
         options["extra_indices"] = _slots(chosen, q.shape[0], rows).expand(-1, q.shape[1], -1)
 
     def attend(sink: Tensor, q: Tensor, kv: Tensor, extra_kv: Tensor | None = None) -> Tensor:
-        return foveal.sparse_attention(q, kv, slots, extra_kv=extra_kv, sink=sink.float(), **options)[0]
+        return foveal.sparse_attention(q, kv, slots, extra_kv=extra_kv, sink=sink, **options)[0]
 
     q, *caches = autocast(q, *caches)
     out = forward_only(attend, layer.sinks, q, *(rows.to(q.dtype) for rows in caches))

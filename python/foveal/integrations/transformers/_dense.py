@@ -129,7 +129,7 @@ def _attend(
     (requests, queries), keys = q.shape[:2], k.shape[1]
     options = options | {"causal": pattern.causal, "window": pattern.window}
     if head_sinks is not None:
-        options["sink"] = head_sinks.float().flatten()
+        options["sink"] = head_sinks.flatten()
     if "cu_seqlens_q" in options:
         out, lse = (each[None] for each in foveal.attention(q[0], k[0], v[0], **options))
     else:
