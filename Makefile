@@ -56,7 +56,7 @@ test-kernels: $(VENV)/has-build $(VENV)/has-test
 	build/model/foveal_model_tests --gtest_brief=1
 	PYTHONPATH=$(CURDIR)/build/model $(VENV)/bin/pytest -n $(JOBS) -m model --every-kernel
 	@# Several clusters share a tile only on a larger card.
-	FOVEAL_MODEL_PROCESSORS=32 PYTHONPATH=$(CURDIR)/build/model $(VENV)/bin/pytest -m model -k further_clusters tests/python/test_small_decodes.py
+	FOVEAL_MODEL_PROCESSORS=32 PYTHONPATH=$(CURDIR)/build/model $(VENV)/bin/pytest -m model -k 'further_clusters or share_the_clusters' tests/python/test_small_decodes.py
 
 test-sanitizers: $(VENV)/has-build
 	$(call apt,libgtest-dev libgmock-dev)

@@ -62,7 +62,8 @@ struct HeadValues {
 
   FOVEAL_HD bool is_tensor() const { return data != nullptr; }
   FOVEAL_HD float operator()(int request, int head) const {
-    return is_tensor() ? data[request * request_stride + head * head_stride] : constant;
+    if (!is_tensor()) return constant;
+    return data[static_cast<uint32_t>(request) * request_stride + static_cast<uint32_t>(head) * head_stride];
   }
 };
 
@@ -75,10 +76,11 @@ struct Sinks {
   FOVEAL_HD bool present() const { return data != nullptr; }
   FOVEAL_HD float operator()(int head) const {
     if (!present()) return -kInfinity;
-    const uint8_t* const sink = data + head * stride;
-    if (type == DType::kFloat32) return *reinterpret_cast<const float*>(sink);
-    const uint16_t code = *reinterpret_cast<const uint16_t*>(sink);
-    return type == DType::kBFloat16 ? from_bf16(code) : from_fp16(code);
+    const auto* const halves = reinterpret_cast<const uint16_t*>(data + static_cast<uint32_t>(head) * stride);
+    const bool is_wide = type == DType::kFloat32;
+    const uint32_t bits = is_wide ? *reinterpret_cast<const AliasedInt*>(halves) : halves[0];
+    return type == DType::kFloat16 ? from_fp16(static_cast<uint16_t>(bits))
+                                   : bit_cast<float>(is_wide ? bits : bits << 16);
   }
 };
 

@@ -49,11 +49,14 @@ struct RowEnding {
   float sink;
   float gain;  ///< The values' scale and dropout's.
   float bias;  ///< Of all the row's scores, which the softmax has left out.
+  bool lse_with_sink;
+
+  FOVEAL_HD float reported(float lse) const { return lse_with_sink ? log_sum_exp(lse, sink) : lse; }
 
   FOVEAL_HD RowResult finish(const SoftmaxState& state) const {
     RowResult result = state.finish(sink - bias);
     result.factor *= result.factor != 0 ? gain : 0;
-    result.lse += bias;
+    result.lse = reported(result.lse + bias);
     return result;
   }
 };
@@ -198,7 +201,7 @@ struct AttentionProblem : Queries, KeySource, Outputs {
   }
 
   FOVEAL_HD RowEnding ending(const Request& request, int kv_head, QueryRow row) const {
-    RowEnding ending{sink(row.head), v_scale(request.index, kv_head) * dropout.gain, 0};
+    RowEnding ending{sink(row.head), v_scale(request.index, kv_head) * dropout.gain, 0, lse_with_sink};
     if (scores.alibi_slopes.is_tensor()) [[unlikely]] {
       const auto beyond = static_cast<float>(request.q_offset + row.query - alibi_origin(request, row.query));
       ending.bias = -scores.alibi_slopes(request.index, row.head) * fabsf(beyond);
@@ -213,10 +216,7 @@ struct AttentionProblem : Queries, KeySource, Outputs {
 
   FOVEAL_HD void store_statistics(QueryRow row, const RowResult& result) const {
     const int64_t index = statistics_index(row);
-    float total = result.lse;
-    if (lse_with_sink) [[unlikely]]
-      total = log_sum_exp(total, sink(row.head));
-    lse[index] = total == -kInfinity ? empty_lse : total * log_unit;
+    lse[index] = result.lse == -kInfinity ? empty_lse : result.lse * log_unit;
     if (max_logits != nullptr) max_logits[index] = result.max_logit * log_unit;
   }
 };

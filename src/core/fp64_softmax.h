@@ -63,7 +63,7 @@ struct Fp64Softmax {
     const double lse = max + logarithm_base_two(static_cast<float>(sum)) * kLn2 + ending.bias;
     const float largest = largest_of(DType::kFloat32);
     const auto narrowed = static_cast<float>(lse);
-    return {1, fabs(lse) < kInfinity ? fmaxf(fminf(narrowed, largest), -largest) : narrowed,
+    return {1, ending.reported(fabs(lse) < kInfinity ? fmaxf(fminf(narrowed, largest), -largest) : narrowed),
             static_cast<float>(sum == sum ? max : sum)};
   }
 };

@@ -101,6 +101,15 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
+def hopper(gpu):
+    from support import is_hopper
+
+    if not is_hopper(gpu):
+        pytest.skip("needs Hopper's kernels")
+    return gpu
+
+
+@pytest.fixture
 def torch():
     return pytest.importorskip("torch")
 

@@ -12,7 +12,6 @@ from support import (
     dense_case,
     expected_of,
     ints,
-    is_hopper,
     put,
     run,
 )
@@ -20,13 +19,6 @@ from support import (
 import foveal
 
 both_types = pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-
-
-@pytest.fixture
-def hopper(gpu):
-    if not is_hopper(gpu):
-        pytest.skip("needs the sm90 kernels")
-    return gpu
 
 
 def check_dense(hopper, case, **options):

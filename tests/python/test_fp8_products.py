@@ -13,7 +13,6 @@ from support import (
     dense_case,
     expected_of,
     ints,
-    is_hopper,
     operation_of,
     put,
     run,
@@ -34,13 +33,6 @@ SHAPES = {
 }
 every_shape = pytest.mark.parametrize("shape", SHAPES)
 every_schedule = pytest.mark.parametrize("shape", ["sparse", "latent", "d128", "d256"])
-
-
-@pytest.fixture
-def hopper(gpu):
-    if not is_hopper(gpu):
-        pytest.skip("other cards widen e4m3 queries")
-    return gpu
 
 
 def case_of(shape, keys, **changes):

@@ -10,7 +10,6 @@ from support import (
     check,
     dense_case,
     info_of,
-    is_hopper,
     offsets,
     operation_of,
     put,
@@ -22,13 +21,6 @@ import foveal
 
 CLUSTERED = "sm90/few_rows_clustered"
 LATENT = {"latent": True, "kv_heads": 1}
-
-
-@pytest.fixture
-def hopper(gpu):
-    if not is_hopper(gpu):
-        pytest.skip("needs Hopper's kernels")
-    return gpu
 
 
 def kernel_of(device, case):
@@ -100,6 +92,24 @@ def test_further_clusters_join_in_for_one_long_request(hopper, shape, keys):
     assert (foveal.workspace_size(foveal.attention, **put(case, hopper)) > 0) == has_room
     if keys != 3000:  # There it depends on the card's clusters.
         assert (len(pieces) > 16) == (has_room and keys == 4100)
+
+
+@pytest.mark.parametrize("keys", [[9000, 70, 0], [0, 0], [3000, 3100, 2900], [1, 5000], [200, 190]], ids=str)
+@pytest.mark.parametrize("is_ragged", [False, True])
+@pytest.mark.parametrize(
+    "shape", [{"dim": 128, "kv_heads": 2}, {"dim": 576, **LATENT}], ids=lambda shape: shape["dim"]
+)
+def test_a_few_requests_share_the_clusters_by_their_lengths(hopper, shape, is_ragged, keys):
+    queries = [1] * len(keys) if is_ragged else 1
+    case = dense_case(queries=queries, keys=keys, heads=12, page_size=64, with_sink=True, **shape)
+    case["page_table"] = np.pad(case["page_table"], [(0, 0), (0, 1000)], constant_values=-1)
+    if info_of(hopper).processors < 32:
+        pytest.skip("needs room for several clusters")
+    items = check_clustered(hopper, case)
+    pieces = [{item.keys for item in items if item.request == request} for request in range(len(keys))]
+    for own, size in zip(pieces, keys, strict=True):
+        assert sorted(key for piece in own for key in piece) == list(range(size))
+        assert (len(own) > 4) == (size > 2000)
 
 
 @pytest.mark.parametrize("filling", [0, 1, 0xFF])

@@ -103,11 +103,11 @@ __global__ __launch_bounds__(S::kThreads, S::kResidents) void clustered_kernel(
     if (!has_piece) return;
     OneTileLoader<S>(problem, gathers).run();
     ptx::allow_next_kernel();
-    const int tile = deal.tiles.remainder(blockIdx.z) * problem.kv_heads + blockIdx.y;
-    Merge<S>(problem, shared<S>().tiles[0], piece<S>(), deal.pieces.value(),
-             {static_cast<typename Merge<S>::Sums*>(scratch) + tile * deal.clusters,
-              deal.tiles.quotient(blockIdx.z),
-              S::kRows == kNarrowRows ? warp_uniform(shared<S>().tiles.clusters) : 1})
+    const int cluster = shared<S>().tiles.cluster;
+    Merge<S>(
+        problem, shared<S>().tiles[0], piece<S>(), deal.pieces,
+        {static_cast<typename Merge<S>::Sums*>(scratch) + (blockIdx.y * gridDim.z + blockIdx.z - cluster),
+         cluster, S::kRows == kNarrowRows ? warp_uniform(shared<S>().tiles.clusters) : 1})
         .run(ResultPacker<S>(problem));
   }
 }
@@ -137,7 +137,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
   const ClusterDeal deal = *best_deal(problem, target);
   return {.tile_rows = deal.tile_rows.value(),
           .key_block = kKeys,
-          .workers = deal.tiles.value() * problem.kv_heads * deal.all_pieces.value()};
+          .workers = deal.all_clusters() * problem.kv_heads * deal.pieces};
 }
 
 size_t scratch_bytes(const core::AttentionProblem& problem, const core::Target& target) {
@@ -145,18 +145,18 @@ size_t scratch_bytes(const core::AttentionProblem& problem, const core::Target& 
   size_t each = 0;
   visit_shape<kClusteredVariants, true>(problem, deal.tile_rows.value(),
                                         [&]<class S>() { each = sizeof(typename Merge<S>::Sums); });
-  return deal.clusters > 1 ? each * deal.clusters * deal.tiles.value() * problem.kv_heads : 0;
+  return deal.all_clusters() > deal.tiles.value() ? each * deal.all_clusters() * problem.kv_heads : 0;
 }
 
 void run(const core::AttentionProblem& problem, const core::PlanView& no_plan,
          const core::Partials& /*partials*/, void* scratch, const core::Target& target) {
   ClusterDeal deal = *best_deal(problem, target);
   if (problem.is_sparse) deal.expect_full_lists(problem);
-  const auto pieces = static_cast<unsigned>(deal.pieces.value());
+  const auto pieces = static_cast<unsigned>(deal.pieces);
   visit_shape<kClusteredVariants, true>(problem, deal.tile_rows.value(), [&]<class S>() {
-    launch<clustered_kernel<S>>({dim3(pieces, problem.kv_heads, deal.tiles.value() * deal.clusters),
-                                 S::kThreads, sizeof(Shared<S>), pieces},
-                                target, problem, pipeline::Gathers(problem, no_plan), deal, scratch);
+    launch<clustered_kernel<S>>(
+        {dim3(pieces, problem.kv_heads, deal.all_clusters()), S::kThreads, sizeof(Shared<S>), pieces}, target,
+        problem, pipeline::Gathers(problem, no_plan), deal, scratch);
   });
 }
 
@@ -164,16 +164,24 @@ std::vector<PlanItem> own_items(const core::AttentionProblem& problem,
                                 std::span<const core::Request> requests, const core::Target& target) {
   const ClusterDeal deal = *best_deal(problem, target);
   std::vector<PlanItem> items;
+  requests = requests.first(problem.batch.requests);
+  const auto rows_of = [&](const core::Request& request) { return request.queries * problem.group.value(); };
+  const auto tiles_of = [&](const core::Request& request) {
+    return core::ceil_div(rows_of(request), deal.tile_rows.value());
+  };
+  int all_blocks = 0;
+  for (const core::Request& request : requests) all_blocks += deal.blocks_of(request) * tiles_of(request);
   int worker = 0;
-  for (const core::Request& request : requests.first(problem.batch.requests)) {
-    const int all_rows = request.queries * problem.group.value();
-    for (int row_tile = 0; row_tile * deal.tile_rows.value() < all_rows; ++row_tile) {
-      const core::Range rows = deal.rows_of(row_tile, all_rows);
+  for (const core::Request& request : requests) {
+    const int offered = deal.spare_clusters > 0 ? deal.clusters_by_length(deal.blocks_of(request), all_blocks)
+                                                : deal.clusters.value();
+    for (int row_tile = 0; row_tile < tiles_of(request); ++row_tile) {
+      const core::Range rows = deal.rows_of(row_tile, rows_of(request));
       const core::Range seen =
           problem.mask.keys_of_any<core::Masking::kWindow>(request, problem.queries_of(rows));
       for (int head = 0; head < problem.kv_heads; ++head) {
-        for (int piece = 0; piece < deal.all_pieces.value(); ++piece, ++worker) {
-          const core::Range keys = deal.piece_of(seen, piece);
+        for (int piece = 0; piece < offered * deal.pieces; ++piece, ++worker) {
+          const core::Range keys = deal.piece_of(seen, offered, piece);
           if (piece == 0 || !keys.empty())
             items.push_back({worker, request.index, head, rows.begin, rows.end, keys.begin, keys.end});
         }

@@ -4,7 +4,6 @@
 #include <optional>
 
 #include "cuda/cluster_room.cuh"
-#include "cuda/pipeline/cluster_merge.cuh"
 #include "cuda/sm90/few_rows_deal.cuh"
 #include "cuda/sm90/few_rows_variants.cuh"
 #include "cuda/tile/weight_range.cuh"
@@ -28,6 +27,9 @@ class Costs {
     const int joining = clusters > 1 ? std::max(joining_blocks() * products(tile_rows), kLeastJoining) : 0;
     return std::max(computing, reading(blocks * heads)) + merge(tile_rows, pieces) + joining;
   }
+
+  /// Whether so many blocks read as much as the whole card can.
+  bool saturate_memory(int streams) const { return reading(streams) >= products(kNarrowRows); }
 
   int joining_blocks() const { return kJoining / products(kNarrowRows); }
 
@@ -113,6 +115,40 @@ inline Spread spread_over_card(const ClusterRoom& room, int64_t tiles, int block
   return *std::ranges::find_if(spreads, [&](Spread spread) { return 6 * spread.blocks() >= 5 * most; });
 }
 
+inline ClusterDeal even_deal(const core::AttentionProblem& problem, const Costs& costs, int rows,
+                             Spread spread) {
+  return {.tile_rows = core::Divisor(rows),
+          .tiles = core::Divisor(static_cast<int>(most_tiles(problem, rows))),
+          .request_tiles = core::Divisor(core::ceil_div(problem.usual_rows, rows)),
+          .pieces = spread.pieces,
+          .clusters = core::Divisor(spread.clusters),
+          .most_keys = most_keys(problem),
+          .joining_blocks = costs.joining_blocks()};
+}
+
+/// A deal of narrow tiles to requests of unknown lengths, in the largest clusters that keep the memory busy
+/// whatever those are. No block sums more than `most_blocks_each`.
+inline std::optional<ClusterDeal> deal_by_length(const core::AttentionProblem& problem, const Costs& costs,
+                                                 const ClusterRoom& room, int most_blocks_each) {
+  if (problem.is_sparse || problem.batch.requests > kMostSharingRequests || problem.usual_rows > kNarrowRows)
+    return {};
+  const int64_t tiles = most_tiles(problem, kNarrowRows);
+  const int blocks = core::ceil_div(most_keys(problem), kKeys);
+  for (int pieces = kPortableClusterBlocks; pieces > 0; --pieces) {
+    const int spare = core::clamp_to_int(room[pieces] / problem.kv_heads - tiles, 0, core::kMaxInt);
+    const int for_one = std::min(spare, pipeline::kMostPieces) * pieces;
+    // Where a multiprocessor holds two blocks, each reads only half as fast.
+    const int streams = for_one * problem.kv_heads;
+    if (!costs.saturate_memory(streams) || 32 * streams < 15 * room[1] ||
+        blocks > for_one * most_blocks_each || tiles * blocks > int64_t{spare} * pieces * most_blocks_each)
+      continue;
+    ClusterDeal deal = even_deal(problem, costs, kNarrowRows, {pieces, 1});
+    deal.spare_clusters = spare;
+    return deal;
+  }
+  return {};
+}
+
 /// The quickest whose clusters all run at once, with tiles of up to `most_rows`. None if a plan is quicker.
 inline std::optional<ClusterDeal> choose_deal(const core::AttentionProblem& problem,
                                               const core::Target& target, const ClusterRoom& room,
@@ -133,13 +169,7 @@ inline std::optional<ClusterDeal> choose_deal(const core::AttentionProblem& prob
     const auto consider = [&](Spread spread, int64_t cost) {
       if (cost >= least_cost || core::ceil_div(blocks, spread.blocks()) > most_blocks_each) return;
       least_cost = cost;
-      best = {.tile_rows = core::Divisor(rows),
-              .tiles = core::Divisor(static_cast<int>(tiles)),
-              .request_tiles = core::Divisor(core::ceil_div(problem.usual_rows, rows)),
-              .pieces = core::Divisor(spread.pieces),
-              .clusters = spread.clusters,
-              .all_pieces = core::Divisor(spread.blocks()),
-              .joining_blocks = costs.joining_blocks()};
+      best = even_deal(problem, costs, rows, spread);
     };
     const int each = core::ceil_div(blocks, pieces);
     pieces = core::ceil_div(blocks, each);
@@ -154,7 +184,7 @@ inline std::optional<ClusterDeal> choose_deal(const core::AttentionProblem& prob
     if (spread.clusters > 1 ? saved > costs.joining_blocks() : !problem.is_sparse)
       consider(spread, costs.spread(rows, spread.pieces, spread.clusters, blocks, heads));
   }
-  return best;
+  return best ? best : deal_by_length(problem, costs, room, most_blocks_each);
 }
 
 }  // namespace foveal::cuda::sm90::few_rows

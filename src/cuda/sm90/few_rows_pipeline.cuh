@@ -106,6 +106,7 @@ struct alignas(16) RowTarget {
 struct OneTile {
   pipeline::ListedTile tile;
   int clusters;            ///< That share the tile.
+  int cluster;             ///< The block's own among them.
   core::Range padding[2];  ///< The ragged tokens before the first request and after the last.
   int warp_values[2][kWarpSize];
 
