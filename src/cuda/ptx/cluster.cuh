@@ -66,4 +66,15 @@ FOVEAL_DEVICE void store_async(SharedAddress target, uint4 value, SharedAddress 
       : "memory");
 }
 
+/// By the copy engine, from the block's own shared memory. Only that barrier tells when the source has been
+/// read.
+FOVEAL_DEVICE void copy_to_block(SharedAddress target, SharedAddress source, int bytes,
+                                 SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          target),
+      "r"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
 }  // namespace foveal::cuda::ptx

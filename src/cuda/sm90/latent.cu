@@ -15,8 +15,9 @@
 #include <utility>
 
 #include "cuda/backend.h"
-#include "cuda/launch.cuh"
+#include "cuda/cluster_room.cuh"
 #include "cuda/sm90/latent_loader.cuh"
+#include "cuda/sm90/latent_pair_loader.cuh"
 #include "cuda/sm90/latent_scorer.cuh"
 #include "cuda/tile/leg_fold.cuh"
 
@@ -37,7 +38,7 @@ class Accumulator {
       : problem_(problem), gathers_(gathers), partials_(partials), half_(warpgroup_index() - 1) {}
 
   FOVEAL_DEVICE void run() {
-    Loader<S> loader(problem_, gathers_);
+    std::conditional_t<S::kIsPaired, PairLoader<S>, Loader<S>> loader(problem_, gathers_);
     Sums sums = {};
     position_.advance(-kStages);
     // The first lap only fills the ring.
@@ -133,6 +134,7 @@ __global__ __launch_bounds__(kBlockThreads,
   auto& shared = dynamic_shared<Shared<S>>();
   if (threadIdx.x == 0) {
     shared.keys_ready.init(kLoaderWarps + kLoaderThreads);
+    Partner<S>::init();
     shared.needs_repair = false;
   }
   ptx::wait_for_previous_kernel();
@@ -140,11 +142,17 @@ __global__ __launch_bounds__(kBlockThreads,
   if (warpgroup_index() == 0) {
     ptx::grow_registers<kScorerRegisters>();
     Scorer<S> scorer(problem, partials);
-    shared.tiles.template for_each_round<false>(problem, gathers, plan, partials, [&] { scorer.run(); });
+    shared.tiles.template for_each_round<false>(problem, gathers, plan, partials, [&] {
+      Partner<S>::meet();
+      scorer.run();
+    });
   } else {
     ptx::shrink_registers<kAccumulatorRegisters>();
     Accumulator<S> accumulator(problem, gathers, partials);
-    shared.tiles.template for_each_round<true>(problem, gathers, plan, partials, [&] { accumulator.run(); });
+    shared.tiles.template for_each_round<true>(problem, gathers, plan, partials, [&] {
+      Partner<S>::meet();
+      accumulator.run();
+    });
   }
 }
 
@@ -160,14 +168,17 @@ template <class S>
 void run_as(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
             const core::PlanView& plan, const core::Partials& partials, const core::Target& target) {
   static_assert(sizeof(Shared<S>) <= kSharedLimit);
-  launch<latent_kernel<S>>({static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<S>)}, target,
-                           problem, gathers, plan, partials);
+  launch<latent_kernel<S>>(
+      {static_cast<unsigned>(plan.workers), kBlockThreads, sizeof(Shared<S>), S::kIsPaired ? 2U : 1U}, target,
+      problem, gathers, plan, partials);
 }
 
 using enum core::Masking;
 /// A call gets the first that takes it. Packed caches are mostly for sparse attention, and trees of draft
 /// tokens for bf16.
 constexpr Variant kVariants[] = {
+    {DType::kBFloat16, 576, kNone, Repertoire::kUsualFormat, true},
+    {DType::kBFloat16, 512, kNone, Repertoire::kUsualFormat, true},
     {DType::kBFloat16, 576, kWindow, Repertoire::k16Bit},
     {DType::kBFloat16, 576, kBooleans, Repertoire::k16Bit},
     {DType::kBFloat16, 576, kNone, Repertoire::kUsualFormat},
@@ -183,10 +194,11 @@ constexpr Variant kVariants[] = {
     {DType::kFloat16, 512, kBooleans, Repertoire::kAll},
 };
 
-size_t variant_for(const core::AttentionProblem& problem, const pipeline::Gathers& gathers) {
+size_t variant_for(const core::AttentionProblem& problem, const pipeline::Gathers& gathers, bool is_paired) {
   const auto takes = [&](const Variant& variant) {
     return variant.type == problem.q.type && variant.key_dim == problem.key_dim &&
-           variant.masking >= problem.masking() && variant.repertoire >= gathers.repertoire();
+           variant.masking >= problem.masking() && variant.repertoire >= gathers.repertoire() &&
+           variant.is_paired == is_paired;
   };
   return std::ranges::find_if(kVariants, takes) - kVariants;
 }
@@ -194,6 +206,18 @@ size_t variant_for(const core::AttentionProblem& problem, const pipeline::Gather
 /// Measured on 16-bit and packed rows, against `sm90/few_rows`.
 float shared_key_cost(const core::AttentionProblem& problem, const core::Target& /*target*/) {
   return problem.heads <= 16 ? 1.38F : 1.2F;
+}
+
+/// A 16-bit row takes longer to send than to read again.
+bool takes_pairs(const core::AttentionProblem& problem, const core::Target& target) {
+  const auto is_usual = [](const core::KvCache& cache) {
+    return tile::encoding_of(cache) == tile::usual_encoding(cache.width);
+  };
+  if (!problem.is_sparse || problem.heads % (2 * kRows) != 0 || problem.q.type != DType::kBFloat16 ||
+      !is_usual(problem.k) || (problem.has_extra_cache() && !is_usual(problem.extra)))
+    return false;
+  using S = Shape<kVariants[0]>;
+  return 2 * cluster_room<latent_kernel<S>>(kBlockThreads, sizeof(Shared<S>), target)[2] == target.processors;
 }
 
 core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& target) {
@@ -205,7 +229,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .least_piece = 2,
           .invariant_piece = 4096,
           .longest_sum = tile::longest_sum(problem.q.type, kKeys),
-          .takes_even_deals = true};
+          .takes_even_deals = true,
+          .cluster_tiles = takes_pairs(problem, target) ? 2 : 1};
 }
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
@@ -215,7 +240,7 @@ void run(const core::AttentionProblem& problem, const core::PlanView& plan, cons
   }
   (std::make_index_sequence<std::size(kVariants)>());
   const pipeline::Gathers gathers(problem, plan);
-  kRunners[variant_for(problem, gathers)](problem, gathers, plan, partials, target);
+  kRunners[variant_for(problem, gathers, plan.cluster_shift > 0)](problem, gathers, plan, partials, target);
 }
 
 }  // namespace

@@ -28,6 +28,14 @@ inline constexpr int kSweep = 4;
 /// A buffer is filled in passes of 16 rows. The scorer, which has time to spare, expands the last one.
 inline constexpr int kScorersPass = kKeys / 16 - 1;
 
+/// Each block of a pair fills half of a buffer, and each of its warps three rows of that.
+inline constexpr int kHalfKeys = kKeys / 2;
+inline constexpr int kWarpRowsOfHalf = kHalfKeys / kLoaderWarps;
+
+FOVEAL_DEVICE int row_of_half(int half, int warp, int own) {
+  return kHalfKeys * half + kWarpRowsOfHalf * warp + own;
+}
+
 /// How many chunks of codes a lane holds while it expands a row: as many as its registers allow.
 template <tile::Encoding kEncoding>
 inline constexpr int kChunksAtOnce = tile::kLayoutOf<kEncoding, kValueDim>.code_bits == 4 ? 2 : 4;
@@ -42,6 +50,7 @@ struct Variant {
   int key_dim;
   core::Masking masking;
   Repertoire repertoire;
+  bool is_paired = false;  ///< Whether two blocks of a cluster share their rows, which are all packed.
 };
 
 template <Variant kVariant>
@@ -50,6 +59,7 @@ struct Shape {
   static constexpr int kKeyDim = kVariant.key_dim;
   static constexpr core::Masking kMasking = kVariant.masking;
   static constexpr Repertoire kRepertoire = kVariant.repertoire;
+  static constexpr bool kIsPaired = kVariant.is_paired;
 };
 
 template <class S>
@@ -64,6 +74,8 @@ struct Shared {
   float factors[kStages][kRows];  ///< What the output is multiplied by, before a block or at its end.
   Header headers[kStages + kSweep];
   tile::BarrierRing<kStages> keys_ready;
+  tile::BarrierRing<kStages> half_received;
+  tile::BarrierRing<kStages> partner_received;
   TileTable<kHasTail ? 15 : 64, S::kMasking, true> tiles;
   bool needs_repair;
 
@@ -78,6 +90,9 @@ struct Shared {
 
 /// The named barrier at which the scorer hands a buffer to the accumulators.
 FOVEAL_DEVICE int handover(Position position) { return kFirstFreeBarrier + position.stage(); }
+
+/// Among the loaders.
+FOVEAL_DEVICE unsigned loader_thread() { return fresh_thread_index() - kWarpgroupSize; }
 
 FOVEAL_DEVICE int first_row_of_warp() { return tile::kWarpRows * warp_in_group(); }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/sm90/latent_pipeline.cuh"
+#include "cuda/sm90/latent_pair.cuh"
 #include "cuda/tile/mask.cuh"
 #include "cuda/tile/row_ending.cuh"
 
@@ -17,6 +17,7 @@ class Scorer {
   FOVEAL_DEVICE void run() {
     __builtin_assume(!problem_.scores.alibi_slopes.is_tensor());
     float final_factors[2] = {0, 0};
+    Partner<S>::send(position_);
     for (int index = 0; index < warp_uniform(shared().tiles.size()); ++index) {
       const core::Tile& tile = shared().tiles[index];
       Queries queries;
@@ -30,12 +31,16 @@ class Scorer {
     shared().keys_ready.wait(position_, "keys_ready (end)");
     store_factors(position_, final_factors);
     release(position_);
+    Partner<S>::receive(position_);
+    Partner<S>::wait_for_receipt(position_);  // No block may exit before its mail has come.
     position_.advance();
   }
 
  private:
   static constexpr int kRegisterSteps = kValueDim / 16;
   static constexpr int kTailSteps = (S::kKeyDim - kValueDim) / 16;
+  /// Longer rows would then reach the partner too late.
+  static constexpr bool kSendsUnderScores = kTailSteps == 0;
   using Layout = tile::QuadLayoutThat<true>;
   static constexpr int kOwnKeys = kKeys / 4;
   using Queries = uint32_t[kRegisterSteps][4];
@@ -58,6 +63,8 @@ class Scorer {
   }
 
   FOVEAL_DEVICE void take_queries(Queries& queries, const float (&final_factors)[2]) {
+    Partner<S>::pass(position_);
+    Partner<S>::pass(position_ + 1);
     const bool in_second = warp_index() * tile::kWarpRows >= kQueryRowsPerBuffer;
     const auto move_to_second = [&] {
       release(position_);
@@ -113,6 +120,7 @@ class Scorer {
         is_last = __any_sync(kAllLanes, header.facts.is_last);
         header.facts.mark = kNoProduct;
         release_weights();
+        Partner<S>::pass(position_);
         release(position_);
         position_.advance();
         continue;
@@ -123,7 +131,10 @@ class Scorer {
       tile::Descriptor keys = shared().keys(position_).columns();
       for (bool is_ready = true; is_ready; position_.advance()) {
         const Header& header = shared().header(position_);
-        if constexpr (S::kRepertoire != Repertoire::k16Bit) expand_last_pass(header.facts.encoding);
+        if constexpr (S::kRepertoire != Repertoire::k16Bit && !S::kIsPaired)
+          expand_last_pass(header.facts.encoding);
+        Partner<S>::receive(position_);
+        if constexpr (!kSendsUnderScores) Partner<S>::go_on_from(position_);
         Scores scores;
         issue_scores(scores, queries, keys);
         release_weights();
@@ -132,6 +143,7 @@ class Scorer {
         const bool is_special = __any_sync(kAllLanes, (readers != ~0U) | facts.is_last | facts.is_on_edge);
         follows_keys = __any_sync(kAllLanes, readers != 0);
         const uint32_t seen = is_special ? keys_seen(tile, header) : 0;
+        if constexpr (kSendsUnderScores) Partner<S>::go_on_from(position_);
         ptx::wgmma_wait();
         ptx::pin(scores);
         if (is_special) {
@@ -144,7 +156,9 @@ class Scorer {
         store_factors(position_, rescale);
         const bool next_is_ready = shared().keys_ready.is_complete(position_ + 1);
         store_weights(scores);
-        holds_weights = true;
+        // A pair's next scores wait for the accumulators, so those must not wait for them.
+        if constexpr (S::kIsPaired) release(position_);
+        holds_weights = !S::kIsPaired;
         keys = shared().keys(position_ + 1).columns();
         is_ready = __all_sync(kAllLanes, next_is_ready & follows_keys & !is_last);
       }

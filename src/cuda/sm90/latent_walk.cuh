@@ -20,9 +20,6 @@ struct Filling {
   FOVEAL_DEVICE bool is_quantised() const { return encoding() != tile::Encoding::k16Bit; }
 };
 
-/// Among the loaders.
-FOVEAL_DEVICE unsigned loader_thread() { return fresh_thread_index() - kWarpgroupSize; }
-
 /// Walks a round's tiles: two buffers of queries, then the keys; at the end, one empty buffer. It also writes
 /// the headers. A warp has two rows of each pass of 16. Each lane finds one row for a sweep of buffers: eight
 /// lanes a buffer, of which six have a row.
@@ -50,9 +47,11 @@ class Walk {
 
   /// The lane whose `source` is the warp's first or second row in a pass of the newest buffer.
   FOVEAL_DEVICE int finder_of(int pass, int row) const { return 8 * in_sweep_ + 2 * pass + row; }
+  FOVEAL_DEVICE int finder_of_half(int half, int row) const { return finder_of(2 * half, row); }
 
  private:
   static constexpr int kQueriesNext = -1;
+  static constexpr bool kIsSparse = S::kMasking == core::Masking::kNone;
 
   struct Sweep {
     Filling filling;
@@ -69,8 +68,13 @@ class Walk {
     FOVEAL_DEVICE int warp() const { return thread / kWarpSize; }
     FOVEAL_DEVICE int buffer() const { return thread % kWarpSize / 8; }
     FOVEAL_DEVICE int row() const { return thread % 8 / 2 * 16 + warp() * 2 + thread % 2; }
+    /// In a pair, four lanes stand for each half.
+    FOVEAL_DEVICE int key_row() const {
+      return S::kIsPaired ? row_of_half(thread % 8 / 4, warp(), thread % 4) : row();
+    }
+    FOVEAL_DEVICE bool has_key() const { return S::kIsPaired ? thread % 4 < kWarpRowsOfHalf : row() < kKeys; }
     /// Past the sweep for a lane that finds none.
-    FOVEAL_DEVICE int key() const { return row() < kKeys ? buffer() * kKeys + row() : kSweep * kKeys; }
+    FOVEAL_DEVICE int key() const { return has_key() ? buffer() * kKeys + key_row() : kSweep * kKeys; }
   };
 
   FOVEAL_DEVICE int sweep_size() const { return static_cast<int>(fillings_ >> 16); }
@@ -85,8 +89,8 @@ class Walk {
   }
 
   FOVEAL_DEVICE void fetch_entry() {
-    entry_ = pipeline::KeySpan(gathers_, shared().tiles[tile_], key_, kSweep * kKeys)
-                 .fetch_entry(problem_, Finder().key());
+    const pipeline::KeySpan span(gathers_, shared().tiles[tile_], key_, kSweep * kKeys);
+    entry_ = kIsSparse ? span.fetch_index(Finder().key()) : span.fetch_entry(problem_, Finder().key());
   }
 
   FOVEAL_DEVICE Sweep find_queries(Position first) {
@@ -110,12 +114,14 @@ class Walk {
     const pipeline::ListedTile tile = shared().tiles[tile_];
     const pipeline::KeySpan span(gathers_, tile, key_, kSweep * kKeys);
     const core::Range keys = span.keys();
+    __builtin_assume(!kIsSparse || problem_.is_sparse);
     const pipeline::FoundKey found = span.find(problem_, own.key(), entry_);
     source_ = {span.cache(), found.place, tile.kv_head};
 
     Header& header = shared().header(first + own.buffer());
-    if (own.row() < kKeys) header.readers[own.row()] = found.readers;
-    const pipeline::BlockFacts facts = span.facts(own.buffer(), kKeys);
+    if (own.has_key()) header.readers[own.key_row()] = found.readers;
+    pipeline::BlockFacts facts = span.facts(own.buffer(), kKeys);
+    if constexpr (kIsSparse) facts = {.is_last = facts.is_last, .encoding = facts.encoding};
     if (own.warp() == 0) header.facts = facts;
 
     const auto buffers = static_cast<int>(static_cast<unsigned>(keys.size() + kKeys - 1) / kKeys);

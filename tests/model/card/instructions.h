@@ -83,6 +83,7 @@ void copy_box(SharedAddress target, const CUtensorMap& map, SharedAddress barrie
 
 // transfer.cc
 void store_async(SharedAddress target, uint4 value, SharedAddress barrier);
+void copy_to_block(SharedAddress target, SharedAddress source, int bytes, SharedAddress barrier);
 
 // warp_matrices.cc
 void load_matrices(uint32_t* fragment, SharedAddress row, bool transposes);

@@ -32,4 +32,27 @@ void store_async(SharedAddress target, uint4 value, SharedAddress barrier) {
   });
 }
 
+void copy_to_block(SharedAddress target, SharedAddress source, int bytes, SharedAddress barrier) {
+  constexpr const char* kName = "a copy between blocks";
+  require_hopper(kName);
+  if (bytes % kChunkBytes != 0) fault("gives ", kName, " a size that is no multiple of 16");
+  const SharedPlace from = checked_place(this_block(), source, bytes, kChunkBytes, kName);
+  const SharedPlace to = checked_place(this_block(), target, bytes, kChunkBytes, kName);
+  if (from.block != &this_block()) fault("starts ", kName, " in another block");
+  const auto& clock = this_warp().clock;
+  for (int byte = 0; byte < bytes; byte += kChunkBytes) {
+    const SharedPlace chunk{from.block, from.offset + byte};
+    const bool is_released = clock.has_seen(chunk.stamp());
+    if (!is_released || (chunk.stamp().needs_fence && !clock.has_fenced(chunk.stamp()))) {
+      fault("has ", kName, " read byte ", chunk.byte(), " after a write, with no ",
+            is_released ? "fence.proxy.async" : "barrier", " between");
+    }
+  }
+  to.start_copy(bytes);
+  start_transfer(*to.block, barrier, bytes, Proxy::kAsync, [from, to, bytes](Stamp stamp) {
+    std::memcpy(to.bytes(), from.bytes(), bytes);
+    to.mark(bytes, stamp);
+  });
+}
+
 }  // namespace foveal::model

@@ -1,4 +1,5 @@
-// Bytes on their way to a block's shared memory, counted by an mbarrier there: a TMA copy or `st.async`.
+// Bytes on their way to a block's shared memory, counted by an mbarrier there: by the copy engine or
+// `st.async`.
 #pragma once
 
 #include <functional>

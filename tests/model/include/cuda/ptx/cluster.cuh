@@ -24,4 +24,8 @@ inline void store_async(SharedAddress target, uint4 value, SharedAddress barrier
   model::store_async(target, value, barrier);
 }
 
+inline void copy_to_block(SharedAddress target, SharedAddress source, int bytes, SharedAddress barrier) {
+  model::copy_to_block(target, source, bytes, barrier);
+}
+
 }  // namespace foveal::cuda::ptx
