@@ -6,6 +6,7 @@
 //   Shape                    what the host works out from the problem, with `tile_tokens()`
 //   Shared                   its shared memory, with a `schedule` and `kLentBytes` at `lent()` for top-k
 //   bool score(job, share)   writes a share's scores; true if this thread asks for the careful path
+//   bool shortlist(job, share)   if it has one: the same into shortlists, which then all fail
 #pragma once
 
 #include "cuda/common/careful_scores.cuh"
@@ -15,10 +16,11 @@
 
 namespace foveal::cuda {
 
-template <class Block>
+/// `share()` is asked twice, so that no register need hold it.
+template <class Block, class Share>
 FOVEAL_DEVICE void score_share(Block& block, const core::IndexProblem& problem, const ScoreJob& job,
-                               const IndexSchedule& schedule, unsigned share) {
-  if (__syncthreads_or(block.score(job, share))) redo_nan_scores(problem, job, schedule, share);
+                               const IndexSchedule& schedule, const Share& share) {
+  if (__syncthreads_or(block.score(job, share()))) redo_nan_scores(problem, job, schedule, share());
 }
 
 template <class Block>
@@ -31,7 +33,7 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
   if (!job.follows_own_kernel) ptx::wait_for_previous_kernel();
   shared.schedule.build(problem, job, shape.tile_tokens());
   ptx::wait_for_previous_kernel();
-  score_share(block, problem, job, shared.schedule, blockIdx.x);
+  score_share(block, problem, job, shared.schedule, [] { return blockIdx.x; });
   ptx::allow_next_kernel();
   if (job.progress != nullptr && blockIdx.x == 0) shared.schedule.report(job, *job.progress);
 }
@@ -41,6 +43,28 @@ struct RoundsShared {
   typename Block::Shared scorer;
   RoundState state;
 };
+
+template <class Block>
+concept MakesShortlists = requires(Block block, ScoreJob job) {
+  block.shortlist(job, 0U);
+};
+
+template <bool kShortlists, class Block>
+FOVEAL_DEVICE void run_task(Block& block, const core::IndexProblem& problem, const Rounds& rounds,
+                            RoundsShared<Block>& shared) {
+  const RoundState& state = shared.state;
+  if (!warp_uniform(state.task_scores())) {
+    static_assert(Block::Shared::kLentBytes >= kLeastCrewBytes<kShortlists>);
+    choose_share<kShortlists>(rounds, state, shared.scorer.schedule, shared_address(shared.scorer.lent()),
+                              Block::Shared::kLentBytes);
+  } else if constexpr (kShortlists) {
+    if (block.shortlist(state.job(), warp_uniform(state.share())))
+      RoundState::fail_shortlist(rounds.first_job, state.job().tokens.begin);
+  } else {
+    score_share(block, problem, state.job(), shared.scorer.schedule,
+                [&] { return warp_uniform(state.share()); });
+  }
+}
 
 template <class Block>
 __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
@@ -56,22 +80,21 @@ __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
   Block block(problem, shape, shared.scorer);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (first_token == rounds.first_job.tokens.end) return;
+  if (warp_uniform(first_token) == rounds.first_job.tokens.end) return;
   while (true) {
     state.take_task(progress.tasks);
     if (state.task_is_in_later_round()) {
       do {
-        if (state.job().tokens.end == rounds.first_job.tokens.end) return;
+        if constexpr (MakesShortlists<Block>) state.check_shortlists(rounds.first_job);
+        if (warp_uniform(state.job().tokens.end) == rounds.first_job.tokens.end) return;
         state.plan_next_round(problem, rounds, shape.tile_tokens(), shared.scorer.schedule);
       } while (state.task_is_in_later_round());
     }
     state.wait_for_earlier_steps(progress.tasks);
-    if (warp_uniform(state.task_scores())) {
-      score_share(block, problem, state.job(), shared.scorer.schedule, warp_uniform(state.share()));
+    if (MakesShortlists<Block> && warp_uniform(state.has_shortlists())) {
+      if constexpr (MakesShortlists<Block>) run_task<true>(block, problem, rounds, shared);
     } else {
-      static_assert(Block::Shared::kLentBytes >= kLeastCrewBytes);
-      choose_share(rounds, state, shared.scorer.schedule, shared_address(shared.scorer.lent()),
-                   Block::Shared::kLentBytes);
+      run_task<false>(block, problem, rounds, shared);
     }
     RoundState::finish_task(progress.tasks);
   }

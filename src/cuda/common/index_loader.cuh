@@ -40,15 +40,23 @@ class Loader {
                        bool reads_once)
       : problem_(problem), ring_(ring), position_(position), policy_(ptx::cache_policy(reads_once)) {}
 
-  /// Returns whether a page was missing.
+  /// Returns whether a page was missing. With `kSamples`, each segment's keys follow a `KeySample`.
+  template <bool kSamples = false>
   FOVEAL_DEVICE bool run(const IndexSchedule& schedule, unsigned share, Loading loading) {
     schedule.for_each_segment(share, [&](const Segment& segment) {
       const core::Request& request = segment.request;
-      const auto end = static_cast<unsigned>(segment.end_key);
+      const auto end = static_cast<unsigned>(segment.span.end);
+      const bool whole_chunks = loading != Loading::kWords;
+      if constexpr (kSamples) {
+        const KeySample sample(segment.span);
+        load_keys(request, sample.blocks(), end, whole_chunks,
+                  [&](unsigned index) { return sample.key(index); });
+      }
       if (loading == Loading::kRuns) {
         load_runs(segment, request, end);
       } else {
-        load_keys(segment, request, end, loading == Loading::kChunks);
+        load_keys(request, segment.blocks, end, whole_chunks,
+                  [&](unsigned index) { return segment.first_key + index; });
       }
     });
     ptx::commit_copies();
@@ -86,19 +94,21 @@ class Loader {
     position_.advance();
   }
 
-  FOVEAL_DEVICE void load_keys(const Segment& segment, const core::Request& request, unsigned end,
-                               bool whole_chunks) {
+  template <class KeyAt>
+  FOVEAL_DEVICE void load_keys(const core::Request& request, int blocks, unsigned end, bool whole_chunks,
+                               const KeyAt& key_at) {
     const auto fetch_entry = [&](unsigned key) {
       return key < end ? problem_.batch.fetch_entry(problem_.k, request, static_cast<int>(key))
                        : core::IndexEntry{};
     };
-    unsigned key = segment.first_key + thread_;
-    core::IndexEntry entry = fetch_entry(key);
-    for (int block = 0; block < segment.blocks; ++block, key += kKeyBlock) {
+    unsigned index = thread_;
+    core::IndexEntry entry = fetch_entry(key_at(index));
+    for (int block = 0; block < blocks; ++block, index += kKeyBlock) {
+      const unsigned key = key_at(index);
       const core::Place place =
           key < end ? problem_.batch.place(problem_.k, request, static_cast<int>(key), entry) : core::Place{};
       misses_page_ |= key < end && !place.exists();
-      entry = fetch_entry(key + kKeyBlock);
+      entry = fetch_entry(key_at(index + kKeyBlock));
       const uint8_t* const source = place.exists() ? problem_.k.row(place) : nullptr;
       const Rows rows = free_rows();
       if (whole_chunks) {

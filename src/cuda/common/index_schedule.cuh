@@ -8,7 +8,7 @@
 //   blocks    | block 0 ...... | block 1 ...... | block 2 ...... | block 3 .......... |
 #pragma once
 
-#include "cuda/common/selection.h"
+#include "cuda/common/shortlist.cuh"
 #include "cuda/tile/block_scan.cuh"
 
 namespace foveal::cuda {
@@ -67,10 +67,11 @@ struct Segment {
   core::Request request;  ///< See `request_at`.
   int first_key;          ///< A multiple of `kKeyBlock`.
   int blocks;
-  int end_key;  ///< No token of the tile sees this key or a later one.
+  core::Range span;  ///< No token of the tile sees a key outside.
 
   FOVEAL_DEVICE core::Range keys() const {
-    return {first_key, static_cast<int>(min(first_key + static_cast<unsigned>(blocks) * kKeyBlock, end_key))};
+    return {first_key,
+            static_cast<int>(min(first_key + static_cast<unsigned>(blocks) * kKeyBlock, span.end))};
   }
 };
 
@@ -85,6 +86,7 @@ class IndexSchedule {
       share_step_ = ~0U / gridDim.x;
       unscored_keys_ = job.unscored_keys;
       tile_charge_ = job.tile_charge;
+      has_shortlists_ = false;
     }
     if (job.is_usual_decode) {
 #pragma unroll 1
@@ -97,13 +99,13 @@ class IndexSchedule {
     __syncthreads();
 
     tile::BlockScan scan(scan_storage_);
-    if (job.trims_rows) rows = pack_rows(job);
+    if (job.trims_rows) rows = pack_rows(job, tile_tokens);
     int before = 0;
 #pragma unroll 1
     for (int first = 0; first < rows; first += threads) {
       const int row = first + thread_index();
       const core::Range span = row < rows ? keys_of_tile(row, rows) : core::Range{};
-      const int cost = span.empty() ? 0 : block_of(span.end - 1) - block_of(span.begin) + 1 + job.tile_charge;
+      const int cost = span.empty() ? 0 : block_of(span.end - 1) - block_of(span.begin) + 1 + tile_charge_;
       const auto sums = scan(cost);
       if (row < rows) cost_before_[row] = before + sums.before;
       before += sums.total;
@@ -118,6 +120,7 @@ class IndexSchedule {
 
   /// How many of the job's tokens it takes.
   FOVEAL_DEVICE int rows() const { return rows_; }
+  FOVEAL_DEVICE bool has_shortlists() const { return has_shortlists_; }
   /// The keys to score for a token of the job.
   FOVEAL_DEVICE core::Range keys(int row) const {
     const core::Range seen = keys_[row];
@@ -126,6 +129,9 @@ class IndexSchedule {
   /// Where a token's score of key 0 is, or would be.
   FOVEAL_DEVICE float* scores(const ScoreJob& job, int row) const {
     return job.row(row, keys_[row]) + (job.trims_rows ? offsets_[row] : 0);
+  }
+  static FOVEAL_DEVICE Shortlist& shortlist(const ScoreJob& job, int row) {
+    return reinterpret_cast<Shortlist*>(job.scores.data)[row];
   }
   FOVEAL_DEVICE RowRecord record(const ScoreJob& job, int row) const {
     const unsigned offset =
@@ -136,11 +142,14 @@ class IndexSchedule {
   /// By one block.
   FOVEAL_DEVICE void report(const ScoreJob& job, Progress& progress) const {
 #pragma unroll 1
-    for (int row = thread_index(); row < job.tokens.size(); row += static_cast<int>(blockDim.x))
+    for (int row = thread_index(); row < job.tokens.size(); row += static_cast<int>(blockDim.x)) {
       progress.records[row] = record(job, row);
+      progress.shortlist_sizes[row] = {};
+    }
     if (threadIdx.x != 0) return;
     progress.tasks = {};
     progress.rows = rows_;
+    progress.tokens_to_redo = 0;
   }
 
   /// Calls `visit(segment)` for the segments of one of `gridDim.x` shares, in order.
@@ -157,7 +166,7 @@ class IndexSchedule {
       const core::Range span = keys_of_tile(row, rows_);
       const int first_key = (block_of(span.begin) + first_block) * kKeyBlock;
       visit(Segment{row, min(tile_rows_[row], rows_ - row), request_at(origins_[row]), first_key, blocks,
-                    span.end});
+                    span});
     }
   }
 
@@ -183,12 +192,13 @@ class IndexSchedule {
   }
 
   /// Lays the rows end to end, and returns how many to take.
-  FOVEAL_RARE_DEVICE int pack_rows(const ScoreJob& job) {
+  FOVEAL_RARE_DEVICE int pack_rows(const ScoreJob& job, int tile_tokens) {
     tile::BlockScan scan(scan_storage_);
     const int rows = job.tokens.size();
     int fitting = 0;
+    int before = 0;
 #pragma unroll 1
-    for (int first = 0, before = 0; first < rows; first += static_cast<int>(blockDim.x)) {
+    for (int first = 0; first < rows; first += static_cast<int>(blockDim.x)) {
       const int row = first + thread_index();
       const int size = row < rows ? static_cast<int>(job.columns(keys_[row]) / kScoreRowAlignment) : 0;
       const auto sums = scan(size);
@@ -199,10 +209,32 @@ class IndexSchedule {
     }
     if (fitting == rows) return rows;
     const int blocks = static_cast<int>(gridDim.x);
+    if (const unsigned mean = before / rows * kScoreRowAlignment; suits_shortlists(job, mean, tile_tokens)) {
+      if (job.progress != nullptr) return 0;
+      if (threadIdx.x == 0) {
+        has_shortlists_ = true;
+        tile_charge_ += KeySample::blocks_for(mean);
+      }
+      __syncthreads();
+      return min(rows, static_cast<int>(job.capacity / kShortlistWords));
+    }
     // Top-k's own kernel was shaped for many rows, and would give these long ones too few threads.
     if (job.progress != nullptr && rows > 2 * blocks && fitting <= rows / 2) return 0;
     // Top-k deals whole rows, so a job shouldn't end with a wave that is mostly empty.
     return fitting > blocks && fitting % blocks < blocks / 2 ? fitting - fitting % blocks : fitting;
+  }
+
+  /// Decodes don't: memory bounds them, and their scores are few beside their keys.
+  FOVEAL_DEVICE bool suits_shortlists(const ScoreJob& job, unsigned mean_keys, int tile_tokens) const {
+    const int rows = job.tokens.size();
+    if (job.shortlist_sizes == nullptr || mean_keys < kLeastShortlistKeys ||
+        rows < kLeastShortlistTokensEach * static_cast<int>(gridDim.x))
+      return false;
+    int tiles = 0;
+#pragma unroll 1
+    for (int row = thread_index(); row - thread_index() < rows; row += static_cast<int>(blockDim.x))
+      tiles += __syncthreads_count(row < rows && tile_rows_[row] > 0);
+    return 4 * rows >= 3 * tiles * tile_tokens;
   }
 
   /// Empty unless a tile begins at `row`.
@@ -235,6 +267,7 @@ class IndexSchedule {
   unsigned share_step_;  ///< A share, of 2^32.
   int unscored_keys_;
   int tile_charge_;
+  bool has_shortlists_;
   alignas(8) core::Range keys_[kMaxJobTokens];
   int origins_[kMaxJobTokens];
   unsigned offsets_[kMaxJobTokens];

@@ -6,48 +6,10 @@
 // If that bin holds too many columns to rank, it is cut into finer bins, by key and in the end by column.
 #pragma once
 
-#include "cuda/common/row_output.cuh"
-#include "cuda/common/score_bins.cuh"
+#include "cuda/common/choice_memory.cuh"
 #include "cuda/ptx/sync.cuh"
 
 namespace foveal::cuda {
-
-/// A crew's shared memory. A pool follows it: a bit for each column of the slice, and then, if there is room,
-/// a byte for each vector of scores.
-struct ChoiceMemory {
-  static constexpr int kMostCandidates = 256;
-  static constexpr int kListed = 2048;
-  static constexpr int kLeastPoolBytes = kSharedMarkColumns / 8;
-  static constexpr int kFirstBin = 4;  ///< Where bin 1 lies, so that vectors of bins are aligned.
-
-  /// What the bins have settled.
-  struct alignas(16) Cut {
-    int bin;
-    int size;         ///< Of that bin, over the team.
-    int needed;       ///< How many of its columns are among the best.
-    int first_slot;   ///< Of this block's candidates among the team's.
-    int first_place;  ///< How many columns of earlier blocks are known to be among the best.
-    int own_size;     ///< The candidates that this block has found.
-  };
-
-  union {
-    struct {
-      /// Once the cut is found, the columns of this block's candidates.
-      alignas(16) int histogram[kFirstBin + kBins];
-      uint4 candidates[kMostCandidates];  ///< The columns of the cut's bin: x is the complement, y the key.
-    } search;
-    int listed[kListed];
-  };
-  int warp_totals[kWarpSize];
-  alignas(16) ScoreBins bins;
-  Cut cut;
-
-  /// Of the pool, for a slice of so many columns.
-  static FOVEAL_HD uint32_t wanted_bytes(uint32_t columns) {
-    return core::ceil_div(columns, kStripColumns) * (kStripColumns / 8 + kStripColumns / Strip::kVector);
-  }
-  FOVEAL_DEVICE uint32_t* pool() { return reinterpret_cast<uint32_t*>(this + 1); }
-};
 
 /// The columns of a row that fall to one block of a team.
 struct Slice {
@@ -67,15 +29,21 @@ struct Slice {
   static FOVEAL_DEVICE unsigned origin(core::Range row) { return row.begin & ~(kWordColumns - 1); }
 };
 
+/// Of equal scores, that of the lower key wins.
+struct ColumnsAsKeys {
+  static FOVEAL_DEVICE unsigned key_of(unsigned column) { return column; }
+  static FOVEAL_DEVICE int end_of(core::Range columns) { return columns.end; }
+};
+
 /// Every thread of the team makes one and calls `run`. `Held` is `Strip` or `ShortStrip`.
-template <class Held, bool kVectors, class Team>
+template <class Held, bool kVectors, class Team, class Keys = ColumnsAsKeys>
 class RowChoice {
  public:
   /// The row has more than `count` columns. `row_marks` has a word for each 32 columns from column 0 on, and
   /// is used if the slice has more than `kSharedMarkColumns`.
   FOVEAL_DEVICE RowChoice(const ScoreRow<kVectors>& row, uint32_t* row_marks, Crew crew, Team& team,
-                          ChoiceMemory& shared, unsigned pool_bytes)
-      : row_(row), crew_(crew), team_(team), shared_(shared), row_marks_(row_marks) {
+                          ChoiceMemory& shared, unsigned pool_bytes, Keys keys = {})
+      : row_(row), keys_(keys), crew_(crew), team_(team), shared_(shared), row_marks_(row_marks) {
     const Slice slice(row.columns, team.rank(),
                       Slice::most_columns(row.columns, team.size_bits(), kHeldColumns));
     begin_ = slice.begin;
@@ -86,8 +54,19 @@ class RowChoice {
   /// A barrier must lie between this and the next use of the shared memory. With `ShortStrip` it gives up
   /// where the cut's bin is crowded, and returns false in every block.
   FOVEAL_DEVICE bool run(const RowOutput& output) {
+    if (!mark_best(output.selection.count)) return false;
+    if (size_ > 0) {
+      write_marked<Held::kIsShort ? Held::kScores : 0>([&](unsigned word) { return marks()[word]; }, begin_,
+                                                       size_, shared_.cut.first_place, crew_, shared_,
+                                                       output);
+    }
+    return true;
+  }
+
+  /// The first half of `run`. It ends with a barrier.
+  FOVEAL_DEVICE bool mark_best(int count) {
     Held strip;
-    const unsigned last = count_scores(output.selection.count, strip);
+    const unsigned last = count_scores(count, strip);
     find_cut();
     const int bin = shared_.cut.bin;
     const float low = bin > 0 ? shared_.bins.edge(bin) : core::not_a_number();
@@ -101,7 +80,6 @@ class RowChoice {
     }
     ptx::allow_next_kernel();
     rank_candidates();
-    write_marked(output);
     return true;
   }
 
@@ -115,8 +93,6 @@ class RowChoice {
   };
 
   static constexpr unsigned kHeldColumns = kWarpSize * Held::kScores;
-
-  static FOVEAL_DEVICE int bit_width(uint32_t bits) { return 32 - __clz(static_cast<int>(bits)); }
 
   /// From one of a warp's strips to its next.
   FOVEAL_DEVICE unsigned step() const { return crew_.warps * kHeldColumns; }
@@ -280,7 +256,7 @@ class RowChoice {
   /// Cuts the bin from `low` to `high` into bins of orders, again and again, until the cut's is small.
   FOVEAL_DEVICE void refine_and_mark(float low, float high) {
     constexpr uint32_t kFineBins = kBins / 2;
-    const int column_bits = bit_width(row_.columns.end);
+    const int column_bits = bit_width(keys_.end_of(row_.columns));
     const uint32_t column_mask = (1U << column_bits) - 1;
     const auto orders_of = [&](uint32_t lowest_key, uint32_t highest_key) {
       return Orders{Order{lowest_key} << column_bits, Order{highest_key} << column_bits | column_mask};
@@ -302,7 +278,7 @@ class RowChoice {
         crew_.sync();
       }
       mark_slowly([&](unsigned column, uint32_t key) {
-        const Order order = Order{key} << column_bits | (column ^ column_mask);
+        const Order order = Order{key} << column_bits | (keys_.key_of(column) ^ column_mask);
         if (order < open.lowest || order > open.highest) return order > open.highest;
         if (is_last) {
           add_candidate(column);
@@ -338,7 +314,7 @@ class RowChoice {
       const int own = i >> team_.size_bits();
       const auto column = static_cast<unsigned>(shared_.search.histogram[own]);
       team_.publish(i - (own << team_.size_bits()), candidates[cut.first_slot + own],
-                    {~column, core::rank_key(row_.score(column)), 0, 0});
+                    {~keys_.key_of(column), core::rank_key(row_.score(column)), column, 0});
     }
     team_.wait_for_published(crew_, cut.size);
 
@@ -346,7 +322,8 @@ class RowChoice {
 #pragma unroll 1
     for (int first = crew_.warp * (kWarpSize / kLanes); first < cut.size; first += crew_.threads() / kLanes) {
       const int own = first + lane_index() / kLanes;
-      const Order order = order_of(min(own, cut.size - 1));
+      const uint4 candidate = candidates[min(own, cut.size - 1)];
+      const Order order = Order{candidate.y} << 32 | candidate.x;
       int better = 0;
 #pragma unroll 1
       for (int others = 0; others < cut.size; others += 4 * kLanes) {
@@ -359,64 +336,15 @@ class RowChoice {
       better += __shfl_xor_sync(kAllLanes, better, 1);
       better += __shfl_xor_sync(kAllLanes, better, 2);
       if (lane_index() % kLanes != 0 || own >= cut.size || better >= cut.needed) continue;
-      const unsigned place = ~static_cast<unsigned>(order) - begin_;
+      const unsigned place = candidate.z - begin_;
       if (own < cut.first_slot) atomicAdd(&shared_.cut.first_place, 1);
       if (place < size_) atomicAdd(&marks()[place / kWordColumns], 1U << place % kWordColumns);
     }
     crew_.sync();
   }
 
-  /// Each thread lists an equal run of the marks, and then the crew writes the list in whole lines.
-  FOVEAL_DEVICE void write_marked(const RowOutput& output) const {
-    if (size_ == 0) return;
-    const unsigned run = Held::kIsShort
-                             ? Held::kScores
-                             : 1U << max(bit_width(size_ - 1) - (bit_width(crew_.threads()) - 1), 0);
-    const unsigned own_begin = crew_.thread() * run;
-    const unsigned own_end = min(own_begin + run, size_);
-    const uint32_t run_mask = __funnelshift_lc(~0U, 0, run);
-    const auto for_each_word = [&](const auto& visit) {
-#pragma unroll 1
-      for (unsigned column = own_begin; column < own_end; column += kWordColumns) {
-        visit(column, marks()[column / kWordColumns] >> column % kWordColumns & run_mask);
-        if (Held::kIsShort) break;
-      }
-    };
-
-    int own = 0;
-    for_each_word([&](unsigned, uint32_t word) { own += __popc(word); });
-    const int in_warp = __reduce_add_sync(kAllLanes, own);
-    if (lane_index() == 0) shared_.warp_totals[crew_.warp] = in_warp;
-    int before = tile::warp_sum_before(own);
-    crew_.sync();
-    const int warp_total = lane_index() < crew_.warps ? shared_.warp_totals[lane_index()] : 0;
-    before += __reduce_add_sync(kAllLanes, lane_index() < crew_.warp ? warp_total : 0);
-    const auto total = static_cast<unsigned>(__reduce_add_sync(kAllLanes, warp_total));
-
-#pragma unroll 1
-    for (unsigned first = 0; first < total; first += ChoiceMemory::kListed) {
-      if (first > 0) crew_.sync();
-      unsigned place = before - first;
-      if (place < ChoiceMemory::kListed || place + own < place) {
-        for_each_word([&](unsigned column, uint32_t word) {
-          place += __popc(word);
-#pragma unroll 1
-          for (unsigned entry = place - 1; word != 0; --entry) {
-            const int bit = bit_width(word) - 1;
-            word ^= 1U << bit;
-            if (entry < ChoiceMemory::kListed)
-              shared_.listed[entry] = static_cast<int>(begin_ + column) + bit;
-          }
-        });
-      }
-      crew_.sync();
-      output.write<Held::kIsShort ? 1 : 4>(crew_, shared_.cut.first_place + static_cast<int>(first),
-                                           min(total - first, ChoiceMemory::kListed),
-                                           [&](unsigned i) { return shared_.listed[i]; });
-    }
-  }
-
   const ScoreRow<kVectors> row_;
+  const Keys keys_;
   const Crew crew_;
   Team& team_;
   ChoiceMemory& shared_;

@@ -82,10 +82,11 @@ struct SelectionLayout {
   /// Whether the card cuts the jobs. A page table's width, or the total of ragged keys, may be far beyond any
   /// row's length, and jobs cut by it would be many and small.
   bool runs_in_rounds = false;
+  bool may_shortlist = false;  ///< Only rounds do.
   int64_t scores = 0;
   size_t marks_bytes = 0;
 
-  SelectionLayout(const core::IndexProblem& problem, int count, const core::Target& target)
+  SelectionLayout(Scorer scorer, const core::IndexProblem& problem, int count, const core::Target& target)
       : rows(problem.batch.tokens) {
     const int keys = problem.batch.max_keys;
     if (keys <= count) return;
@@ -96,7 +97,10 @@ struct SelectionLayout {
     budget = std::max(budget / kScoreRowAlignment * kScoreRowAlignment, row_stride);
 
     rows = std::min(rows, most_job_tokens(problem));
-    runs_in_rounds = budget / row_stride < rows && !shapes_tell_lengths(problem);
+    may_shortlist = budget / row_stride < rows && keys >= kLeastShortlistKeys &&
+                    count <= kMostShortlistCount && rows >= kLeastShortlistTokensEach * target.processors &&
+                    scorer.makes_shortlists(problem);
+    runs_in_rounds = budget / row_stride < rows && (may_shortlist || !shapes_tell_lengths(problem));
     if (!runs_in_rounds && budget / row_stride < rows) {
       rows = static_cast<int>(budget / row_stride);
       // Top-k deals whole rows, so a job should fill whole waves.
@@ -128,14 +132,15 @@ void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::
   launch<hide_unseen_keys>({dim3(batch.tokens, pieces), kHideThreads}, target, problem, scores);
 }
 
-size_t select_scratch_bytes(const core::IndexProblem& problem, int count, const core::Target& target) {
-  return SelectionLayout(problem, count, target).bytes();
+size_t select_scratch_bytes(Scorer scorer, const core::IndexProblem& problem, int count,
+                            const core::Target& target) {
+  return SelectionLayout(scorer, problem, count, target).bytes();
 }
 
 void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core::Selection& selection,
                    void* scratch, const core::Target& target) {
   if (selection.count == 0) return;
-  const SelectionLayout layout(problem, selection.count, target);
+  const SelectionLayout layout(scorer, problem, selection.count, target);
   const SlotMap slots(problem, selection);
   if (layout.scores == 0)
     return launch<take_all_keys>({dim3(problem.batch.tokens), kWarpgroupSize}, target, problem, selection,
@@ -147,6 +152,7 @@ void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core:
   ScoreJob job = job_for(problem, {{}, scores, selection.count, layout.runs_in_rounds});
   job.capacity = static_cast<unsigned>(layout.scores);
   job.progress = reinterpret_cast<Progress*>(bytes + layout.progress_offset());
+  if (layout.may_shortlist) job.shortlist_sizes = job.progress->shortlist_sizes;
   for_each_job(problem.batch.tokens, layout.rows, [&](core::Range tokens) {
     job.tokens = tokens;
     job.follows_own_kernel = tokens.begin > 0;

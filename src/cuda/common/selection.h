@@ -17,6 +17,17 @@ inline constexpr int kDecodeTileCharge = 4;
 /// Top-k keeps a bit for each column: for so many in shared memory, and for more in scratch memory.
 inline constexpr int kSharedMarkColumns = 131072;
 
+/// Prompts whose rows have so many keys on average get shortlists, if they want no more than so many.
+inline constexpr int kLeastShortlistKeys = 56 << 10;
+inline constexpr int kMostShortlistCount = 2048;
+/// For each multiprocessor. With fewer, so many blocks share a row that their samples cost too much.
+inline constexpr int kLeastShortlistTokensEach = 4;
+
+struct alignas(8) ShortlistSize {
+  unsigned entries;
+  unsigned blanks;  ///< Among them.
+};
+
 /// Counts a kernel's tasks. Both numbers may wrap around.
 struct TaskCounts {
   unsigned taken;
@@ -36,14 +47,17 @@ struct alignas(16) RowRecord {
 struct Progress {
   TaskCounts tasks;
   int rows;
+  int tokens_to_redo;  ///< From the first whose shortlist failed to the job's last.
   RowRecord records[kMaxJobTokens];
+  ShortlistSize shortlist_sizes[kMaxJobTokens];
 };
 
 struct ScoreJob : core::ScoreJob {
   /// With `trims_rows`, rows lie end to end, and the job ends before the first that would pass so many
   /// scores.
   unsigned capacity = 0;
-  Progress* progress = nullptr;  ///< To be written, unless null.
+  Progress* progress = nullptr;              ///< To be written, unless null.
+  ShortlistSize* shortlist_sizes = nullptr;  ///< Of the job's tokens; null if they may have no shortlists.
   /// Whether the kernel before is this call's own, which has waited for the inputs.
   bool follows_own_kernel = false;
   /// Whether requests have equally many queries, which see their keys by the causal rule and int32
@@ -81,6 +95,7 @@ struct Rounds {
 struct Scorer {
   void (*score)(const core::IndexProblem&, const ScoreJob&, const core::Target&);
   void (*select)(const core::IndexProblem&, const Rounds&, const core::Target&);
+  bool (*makes_shortlists)(const core::IndexProblem&) = [](const core::IndexProblem&) { return false; };
 };
 
 void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::ScoreMatrix& scores,
@@ -93,7 +108,8 @@ inline bool shapes_tell_lengths(const core::IndexProblem& problem) {
          !problem.starts.present() && !problem.lengths.present();
 }
 
-size_t select_scratch_bytes(const core::IndexProblem& problem, int count, const core::Target& target);
+size_t select_scratch_bytes(Scorer scorer, const core::IndexProblem& problem, int count,
+                            const core::Target& target);
 void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core::Selection& selection,
                    void* scratch, const core::Target& target);
 
@@ -111,7 +127,9 @@ constexpr core::IndexKernel index_kernel(const core::KernelInfo& info,
           [](const core::IndexProblem&, const core::Target&) { return size_t{0}; },
           [](const core::IndexProblem& problem, const core::ScoreMatrix& scores, void*,
              const core::Target& target) { index_scores(kScorer, problem, scores, target); },
-          select_scratch_bytes,
+          [](const core::IndexProblem& problem, int count, const core::Target& target) {
+            return select_scratch_bytes(kScorer, problem, count, target);
+          },
           [](const core::IndexProblem& problem, const core::Selection& selection, void* scratch,
              const core::Target& target) { select_tokens(kScorer, problem, selection, scratch, target); }};
 }

@@ -231,7 +231,7 @@ class Block {
     const PanelShape& shape = shape_.panel;
     const int key = static_cast<int>(first_key) + KeySlice<kType>::own_key();
     const core::Place place =
-        key < segment.end_key ? problem_.batch.place(problem_.k, segment.request, key) : core::Place{};
+        key < segment.span.end ? problem_.batch.place(problem_.k, segment.request, key) : core::Place{};
     const uint8_t* const own_row = place.exists() ? problem_.k.row(place) : nullptr;
     const float scale = place.exists() ? problem_.key_scale(place) : core::not_a_number();
 

@@ -36,6 +36,8 @@ template <DType kType>
 struct SharedMemory {
   KeyRing<kType> ring;
   alignas(16) float weights[kScorers][kQuad][kLaneHeads];
+  alignas(16) float peaks[kScorers][kQuad][KeySample::kPeaks];
+  float thresholds[kScorers][kQuad];
   IndexSchedule schedule;
   alignas(1024) uint8_t queries[kScorers][KeyRing<kType>::kPanels * Rows::kPanelBytes];
 
@@ -74,42 +76,39 @@ class Scorer {
 
   FOVEAL_DEVICE bool needs_care() const { return core::is_nan(witness_); }
 
+  /// Writes whole rows.
   FOVEAL_DEVICE void run(const Segment& segment) {
     // The schedule is read from shared memory, so the compiler can't know that the branches below are
     // uniform.
     const int tile_rows = warp_uniform(segment.rows);
     const bool shares_keys = tile_rows <= share_.tokens();
-    const int skipped_rows = shares_keys ? 0 : index_ * share_.tokens();
-    const bool has_tokens = skipped_rows < tile_rows;
-    if (has_tokens)
-      load_queries(segment.first_row + skipped_rows, tile_rows - skipped_rows, segment.first_key);
+    const Tokens tokens = take_tokens(segment, shares_keys ? 0 : index_);
+    float* const out = shared_.schedule.scores(job_, tokens.own_row) + tokens.seen.begin;
+    place_ = static_cast<unsigned>(segment.first_key) + own_key_ - tokens.seen.begin;
+    const unsigned seen_keys = tokens.seen.size();
+    score_blocks(warp_uniform(segment.blocks), tokens.exist, shares_keys,
+                 [&](int, unsigned place, float score) {
+                   if (kChecksScores) score = finite_or_nan(score);
+                   if (place < seen_keys) out[place] = score;
+                   if (place < seen_keys && kChecksScores) witness_ += score * 0;
+                 });
+  }
 
-    // A scorer that has a block to itself doesn't wait for the others' blocks, and frees it for all three.
-    const int blocks = warp_uniform(segment.blocks);
-    const int stride = shares_keys ? kScorers : 1;
-    const auto start = position_;
-    int block = shares_keys ? static_cast<int>((index_ + kScorers - start.count % kScorers) % kScorers) : 0;
-    // cp.async writes the keys and wgmma reads them through another proxy, so a fence must lie between. It
-    // costs least while a product runs, and then covers the next block if that has arrived.
-    static_assert(kKeyBlock == 2 * kProductKeys);
-    bool is_fenced = false;
-    for (skip(block); block < blocks; block += stride, skip(stride)) {
-      if (!is_fenced) {
-        shared_.ring.keys_ready.wait(position_, "keys_ready");
-        ptx::fence_async_proxy();
-      }
-      if (has_tokens) {
-        score_keys(0, [] {});
-        score_keys(kProductKeys, [&] {
-          is_fenced = __all_sync(kAllLanes, shared_.ring.keys_ready.is_complete(position_ + stride));
-          ptx::fence_async_proxy();
-        });
-      }
-      shared_.ring.keys_free[position_].arrive_as_warp(stride);
-    }
-    write_pending();
-    pending_.place = kNowhere;
-    position_ = start + blocks;
+  FOVEAL_DEVICE void shortlist(const Segment& segment) {
+    static_assert(!kChecksScores);
+    const Tokens tokens = take_tokens(segment, index_);
+    const float threshold = find_threshold(KeySample(segment.span), tokens);
+    const unsigned lanes = (lane_bits() == 0 ? 0x11111111U : 0x33333333U)
+                           << (quad_lane() - share_.part(quad_lane()));
+    ShortlistWriter writer(*ptx::opaque(&IndexSchedule::shortlist(job_, tokens.own_row)),
+                           job_.shortlist_sizes[tokens.own_row], tokens.seen.empty() ? 0 : lanes);
+    place_ = static_cast<unsigned>(segment.first_key) + own_key_;
+    const unsigned seen_keys = tokens.seen.size();
+    score_blocks(warp_uniform(segment.blocks), tokens.exist, false, [&](int, unsigned key, float score) {
+      writer.append_if((key - tokens.seen.begin < seen_keys) & (score >= threshold), score,
+                       static_cast<int>(key));
+    });
+    writer.close();
   }
 
  private:
@@ -117,6 +116,12 @@ class Scorer {
   /// e4m3 has no infinity and a narrow range, so only an extreme weight can spoil its scores.
   static constexpr bool kChecksScores = kType != DType::kFloat8E4m3;
   static constexpr unsigned kNowhere = 1U << 31;
+
+  struct Tokens {
+    bool exist;
+    int own_row;       ///< Of the job. Any, if the lane writes nothing.
+    core::Range seen;  ///< By the lane's token. Empty, if the lane writes nothing.
+  };
 
   /// A lane's part of one product's scores, for its upper and its lower row of keys.
   struct Pending {
@@ -133,7 +138,78 @@ class Scorer {
     place_ += blocks * kKeyBlock;
   }
 
-  FOVEAL_DEVICE void load_queries(int first_row, int rows, int first_key) {
+  /// Of a product: the upper and the lower row, or one of them.
+  template <class Visit>
+  FOVEAL_DEVICE void for_each_own_key(const Visit& visit) const {
+    visit(0);
+    if (lane_bits() == 0) visit(1);
+  }
+
+  /// The tile's `number`th run of as many as a scorer holds.
+  FOVEAL_DEVICE Tokens take_tokens(const Segment& segment, int number) {
+    const int first_row = segment.first_row + number * share_.tokens();
+    const int rows = warp_uniform(segment.rows) - number * share_.tokens();
+    if (rows > 0) load_queries(first_row, rows);
+    const int row = first_row + share_.token(quad_lane());
+    const bool writes = share_.token(quad_lane()) < rows && share_.part(quad_lane()) < 2;
+    return {rows > 0, writes ? row : segment.first_row, writes ? shared_.schedule.keys(row) : core::Range{}};
+  }
+
+  FOVEAL_DEVICE float find_threshold(KeySample sample, const Tokens& tokens) {
+    float own[2] = {-core::kInfinity, -core::kInfinity};
+    place_ = own_key_;
+    score_blocks(warp_uniform(sample.blocks()), tokens.exist, false,
+                 [&](int half, unsigned index, float score) {
+                   if (index < kNowhere && tokens.seen.contains(static_cast<int>(sample.key(index))))
+                     own[half] = fmaxf(own[half], score);
+                 });
+    if (!tokens.exist) return 0;
+    auto& peaks = shared_.peaks[index_][share_.token(quad_lane())];
+    float& threshold = shared_.thresholds[index_][share_.token(quad_lane())];
+    if (!tokens.seen.empty()) for_each_own_key([&](int half) { peaks[own_key_ + 8 * half] = own[half]; });
+    sync();
+    if (!tokens.seen.empty()) {
+      for_each_own_key([&](int half) {
+        const float found = as_threshold(own[half], peaks, sample.rank(job_.unscored_keys));
+        if (!core::is_nan(found)) threshold = found;
+      });
+    }
+    sync();
+    return threshold;
+  }
+
+  /// Calls `write(half, place, score)` for the lane's keys. Places count on from `place_`, and some are
+  /// `kNowhere`.
+  template <class Write>
+  FOVEAL_DEVICE void score_blocks(int blocks, bool has_tokens, bool shares_keys, const Write& write) {
+    // A scorer that has a block to itself doesn't wait for the others' blocks, and frees it for all three.
+    const int stride = shares_keys ? kScorers : 1;
+    const auto start = position_;
+    int block = shares_keys ? static_cast<int>((index_ + kScorers - start.count % kScorers) % kScorers) : 0;
+    // cp.async writes the keys and wgmma reads them through another proxy, so a fence must lie between. It
+    // costs least while a product runs, and then covers the next block if that has arrived.
+    static_assert(kKeyBlock == 2 * kProductKeys);
+    bool is_fenced = false;
+    for (skip(block); block < blocks; block += stride, skip(stride)) {
+      if (!is_fenced) {
+        shared_.ring.keys_ready.wait(position_, "keys_ready");
+        ptx::fence_async_proxy();
+      }
+      if (has_tokens) {
+        score_keys(0, write, [] {});
+        score_keys(kProductKeys, write, [&] {
+          is_fenced = __all_sync(kAllLanes, shared_.ring.keys_ready.is_complete(position_ + stride));
+          ptx::fence_async_proxy();
+        });
+      }
+      shared_.ring.keys_free[position_].arrive_as_warp(stride);
+    }
+    write_pending(write);
+    pending_ = {};
+    position_ = start + blocks;
+  }
+
+  FOVEAL_DEVICE void load_queries(int first_row, int rows) {
     const int column = thread_in_warpgroup();
     const int column_lane = column / 2 % kQuad;
     const int lane_head = column / 8 * 2 + column % 2;
@@ -154,19 +230,12 @@ class Scorer {
     sync();
 #pragma unroll
     for (int i = 0; i < kLaneHeads; ++i) weights_[i] = shared_.weights[index_][quad_lane()][i];
-
-    const int row = first_row + share_.token(quad_lane());
-    const bool writes = share_.token(quad_lane()) < rows && share_.part(quad_lane()) < 2;
-    const core::Range seen = writes ? shared_.schedule.keys(row) : core::Range{};
-    out_ = shared_.schedule.scores(job_, writes ? row : first_row) + seen.begin;
-    place_ = static_cast<unsigned>(first_key) + own_key_ - seen.begin;
-    seen_keys_ = seen.size();
   }
 
   /// For the 64 keys from `first` on in the current block. The last product's scores are written while
   /// this one runs.
-  template <class Action>
-  FOVEAL_DEVICE void score_keys(int first, const Action& meanwhile) {
+  template <class Write, class Action>
+  FOVEAL_DEVICE void score_keys(int first, const Write& write, const Action& meanwhile) {
     const Rows keys = Rows{shared_address(shared_.ring.keys[position_.stage()])}.from_row(first);
     float sums[kColumns / 2];
     ptx::wgmma_fence();
@@ -175,32 +244,27 @@ class Scorer {
       ptx::wgmma<kType>(sums, keys.column_step(step), queries().column_step(step), step > 0);
     }
     ptx::wgmma_commit();
-    write_pending();
+    meanwhile();  // A fence would wait for the writes.
+    write_pending(write);
     const float* const scales = &shared_.ring.scales[position_.stage()][first + own_key_];
     pending_ = {{}, {scales[0], lane_bits() == 0 ? scales[8] : 0}, place_ + first};
-    meanwhile();
     ptx::wgmma_wait();
     ptx::pin(sums);
     tile::HeadSum<kType>::add(pending_.totals, sums, weights_);
   }
 
-  FOVEAL_DEVICE void write_pending() {
+  template <class Write>
+  FOVEAL_DEVICE void write_pending(const Write& write) {
     const auto& [totals, scales, place] = pending_;
     float total = totals[0];
     if (lane_bits() == 0) {
-      write(place + 8, scales[1] * totals[1]);
+      write(1, place + 8, scales[1] * totals[1]);
     } else {
       const bool lower = lane_index() % 2 != 0;
       total = (lower ? totals[1] : totals[0]) + __shfl_xor_sync(kAllLanes, lower ? totals[0] : totals[1], 1);
       if (lane_bits() == 2) total += __shfl_xor_sync(kAllLanes, total, 2);
     }
-    write(place, scales[0] * total);
-  }
-
-  FOVEAL_DEVICE void write(unsigned place, float score) {
-    if (kChecksScores) score = finite_or_nan(score);
-    if (place < seen_keys_) out_[place] = score;
-    if (place < seen_keys_ && kChecksScores) witness_ += score * 0;
+    write(0, place, scales[0] * total);
   }
 
   FOVEAL_DEVICE Rows queries() const { return {shared_address(shared_.queries[index_])}; }
@@ -217,9 +281,7 @@ class Scorer {
   float witness_ = 0;  ///< Turns NaN with the first weight or checked score that is.
   float weights_[kLaneHeads] = {};
   Pending pending_;
-  float* out_ = nullptr;  ///< The score of the first key that the lane's token sees.
-  unsigned place_ = 0;    ///< How far beyond that the lane's first key of the current block is.
-  unsigned seen_keys_ = 0;
+  unsigned place_ = 0;  ///< Of the lane's first key in the current block.
 };
 
 template <DType kType, bool kTwoLanes = false>
@@ -246,24 +308,36 @@ class Block {
     if (threadIdx.x == kThreads - 1) shared.ring.init(kScorers * kWarpgroupSize / kWarpSize);
   }
 
-  FOVEAL_DEVICE bool score(const ScoreJob& job, unsigned share) {
+  FOVEAL_DEVICE bool score(const ScoreJob& job, unsigned share) { return run<false>(job, share); }
+  FOVEAL_DEVICE bool shortlist(const ScoreJob& job, unsigned share) requires(kType == DType::kFloat8E4m3) {
+    return run<true>(job, share);
+  }
+
+ private:
+  template <bool kShortlists>
+  FOVEAL_DEVICE bool run(const ScoreJob& job, unsigned share) {
     const int warpgroup = warpgroup_index();
     if (warpgroup == kScorers) {
       ptx::shrink_registers<kLoaderRegisters>();
       const bool misses_page = Loader<kType>(problem_, shared_.ring, position_, shape_.reads_once)
-                                   .run(shared_.schedule, share, shape_.loading);
+                                   .template run<kShortlists>(shared_.schedule, share, shape_.loading);
       ptx::allow_next_kernel();
       ptx::grow_registers<kRegisters>();
       return misses_page;
     }
     ptx::grow_registers<kScorerRegisters>();
     Scorer<kType, kTwoLanes> scorer(problem_, job, shape_.quad, shared_, warpgroup, position_);
-    shared_.schedule.for_each_segment(share, [&](const Segment& segment) { scorer.run(segment); });
+    shared_.schedule.for_each_segment(share, [&](const Segment& segment) {
+      if constexpr (kShortlists) {
+        scorer.shortlist(segment);
+      } else {
+        scorer.run(segment);
+      }
+    });
     ptx::shrink_registers<kRegisters>();
     return scorer.needs_care();
   }
 
- private:
   const core::IndexProblem& problem_;
   const Shape& shape_;
   Shared& shared_;
@@ -297,7 +371,10 @@ void run(const core::IndexProblem& problem, const Work& work, const core::Target
   }
 }
 
-constexpr cuda::Scorer kLaunches{run<ScoreJob>, run<Rounds>};
+/// A 16-bit product takes twice as long, and its scores need checking.
+bool makes_shortlists(const core::IndexProblem& problem) { return problem.q.type == DType::kFloat8E4m3; }
+
+constexpr cuda::Scorer kLaunches{run<ScoreJob>, run<Rounds>, makes_shortlists};
 
 }  // namespace
 }  // namespace indexer
