@@ -94,6 +94,18 @@ def test_as_vllm_calls_it(device, e4m3):
     assert_attends(result, requests, fp8, scale=0.15 if e4m3 else 0.1, causal=True, sink=sinks.float())
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float32", "float64"])
+def test_only_sinks_of_fp64_take_an_operator_of_pytorch(device, name):
+    q, k, v = normal(device, 1, 5, HEADS, DIM), *normal(device, 2, 1, 33, KV_HEADS, DIM)
+    sinks = normal(device, HEADS).to(getattr(torch, name))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = flash_attn.flash_attn_func(q, k, v, sinks=sinks, return_attn_probs=True)
+    computing = {"aten::copy_", "aten::logaddexp", "aten::masked_fill"}
+    operators = {event.name for event in profile.events()}
+    assert operators & computing == ({"aten::copy_"} if name == "float64" else set())
+    assert_attends(result[:2], zip(q, k, v, strict=True), sink=sinks.float())
+
+
 def test_table_with_offsets_of_keys(device):
     q, k, v = normal(device, 3, HEADS, DIM), *normal(device, 2, 2, 256, KV_HEADS, DIM)
     offsets = ints(device, [0, 1, 3]), ints(device, [0, 9, 209])

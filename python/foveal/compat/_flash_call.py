@@ -87,6 +87,8 @@ class Call:
         out, sink = take("out", None), either(sinks=take("sinks", None), s_aux=take("s_aux", None))
         self.q = q
         self.qv: Tensor | None = qv
+        if sink is not None and sink.dtype not in (torch.bfloat16, torch.float16):
+            sink = sink.float()
         self.options: dict[str, Any] = {"out": out, "sink": sink}
         self.spoilt: Tensor | None = None  # Which requests get NaN.
 
