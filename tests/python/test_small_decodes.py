@@ -97,7 +97,9 @@ def test_further_clusters_join_in_for_one_long_request(hopper, shape, keys):
 @pytest.mark.parametrize("keys", [[9000, 70, 0], [0, 0], [3000, 3100, 2900], [1, 5000], [200, 190]], ids=str)
 @pytest.mark.parametrize("is_ragged", [False, True])
 @pytest.mark.parametrize(
-    "shape", [{"dim": 128, "kv_heads": 2}, {"dim": 576, **LATENT}], ids=lambda shape: shape["dim"]
+    "shape",
+    [{"dim": 128, "kv_heads": 1}, {"dim": 256, "kv_heads": 2}, {"dim": 576, **LATENT}],
+    ids=lambda shape: shape["dim"],
 )
 def test_a_few_requests_share_the_clusters_by_their_lengths(hopper, shape, is_ragged, keys):
     queries = [1] * len(keys) if is_ragged else 1

@@ -126,15 +126,16 @@ inline ClusterDeal even_deal(const core::AttentionProblem& problem, const Costs&
           .joining_blocks = costs.joining_blocks()};
 }
 
-/// A deal of narrow tiles to requests of unknown lengths, in the largest clusters that keep the memory busy
+/// A deal of narrow tiles to requests of unknown lengths, in the smallest clusters that keep the memory busy
 /// whatever those are. No block sums more than `most_blocks_each`.
 inline std::optional<ClusterDeal> deal_by_length(const core::AttentionProblem& problem, const Costs& costs,
                                                  const ClusterRoom& room, int most_blocks_each) {
   if (problem.is_sparse || problem.batch.requests > kMostSharingRequests || problem.usual_rows > kNarrowRows)
     return {};
+  if (!problem.k.is_wide()) return {};  // Codes are bound by arithmetic, so an idle block costs its share.
   const int64_t tiles = most_tiles(problem, kNarrowRows);
   const int blocks = core::ceil_div(most_keys(problem), kKeys);
-  for (int pieces = kPortableClusterBlocks; pieces > 0; --pieces) {
+  for (const int pieces : {2, 4, 8}) {
     const int spare = core::clamp_to_int(room[pieces] / problem.kv_heads - tiles, 0, core::kMaxInt);
     const int for_one = std::min(spare, pipeline::kMostPieces) * pieces;
     // Where a multiprocessor holds two blocks, each reads only half as fast.
