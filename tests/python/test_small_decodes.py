@@ -94,7 +94,7 @@ def test_further_clusters_join_in_for_one_long_request(hopper, shape, keys):
         assert (len(pieces) > 16) == (has_room and keys == 4100)
 
 
-@pytest.mark.parametrize("keys", [[9000, 70, 0], [0, 0], [3000, 3100, 2900], [1, 5000], [200, 190]], ids=str)
+@pytest.mark.parametrize("keys", [[9000, 70, 0], [0, 0], [3000, 3100, 2900], [1, 5000], [190, 130]], ids=str)
 @pytest.mark.parametrize("is_ragged", [False, True])
 @pytest.mark.parametrize(
     "shape",
@@ -111,7 +111,7 @@ def test_a_few_requests_share_the_clusters_by_their_lengths(hopper, shape, is_ra
     pieces = [{item.keys for item in items if item.request == request} for request in range(len(keys))]
     for own, size in zip(pieces, keys, strict=True):
         assert sorted(key for piece in own for key in piece) == list(range(size))
-        assert (len(own) > 4) == (size > 2000)
+        assert (len(own) > 3) == (size > 2000)
 
 
 @pytest.mark.parametrize("filling", [0, 1, 0xFF])
