@@ -6,7 +6,7 @@
 //   Shape                    what the host works out from the problem, with `tile_tokens()`
 //   Shared                   its shared memory, with a `schedule` and `kLentBytes` at `lent()` for top-k
 //   bool score(job, share)   writes a share's scores; true if this thread asks for the careful path
-//   bool shortlist(job, share)   if it has one: the same into shortlists, which then all fail
+//   bool shortlist(job, share)   optional: lists the scores instead; true fails the round's lists
 #pragma once
 
 #include "cuda/common/careful_scores.cuh"
