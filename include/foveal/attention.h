@@ -35,6 +35,7 @@ enum class LogBase : std::uint8_t { kE, kTwo };
   OPTION(bool, heads_first)                      \
   OPTION(std::optional<double>, empty_lse)       \
   OPTION(LogBase, base)                          \
+  OPTION(std::optional<Tensor>, q_tail)          \
   OPTION(const Plan*, plan)
 
 struct SparseAttentionOptions {
@@ -91,6 +92,13 @@ struct Window {
   OPTION(bool, heads_first)                       \
   OPTION(std::optional<double>, empty_lse)        \
   OPTION(bool, lse_with_sink)                     \
+  OPTION(std::optional<Tensor>, q_tail)           \
+  OPTION(std::optional<std::int64_t>, chunk)      \
+  OPTION(std::optional<Tensor>, key_starts)       \
+  OPTION(std::optional<Tensor>, causal_flags)     \
+  OPTION(std::optional<Tensor>, total_keys)       \
+  OPTION(std::int64_t, rank)                      \
+  OPTION(std::optional<std::int64_t>, ranks)      \
   OPTION(const Plan*, plan)
 
 struct AttentionOptions {

@@ -24,11 +24,17 @@ namespace foveal {
   OPTION(NumberOrTensor<double>, k_scale)     \
   OPTION(KvFormat, kv_format)
 
+/// Only `index_scores` takes these.
+#define FOVEAL_SCORE_ROW_OPTIONS(OPTION)       \
+  OPTION(std::optional<std::int64_t>, columns) \
+  OPTION(bool, from_starts)
+
 struct IndexOptions {
   FOVEAL_INDEX_OPTIONS(FOVEAL_DECLARE_OPTION)
+  FOVEAL_SCORE_ROW_OPTIONS(FOVEAL_DECLARE_OPTION)
 };
 
-/// `scores` is fp32, with a column for each key that the shapes allow a request.
+/// `scores` is fp32 or bf16, by default with a column for each key that the shapes allow a request.
 void index_scores(const Tensor& q, const Tensor& k, const Tensor& weights, const Tensor& scores,
                   const IndexOptions& options = {}, const Context& context = {});
 std::size_t index_scores_workspace_size(const Tensor& q, const Tensor& k, const Tensor& weights,

@@ -214,7 +214,8 @@ IndexOptions index_options(Arguments& in) {
 
 nb::object index_scores(Arguments& in, Purpose purpose) {
   const auto [q, k, weights] = index_tensors(in);
-  const IndexOptions options = index_options(in);
+  IndexOptions options = index_options(in);
+  FOVEAL_SCORE_ROW_OPTIONS(FOVEAL_READ_OPTION)
   const Memory memory = read_out_and_workspace(in);
   api::IndexCall call(q, k, weights, options);
   return finish(call, purpose, in.tensors(), memory);

@@ -24,6 +24,7 @@ def sparse_attention(
     kv: Tensor,
     indices: Tensor,
     *,
+    q_tail: Tensor | None = None,
     lengths: Tensor | None = None,
     scale: float | None = None,
     value_dim: int | None = None,
@@ -50,6 +51,7 @@ def sparse_attention(
         q: `[T, H, D]` or `[B, Sq, H, D]`.
         kv: `[N, D]`, `[pages, page, D]` or `[pages, page, 1, D]`. A row is the key; its start, the value.
         indices: `q.shape[:-2] + (K,)` slots. One outside the cache is skipped; a repeated one counts again.
+        q_tail: The queries' last columns, if `q` holds only the first: `q.shape[:-1] + (Dt,)`.
         lengths: `q.shape[:-2]`: only the first so many indices of a token count.
         scale: Multiplies the dot products; `D ** -0.5` by default.
         value_dim: The value's width; `min(D, 512)` by default.
@@ -80,6 +82,7 @@ def attention(
     k: Tensor,
     v: Tensor | None = None,
     *,
+    q_tail: Tensor | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
@@ -89,6 +92,12 @@ def attention(
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
+    key_starts: Tensor | None = None,
+    causal_flags: Tensor | None = None,
+    total_keys: Tensor | None = None,
+    rank: int = 0,
+    ranks: int | None = None,
     key_ranges: Tensor | None = None,
     mask: Tensor | None = None,
     softcap: float | None = None,
@@ -118,12 +127,17 @@ def attention(
         k: `[B, Sk, Hkv, D]`; `[Tk, Hkv, D]` with `cu_seqlens_k`; or `[pages, page, Hkv, D]` with
             `page_table`, `[B, P]`, and `seqlens_k`. Head `h` reads KV head `h // (H // Hkv)`.
         v: Like `k`, of any width. Without it, the value is the key's first `value_dim` elements.
+        q_tail: The queries' last columns, if `q` holds only the first: `q.shape[:-1] + (Dt,)`.
         seqlens_q: `[B]`: only a request's first so many queries exist. The others give 0 and -inf.
         seqlens_k: `[B]`: how many keys each request has.
         q_offset: The position of a request's first query: a number or `[B]`. By default `Sk - Sq`.
         scale: Multiplies the dot products; `D ** -0.5` by default.
         causal: The query at position `p` sees the keys up to `p`.
         window: `(left, right)`: it sees the keys from `p - left` to `p + right`. None or -1 is unbounded.
+        chunk: Cuts a request's positions into runs of so many, and a query sees only its own.
+        key_starts: `[B]`: the keys before a request's start are padding. Its chunks count from there.
+        causal_flags: `[B]`, bool or integer: `causal`, for the requests whose flag is set.
+        total_keys: `[B]`: each request has so many keys in all, of which key `j` here is `j * ranks + rank`.
         key_ranges: Integers of `q.shape[:-2] + (2,)`: a query sees only the keys `begin <= j < end`.
         mask: `q.shape[:-2] + (H or 1, M)`, over the request's last `M` keys. A bool keeps a key where it is
             true. A float is added to the score after the cap, and -inf hides the key.

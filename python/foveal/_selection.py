@@ -22,6 +22,8 @@ def index_scores(
     starts: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     kv_format: str | None = None,
+    columns: int | None = None,
+    from_starts: bool = False,
     out: T | None = None,
     workspace: Tensor | None = None,
 ) -> T:
@@ -37,12 +39,14 @@ def index_scores(
         starts: `q.shape[:-2]`: the first key that a query sees.
         k_scale: A number, or fp32 of `k.shape[:-1]`.
         kv_format: "index_fp8", if `k` holds bytes.
-        out: Receives the scores.
+        columns: Of a row of scores. By default, the most keys that the shapes allow a request.
+        from_starts: Makes each row begin at its query's first key, not at key 0.
+        out: Receives the scores, in fp32 or bf16.
         workspace: Scratch memory: uint8, of at least `foveal.workspace_size` bytes.
 
     Returns:
-        fp32 of `q.shape[:-2] + (N,)`, where `N` is the most keys that the shapes allow a request. Column `j`
-        is key `j` of the query's request, and -inf if the query doesn't see it.
+        fp32 of `q.shape[:-2] + (columns,)`. Column `j` is key `j` of the query's request, and -inf if the
+        query doesn't see it.
     """
 
 

@@ -37,10 +37,10 @@ def attention(
     """`foveal.attention` over all ranks' keys. Every rank gets the same `(out, lse)`.
 
     `q_offset`, `key_ranges` and `mask` are those of the whole request. Lengths, offsets and tables of keys
-    describe this rank's shard. `dropout` and `plan` are refused.
+    describe this rank's shard. `dropout`, `plan`, `chunk`, `key_starts` and `total_keys` are refused.
     """
-    for name in ("dropout", "plan"):
-        if options.get(name):
+    for name in ("dropout", "plan", "chunk", "key_starts", "total_keys"):
+        if isinstance(options.get(name), Tensor) or options.get(name):
             raise ValueError(f"{name} is given; expected none, as it depends on how the keys are sharded")
     _refuse_other_lse(options)
     queries = _queries_of_requests(q, options.get("cu_seqlens_q"))

@@ -26,7 +26,8 @@ _MEMORY = ("plan", "out", "workspace")  # Only the overload `into` takes these.
 # Inductor's cache on disk outlives a release, and calls operators by position. So these come last, in order.
 _ADDED_LATER = (
     "q_scale", "kv_scale", "seqlens_q", "key_ranges", "mask", "heads_first", "empty_lse", "lse_with_sink",
-    "base",
+    "base", "q_tail", "chunk", "key_starts", "causal_flags", "total_keys", "rank", "ranks", "columns",
+    "from_starts",
 )  # fmt: skip
 
 _Function = Callable[..., Any]
@@ -191,9 +192,15 @@ _pytree.register_pytree_node(  # So that a plan can be an input of an exported p
 
 
 def _attention_results(
-    q: Tensor, value_dim: int | None, heads_first: bool, statistics: int
+    q: Tensor,
+    statistics: int,
+    q_tail: Tensor | None = None,
+    value_dim: int | None = None,
+    heads_first: bool = False,
+    **_: Any,
 ) -> tuple[Tensor, ...]:
-    width = min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
+    key_dim = q.shape[-1] + (0 if q_tail is None else q_tail.shape[-1])
+    width = min(key_dim, _LATENT_VALUE_DIM) if value_dim is None else value_dim
     rows = q.shape[:-1]
     out = q.new_empty((*rows, width), dtype=torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)
     rows = q.transpose(-3, -2).shape[:-1] if heads_first else rows
@@ -201,17 +208,13 @@ def _attention_results(
 
 
 @_operator(foveal.sparse_attention, results=3)
-def _sparse_attention(
-    q: Tensor, value_dim: int | None = None, heads_first: bool = False, **_: Any
-) -> tuple[Tensor, ...]:
-    return _attention_results(q, value_dim, heads_first, statistics=2)
+def _sparse_attention(**given: Any) -> tuple[Tensor, ...]:
+    return _attention_results(**given, statistics=2)
 
 
 @_operator(foveal.attention, results=2)
-def _attention(
-    q: Tensor, v: Tensor | None = None, value_dim: int | None = None, heads_first: bool = False, **_: Any
-) -> tuple[Tensor, ...]:
-    return _attention_results(q, value_dim if v is None else v.shape[-1], heads_first, statistics=1)
+def _attention(v: Tensor | None = None, value_dim: int | None = None, **given: Any) -> tuple[Tensor, ...]:
+    return _attention_results(**given, value_dim=value_dim if v is None else v.shape[-1], statistics=1)
 
 
 @_operator(foveal.merge, results=2)
@@ -253,9 +256,11 @@ def _read_cache(
 
 
 @_operator(foveal.index_scores, results=1)
-def _index_scores(q: Tensor, k: Tensor, page_table: Tensor | None = None, **_: Any) -> Tensor:
+def _index_scores(
+    q: Tensor, k: Tensor, page_table: Tensor | None = None, columns: int | None = None, **_: Any
+) -> Tensor:
     keys = k.shape[min(k.ndim - 2, 1)] * (1 if page_table is None else page_table.shape[1])
-    return q.new_empty((*q.shape[:-2], keys), dtype=torch.float32)
+    return q.new_empty((*q.shape[:-2], keys if columns is None else columns), dtype=torch.float32)
 
 
 @_operator(foveal.top_k, results=1)

@@ -12,6 +12,10 @@
 namespace foveal::api {
 namespace {
 
+const Tensor* with_columns(const std::optional<Tensor>& tail) {
+  return tail && tail->rank() > 0 && tail->shape[-1] > 0 ? &*tail : nullptr;
+}
+
 /// A call that leaves the splits open takes its plan's.
 void require_planned(const char* name, int planned, int asked) {
   if (asked != 0 && asked != planned) {
@@ -46,13 +50,19 @@ uint64_t stamp_for(const PlanShape& shape, const core::PlanLayout& layout, bool 
 
 PlannedCall::PlannedCall(const Tensor& q, const Tensor& k, const std::optional<Tensor>& v,
                          const AttentionOptions& options)
-    : Call("q", q), q_(q), problem_(dense_problem(*this, q, k, v, options)) {
+    : Call("q", q),
+      q_(q),
+      q_tail_(with_columns(options.q_tail)),
+      problem_(dense_problem(*this, q, k, v, options)) {
   read_plan_options(options.splits, options.split_size, options.plan);
 }
 
 PlannedCall::PlannedCall(const Tensor& q, const Tensor& kv, const Tensor& indices,
                          const SparseAttentionOptions& options)
-    : Call("q", q), q_(q), problem_(sparse_problem(*this, q, kv, indices, options)) {
+    : Call("q", q),
+      q_(q),
+      q_tail_(with_columns(options.q_tail)),
+      problem_(sparse_problem(*this, q, kv, indices, options)) {
   read_plan_options(options.splits, {}, options.plan);
 }
 
@@ -80,12 +90,25 @@ bool PlannedCall::has_work() const {
 
 Dims PlannedCall::out_shape() const { return leading(q_.shape, q_.rank() - 1, {problem_.value_dim}); }
 
-void PlannedCall::lay_out_rows(const Tensor& out) {
+bool PlannedCall::try_split_queries() {
+  if (q_.shape[-1] != core::kTailColumn || q_tail_->shape[-1] != core::kTailWidth || needs_copy(q_) ||
+      needs_copy(*q_tail_) || !has_work())
+    return false;
   problem_.q = query_layout(q_, q_.dtype);
+  problem_.q_tail = query_layout(*q_tail_, q_.dtype);
+  problem_.q_tail.data -= int64_t{core::kTailColumn} * core::element_bytes(q_.dtype);
+  problem_.is_q_split = true;
+  problem_.is_q_split = Route::exists(problem_, options_, target());
+  return problem_.is_q_split;
+}
+
+void PlannedCall::lay_out_rows(const Tensor& out) {
   problem_.out = token_rows("out", out, q_.rank() - 2, true);
+  if (q_tail_ != nullptr && try_split_queries()) return;
+  problem_.q = query_layout(q_, q_.dtype, q_tail_);
   if (q_.dtype != DType::kFloat8E4m3 || !has_work() || Route::exists(problem_, options_, target())) return;
   const DType type = unquantised_type(problem_).value_or(out.dtype);
-  problem_.q = query_layout(q_, type);
+  problem_.q = query_layout(q_, type, q_tail_);
   // A GPU's 16-bit kernels write the type of their queries.
   if (type != out.dtype && device().kind != DeviceKind::kCpu) problem_.out = scratch_rows(out.shape, type);
 }
@@ -128,7 +151,7 @@ core::RowCopy AttentionCall::sinks_as_lse() const {
 
 void AttentionCall::prepare() {
   lay_out_rows(result(0));
-  problem_.q = place_queries(q_, problem_.q.type);
+  if (!problem_.is_q_split) problem_.q = place_queries(q_, problem_.q.type, q_tail_);
   if (problem_.out.type != result(0).dtype)
     out_offset_ = reserve(static_cast<size_t>(conversion_of_out().rows() * problem_.out.head_stride));
   problem_.lse = reinterpret_cast<float*>(address_of(result(1).data));
@@ -155,6 +178,7 @@ void AttentionCall::launch(uint8_t* workspace) {
     return;
   }
   fetch_queries(problem_.q, workspace);
+  if (!problem_.is_q_split) problem_.q_tail = problem_.q;
   if (out_offset_) problem_.out.data = workspace + *out_offset_;
   if (shared_lists_) {
     shared_lists_->run(problem_, workspace + token_counts_offset_, workspace + route_offset_, target());

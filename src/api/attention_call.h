@@ -30,12 +30,15 @@ class PlannedCall : public Call {
   void choose_route();
 
   const Tensor& q_;
+  const Tensor* q_tail_;  ///< Null unless it has columns.
   core::AttentionProblem problem_;
   core::PlanOptions options_;
   const PlanState* given_plan_ = nullptr;
   Route route_;
 
  private:
+  /// Whether a kernel takes `q` and its tail where they lie. The problem then has their rows.
+  bool try_split_queries();
   void read_plan_options(std::optional<int64_t> splits, std::optional<int64_t> split_size, const Plan* plan);
 };
 

@@ -18,11 +18,11 @@ constexpr float kLargestCap = 1e20F;
 /// The options that only the shared parts see, which hand kernels a tile, a scale or a cache, or store
 /// statistics. `kv_format` gives a feature for each format.
 constexpr auto kOptionsOfAllKernels = std::to_array<std::string_view>(
-    {"cu_seqlens_q",    "cu_seqlens_k", "seqlens_q",     "seqlens_k",     "q_offset",
-     "causal",          "lengths",      "extra_indices", "extra_lengths", "kv_format",
-     "extra_kv_format", "value_dim",    "scale",         "q_scale",       "k_scale",
-     "v_scale",         "kv_scale",     "seed",          "splits",        "split_size",
-     "heads_first",     "empty_lse",    "lse_with_sink", "base",          "plan"});
+    {"cu_seqlens_q", "cu_seqlens_k",  "seqlens_q",     "seqlens_k", "q_offset",        "causal",
+     "lengths",      "extra_indices", "extra_lengths", "kv_format", "extra_kv_format", "value_dim",
+     "scale",        "q_scale",       "k_scale",       "v_scale",   "kv_scale",        "seed",
+     "splits",       "split_size",    "heads_first",   "empty_lse", "lse_with_sink",   "base",
+     "rank",         "ranks",         "plan"});
 
 #define FOVEAL_REQUIRE_FEATURE(type, name)                                                                   \
   static_assert(                                                                                             \
@@ -35,6 +35,14 @@ void require_type_or_e4m3(const char* name, const Tensor& tensor) {
   if (tensor.dtype != DType::kFloat8E4m3) require_query_type(name, tensor);
 }
 
+int tail_width(Call& call, const Tensor& q, const Tensor& tail) {
+  require_type("q_tail", call.input("q_tail", tail).dtype, {q.dtype});
+  const Dims rows = leading(q.shape, q.rank() - 1);
+  if (tail.rank() != q.rank() || leading(tail.shape, q.rank() - 1) != rows)
+    fail("q_tail: got shape ", tail.shape, "; expected ", rows, " like q, and then its own columns");
+  return require_between("q_tail", tail.shape[-1], 0, kMaxHeadSize - q.shape[-1], " elements a head");
+}
+
 /// What the two calls share before their caches are known.
 template <class Options>
 core::AttentionProblem start_problem(Call& call, const Tensor& q, const Options& options) {
@@ -42,7 +50,8 @@ core::AttentionProblem start_problem(Call& call, const Tensor& q, const Options&
   problem.batch.tokens = count_query_tokens(q);
   require_type_or_e4m3("q", q);
   problem.heads = static_cast<int>(q.shape[-2]);
-  problem.key_dim = static_cast<int>(q.shape[-1]);
+  problem.key_dim =
+      static_cast<int>(q.shape[-1]) + (options.q_tail ? tail_width(call, q, *options.q_tail) : 0);
   problem.scores.scale = require_finite("scale", options.scale.value_or(1 / std::sqrt(problem.key_dim)));
   if (options.sink) problem.sink = make_sinks(call, *options.sink, problem.heads);
   problem.batch_invariant = options.batch_invariant;
@@ -62,16 +71,16 @@ core::HeadValues query_scale(Call& call, const Tensor& q, const NumberOrTensor<d
 }
 
 core::KvCache key_cache(const char* name, const Tensor& cache, CacheAxes axes, KvFormat format,
-                        const Tensor& q) {
+                        const Tensor& q, int key_dim) {
   const core::KvCache view = cache_view(name, cache, axes, format);
   if (!view.is_packed()) {
     q.dtype == DType::kFloat8E4m3 ? require_type_or_e4m3(name, cache)
                                   : require_type(name, cache.dtype, {q.dtype, DType::kFloat8E4m3});
   }
-  if (view.width != q.shape[-1]) {
+  if (view.width != key_dim) {
     fail(name, ": got rows of ", view.width, " elements",
-         view.is_packed() ? text(" in kv_format ", format) : "", "; expected ", q.shape[-1],
-         ", the head size of q");
+         view.is_packed() ? text(" in kv_format ", format) : "", "; expected ", key_dim,
+         ", the head size of q", key_dim != q.shape[-1] ? " and q_tail" : "");
   }
   return view;
 }
@@ -136,6 +145,49 @@ core::SlidingWindow make_window(const AttentionOptions& options) {
   return {side(window.left), options.causal ? 0 : side(window.right)};
 }
 
+core::RequestFlags request_flags(Call& call, const char* name, const Tensor& flags, int requests) {
+  require_type(name, call.input(name, flags).dtype,
+               {DType::kBool, DType::kUInt8, DType::kInt32, DType::kInt64});
+  require_shape(name, flags, {requests});
+  const int bytes = core::element_bytes(flags.dtype);
+  return {address_of(flags.data), requests > 1 ? flags.strides[0] * bytes : 0, bytes};
+}
+
+void read_shard(Call& call, const AttentionOptions& options, int requests, core::Mask& mask) {
+  if (!options.ranks) fail("ranks: got none; expected a number, since total_keys is given");
+  const int ranks = require_between("ranks", *options.ranks, 1, core::kMaxInt);
+  const int rank = require_between("rank", options.rank, 0, ranks - 1);
+  const core::IndexArray totals = by_request(call, "total_keys", *options.total_keys, requests);
+  const std::initializer_list<std::pair<const char*, bool>> by_position = {
+      {"q_offset", !std::holds_alternative<std::monostate>(options.q_offset)},
+      {"window", options.window.left >= 0 || options.window.right >= 0},
+      {"alibi_slopes", options.alibi_slopes.has_value()},
+      {"dropout", options.dropout != 0},
+      {"chunk", options.chunk.has_value()},
+      {"key_starts", options.key_starts.has_value()},
+      {"causal_flags", options.causal_flags.has_value()}};
+  for (const auto& [name, is_given] : by_position) {
+    if (is_given) fail(name, ": got it together with total_keys; expected none, as a shard's keys have gaps");
+  }
+  if (!options.causal) return;
+  mask.window = {};
+  mask.bounds = {.total_keys = totals, .rank = rank, .ranks = core::Divisor(ranks), .is_present = true};
+}
+
+void read_bounds(Call& call, const AttentionOptions& options, int requests, core::Mask& mask) {
+  if (options.total_keys) return read_shard(call, options, requests, mask);
+  if (options.ranks || options.rank != 0)
+    fail("total_keys: got none; expected [B], since rank or ranks is given");
+  core::KeyBounds& bounds = mask.bounds;
+  if (options.key_starts) bounds.starts = by_request(call, "key_starts", *options.key_starts, requests);
+  if (options.causal_flags)
+    bounds.is_causal = request_flags(call, "causal_flags", *options.causal_flags, requests);
+  if (options.chunk)
+    bounds.chunk = core::Divisor(require_between("chunk", *options.chunk, 1, core::KeyBounds::kLongestChunk));
+  bounds.has_chunks = options.chunk.has_value();
+  bounds.is_present = options.key_starts || options.causal_flags || options.chunk;
+}
+
 void read_key_ranges(Call& call, const Tensor& q, const Tensor& ranges, core::Mask& mask) {
   const int token_axes = q.rank() - 2;
   require_shape("key_ranges", call.input("key_ranges", ranges), leading(q.shape, token_axes, {2}));
@@ -169,12 +221,12 @@ struct ListNames {
 };
 
 core::KvCache sparse_cache(Call& call, const char* name, const Tensor& cache, KvFormat format,
-                           const Tensor& q) {
+                           const Tensor& q, int key_dim) {
   const CacheAxes axes = slotted_axes(name, call.input(name, cache));
   if (axes.heads(cache) != 1) {
     fail(name, ": got shape ", cache.shape, "; expected one KV head, [pages, page, 1, D]");
   }
-  return key_cache(name, cache, axes, format, q);
+  return key_cache(name, cache, axes, format, q, key_dim);
 }
 
 core::IndexLists index_lists(Call& call, const ListNames& names, const Tensor& indices,
@@ -198,7 +250,8 @@ core::IndexLists index_lists(Call& call, const ListNames& names, const Tensor& i
 void read_extra_cache(Call& call, const Tensor& q, const SparseAttentionOptions& options,
                       core::AttentionProblem& problem) {
   if (!options.extra_indices) fail("extra_indices: got none; expected a tensor, since extra_kv is given");
-  problem.extra = sparse_cache(call, "extra_kv", *options.extra_kv, options.extra_kv_format, q);
+  problem.extra =
+      sparse_cache(call, "extra_kv", *options.extra_kv, options.extra_kv_format, q, problem.key_dim);
   if (problem.k.is_wide() && problem.extra.is_wide())
     require_type("extra_kv", problem.extra.type, {problem.k.type, DType::kFloat8E4m3});
   if (!problem.extra.is_e4m3() && !std::holds_alternative<std::monostate>(options.kv_scale))
@@ -219,7 +272,7 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
   problem.lse_with_sink = options.lse_with_sink && options.sink;
   if (!options.cu_seqlens_q) require_rank("q", q, 4, 4, "[B, Sq, H, D], or [T, H, D] with cu_seqlens_q");
   const CacheAxes axes = dense_axes(call.input("k", k), options);
-  problem.k = key_cache("k", k, axes, options.kv_format, q);
+  problem.k = key_cache("k", k, axes, options.kv_format, q, problem.key_dim);
   if (v) {
     read_values(problem, k, call.input("v", *v), axes, options);
   } else {
@@ -240,6 +293,7 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
   if (options.seqlens_q) batch.seqlens_q = by_request(call, "seqlens_q", *options.seqlens_q, batch.requests);
   batch.note_if_plain();
   problem.mask.window = make_window(options);
+  read_bounds(call, options, batch.requests, problem.mask);
   if (options.key_ranges) read_key_ranges(call, q, *options.key_ranges, problem.mask);
   if (options.mask) read_matrix(call, q, *options.mask, problem.mask);
 
@@ -268,7 +322,7 @@ core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor&
   problem.log_unit = options.base == LogBase::kTwo ? core::kLog2E : 1;
   problem.is_sparse = true;
   problem.group = core::Divisor(problem.heads);
-  problem.k = sparse_cache(call, "kv", kv, options.kv_format, q);
+  problem.k = sparse_cache(call, "kv", kv, options.kv_format, q, problem.key_dim);
   read_values_from_keys(problem, options.value_dim);
   problem.scores.q_scale = query_scale(call, q, options.q_scale);
   problem.scores.k_scale = problem.v_scale = cache_scale(call, "kv_scale", options.kv_scale, problem.k);

@@ -119,24 +119,32 @@ size_t Call::reserve(size_t bytes) {
   return offset;
 }
 
-core::TokenRows Call::place_queries(const Tensor& q, std::optional<DType> widened_to) {
-  const core::TokenRows rows = query_layout(q, widened_to.value_or(q.dtype));
-  if (rows.data == q.data || (rows.type == q.dtype && !needs_copy(q))) return rows;
+core::TokenRows Call::place_queries(const Tensor& q, std::optional<DType> widened_to, const Tensor* tail) {
+  const core::TokenRows rows = query_layout(q, widened_to.value_or(q.dtype), tail);
+  if (rows.data == q.data || (rows.type == q.dtype && tail == nullptr && !needs_copy(q))) return rows;
   const int token_axes = q.rank() - 2;
-  query_copy_ = {.to = rows,
-                 .from = token_rows("q", q, token_axes, true),
-                 .column_stride = q.shape[-1] > 1 ? q.strides[-1] * core::element_bytes(q.dtype) : 0,
-                 .tokens = require_count("q", q.shape, token_axes, "tokens"),
-                 .heads = static_cast<int>(q.shape[-2]),
-                 .width = static_cast<int>(q.shape[-1])};
-  query_offset_ = reserve(static_cast<size_t>(query_copy_->rows() * rows.head_stride));
+  for (const Tensor* part : {&q, tail}) {
+    if (part == nullptr) continue;
+    query_copies_.push_back(
+        {.to = rows,
+         .from = token_rows("q", *part, token_axes, true),
+         .column_stride = part->shape[-1] > 1 ? part->strides[-1] * core::element_bytes(q.dtype) : 0,
+         .tokens = require_count("q", q.shape, token_axes, "tokens"),
+         .heads = static_cast<int>(q.shape[-2]),
+         .width = static_cast<int>(part->shape[-1])});
+  }
+  query_offset_ = reserve(static_cast<size_t>(query_copies_[0].rows() * rows.head_stride));
   return rows;
 }
 
 void Call::fetch_queries(core::TokenRows& rows, uint8_t* workspace) {
-  if (!query_copy_) return;
-  rows.data = query_copy_->to.data = workspace + query_offset_;
-  backend().copy_rows(*query_copy_, target_);
+  if (query_copies_.empty()) return;
+  rows.data = workspace + query_offset_;
+  for (uint8_t* start = rows.data; core::RowCopy copy : query_copies_) {
+    copy.to.data = start;
+    backend().copy_rows(copy, target_);
+    start += int64_t{copy.width} * core::element_bytes(rows.type);
+  }
 }
 
 void Call::fill(const Tensor& tensor, int token_axes, uint32_t bits) const {

@@ -62,8 +62,10 @@ class Call {
   /// Returns the offset of so many bytes in the workspace.
   size_t reserve(size_t bytes);
 
-  /// Rows that every kernel takes: `q` itself, or a copy, which `fetch_queries` makes in the workspace.
-  core::TokenRows place_queries(const Tensor& q, std::optional<DType> widened_to = {});
+  /// Rows that every kernel takes: `q` itself, or a copy, which `fetch_queries` makes in the workspace. A
+  /// `tail` is joined to it there.
+  core::TokenRows place_queries(const Tensor& q, std::optional<DType> widened_to = {},
+                                const Tensor* tail = nullptr);
   void fetch_queries(core::TokenRows& rows, uint8_t* workspace);
 
   /// Sets each element of the tensor, whose last axis is contiguous, to these bits.
@@ -91,7 +93,7 @@ class Call {
   size_t result_count_ = 0;
   size_t reserved_bytes_ = 0;
   const char* kernel_name_ = "none";
-  std::optional<core::RowCopy> query_copy_;
+  std::vector<core::RowCopy> query_copies_;  ///< Of each part of the rows, in order.
   size_t query_offset_ = 0;
 };
 

@@ -81,6 +81,12 @@ void fetch_mask(core::AttentionProblem& problem, HostCopies& copies) {
   core::Mask& mask = problem.mask;
   const int64_t tokens = problem.q.batch_tokens.value();
   const int64_t batches = problem.batch.tokens / tokens;
+  copies.fetch(mask.bounds.starts, problem.batch.requests);
+  copies.fetch(mask.bounds.total_keys, problem.batch.requests);
+  if (core::RequestFlags& flags = mask.bounds.is_causal; flags.present()) {
+    flags.data = static_cast<const uint8_t*>(copies.fetch(
+        Tensor(flags.data, DType::kUInt8, {problem.batch.requests, flags.bytes}, {flags.stride, 1})));
+  }
   if (core::IndexArray& ranges = mask.key_ranges; ranges.present()) {
     ranges.data =
         copies.fetch(Tensor(ranges.data, DType::kUInt8, {batches, tokens, 2, ranges.is_int64 ? 8 : 4},
@@ -112,8 +118,8 @@ bool matrix_allows(const core::AttentionProblem& problem, const core::Request& r
 
 void check_visible_pages(const core::AttentionProblem& problem, const core::Request& request) {
   std::vector<core::Range> ranges;
-  if (!problem.mask.key_ranges.present()) ranges.push_back(problem.mask.window.keys_of(request));
-  for (int query = 0; query < request.queries && problem.mask.key_ranges.present(); ++query)
+  if (!problem.mask.narrows_window()) ranges.push_back(problem.mask.window.keys_of(request));
+  for (int query = 0; query < request.queries && problem.mask.narrows_window(); ++query)
     ranges.push_back(problem.mask.keys_of(request, query));
   std::sort(ranges.begin(), ranges.end(), [](core::Range a, core::Range b) { return a.begin < b.begin; });
   for (int checked = 0; const core::Range range : ranges) {

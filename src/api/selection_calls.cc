@@ -79,6 +79,9 @@ core::IndexProblem index_problem(Call& call, const Tensor& q, const Tensor& k, c
   problem.weights = token_rows("weights", weights, tokens.rank(), true);
   problem.lengths = by_token(call, "lengths", options.lengths, tokens);
   problem.starts = by_token(call, "starts", options.starts, tokens);
+  problem.columns =
+      require_between("columns", options.columns.value_or(problem.batch.max_keys), 0, core::kMaxInt);
+  problem.from_starts = options.from_starts;
   return problem;
 }
 
@@ -86,12 +89,14 @@ core::IndexProblem index_problem(Call& call, const Tensor& q, const Tensor& k, c
 
 IndexCall::IndexCall(const Tensor& q, const Tensor& k, const Tensor& weights, const IndexOptions& options)
     : Call("q", q), q_(q), problem_(index_problem(*this, q, k, weights, options)) {
-  add_result("out", DType::kFloat32, leading(q.shape, q.rank() - 2, {problem_.batch.max_keys}));
+  add_result("out", DType::kFloat32, leading(q.shape, q.rank() - 2, {problem_.columns}), DType::kBFloat16);
 }
 
 IndexCall::IndexCall(const Tensor& q, const Tensor& k, const Tensor& weights, int64_t count,
                      const SelectOptions& options)
     : Call("q", q), q_(q), problem_(index_problem(*this, q, k, weights, options.index)) {
+  if (options.index.columns || options.index.from_starts)
+    fail("columns or from_starts: got one; expected neither, as select_tokens returns no scores");
   selection_ = {.count = require_between("count", count, 0, core::kMaxInt), .as_slots = options.slots};
   if (options.slots) slotted_axes("k", k);
   add_result("out", DType::kInt32, leading(q.shape, q.rank() - 2, {count}));
@@ -109,11 +114,32 @@ void IndexCall::prepare() {
   } else if (!selection_ && kernel_->scores_scratch_bytes != nullptr) {
     scratch_offset_ = reserve(kernel_->scores_scratch_bytes(problem_, target()));
   }
+  if (result(0).dtype == DType::kBFloat16 && !kernel_->writes_bf16(problem_))
+    wide_scores_offset_ =
+        reserve(sizeof(float) * static_cast<size_t>(int64_t{batch.tokens} * problem_.columns));
+}
+
+void IndexCall::write_scores(uint8_t* workspace) {
+  const Tensor& out = result(0);
+  void* const scratch = workspace + scratch_offset_;
+  if (!wide_scores_offset_)
+    return kernel_->scores(problem_, {out.data, row_stride_, out.dtype}, scratch, target());
+  const Tensor wide(workspace + *wide_scores_offset_, DType::kFloat32, out.shape);
+  kernel_->scores(problem_, {wide.data, problem_.columns}, scratch, target());
+  backend().copy_rows({.to = token_rows("out", out, out.rank() - 1, false),
+                       .from = token_rows("out", wide, out.rank() - 1, false),
+                       .column_stride = sizeof(float),
+                       .tokens = problem_.batch.tokens,
+                       .heads = 1,
+                       .width = problem_.columns},
+                      target());
 }
 
 void IndexCall::launch(uint8_t* workspace) {
   if (kernel_ == nullptr) {
-    fill(result(0), q_.rank() - 2, selection_ ? kNoIndex : core::bit_cast<uint32_t>(-core::kInfinity));
+    const uint32_t unseen =
+        core::bit_cast<uint32_t>(-core::kInfinity) >> (result(0).dtype == DType::kBFloat16 ? 16 : 0);
+    fill(result(0), q_.rank() - 2, selection_ ? kNoIndex : unseen);
     return;
   }
   fetch_queries(problem_.q, workspace);
@@ -122,8 +148,7 @@ void IndexCall::launch(uint8_t* workspace) {
     selection_->row_stride = row_stride_;
     kernel_->select(problem_, *selection_, workspace + scratch_offset_, target());
   } else {
-    kernel_->scores(problem_, {static_cast<float*>(result(0).data), row_stride_}, workspace + scratch_offset_,
-                    target());
+    write_scores(workspace);
   }
 }
 

@@ -19,6 +19,7 @@ class IndexCall final : public Call {
   void prepare() override;
   void check_contents(HostCopies& copies) const override { api::check_contents(problem_, copies); }
   void launch(uint8_t* workspace) override;
+  void write_scores(uint8_t* workspace);
 
   const Tensor& q_;
   core::IndexProblem problem_;
@@ -26,6 +27,7 @@ class IndexCall final : public Call {
   int64_t row_stride_ = 0;
   const core::IndexKernel* kernel_ = nullptr;  ///< Null if there is nothing to score.
   size_t scratch_offset_ = 0;
+  std::optional<size_t> wide_scores_offset_;  ///< If the kernel can't write the type of `out`.
 };
 
 class TopKCall final : public Call {

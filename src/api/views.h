@@ -23,8 +23,9 @@ core::IndexArray request_indices(const char* name, const Tensor& tensor);
 
 /// Whether kernels cannot take the queries as they lie.
 bool needs_copy(const Tensor& q);
-/// The rows that kernels get, in `type`: those of `q`, or of a copy that has no memory yet.
-core::TokenRows query_layout(const Tensor& q, DType type);
+/// The rows that kernels get, in `type`: those of `q`, or of a copy that has no memory yet. With a `tail`
+/// they are always a copy.
+core::TokenRows query_layout(const Tensor& q, DType type, const Tensor* tail = nullptr);
 /// Aligned rows for the tokens and heads of `shape`, without memory.
 core::TokenRows scratch_rows(const Dims& shape, DType type);
 

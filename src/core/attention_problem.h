@@ -15,6 +15,10 @@ namespace foveal::core {
 /// A sparse call's second list starts at a multiple of this, so that a block of keys has one format.
 inline constexpr int kListAlignment = 64;
 
+/// Kernels read a latent query's columns from this one on through `Queries::q_tail`.
+inline constexpr int kTailColumn = 512;
+inline constexpr int kTailWidth = 64;
+
 /// Each token's list of slots. Both arrays lead with the two axes of `TokenRows`: (batch, token).
 struct IndexLists {
   IndexArray indices;
@@ -68,6 +72,10 @@ struct Queries {
   int kv_heads = 1;
   Divisor group;  ///< heads / kv_heads
   TokenRows q;    ///< On a GPU, rows are aligned to 16 bytes; those of `out` may not be.
+  /// Rows that hold the queries' columns from `kTailColumn` on, at their place. Those of `q` unless it is
+  /// split.
+  TokenRows q_tail;
+  bool is_q_split = false;
   /// If sparse and not null: how many tokens each list has. Another kernel takes the others.
   const uint8_t* token_counts = nullptr;
   /// Of a KV head, in the requests that the kernel is to expect. Kernels choose their tiles by this alone.
@@ -124,14 +132,15 @@ struct AttentionProblem : Queries, KeySource, Outputs {
 
   /// Whether a score is its dot product times a positive number, and only the window hides it.
   FOVEAL_HD bool has_plain_scores() const {
-    return scores.is_plain() && !dropout.enabled() && !mask.has_tensors();
+    return scores.is_plain() && !dropout.enabled() && mask.is_only_window();
   }
 
   /// The least that serves this call.
   Masking masking() const {
     if (is_sparse) return Masking::kNone;
-    if (mask.has_matrix()) return mask.has_biases() ? Masking::kAll : Masking::kBooleans;
-    return mask.has_ranges() ? Masking::kRanges : Masking::kWindow;
+    const Masking least = mask.has_bounds() ? Masking::kBounds : Masking::kWindow;
+    if (mask.has_matrix()) return least | (mask.has_biases() ? Masking::kBiases : Masking::kBooleans);
+    return mask.has_ranges() ? least | Masking::kRanges : least;
   }
 
   template <Masking kMasking = Masking::kAll>

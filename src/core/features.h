@@ -15,6 +15,7 @@ namespace foveal::core {
   FEATURE(k16BitQueries, "bf16 or fp16 queries", element_bytes(p.q.type) == 2)         \
   FEATURE(kFp32Queries, "fp32 queries", p.q.type == DType::kFloat32)                   \
   FEATURE(kE4m3Queries, "e4m3 queries", p.q.type == DType::kFloat8E4m3)                \
+  FEATURE(kSplitQueries, "q_tail", p.is_q_split)                                       \
   FEATURE(kWideCache, "a cache that is not quantised", p.any_cache(&KvCache::is_wide)) \
   FEATURE(kE4m3Cache, "an e4m3 cache", p.any_cache(&KvCache::is_e4m3))                 \
   FEATURE(kSeparateValues, "v", !p.is_latent)                                          \
@@ -24,6 +25,10 @@ namespace foveal::core {
   FEATURE(kSharedLists, "lists that tokens share", p.has_shared_lists)                 \
   FEATURE(kPageTable, "page_table", p.batch.page_table.present())                      \
   FEATURE(kWindow, "window", !p.mask.window.is_unbounded())                            \
+  FEATURE(kChunks, "chunk", p.mask.bounds.has_chunks)                                  \
+  FEATURE(kKeyStarts, "key_starts", p.mask.bounds.starts.present())                    \
+  FEATURE(kCausalFlags, "causal_flags", p.mask.bounds.is_causal.present())             \
+  FEATURE(kShard, "total_keys", p.mask.bounds.total_keys.present())                    \
   FEATURE(kKeyRanges, "key_ranges", p.mask.key_ranges.present())                       \
   FEATURE(kMaskMatrix, "mask", p.mask.has_matrix())                                    \
   FEATURE(kMaskBiases, "a mask of floats", p.mask.has_biases())                        \
@@ -102,7 +107,9 @@ inline constexpr Features kAllFormats = formats_between(1, kMaxInt);
 inline constexpr Features kPlannedFeatures =
     Feature::kPageTable | Feature::kWindow | Feature::kSink | Feature::kBatchInvariant;
 inline constexpr Features kListFeatures = Feature::kIndices | Feature::kExtraCache;
-inline constexpr Features kRowBitFeatures = Feature::kKeyRanges | Feature::kMaskMatrix;
+inline constexpr Features kBoundFeatures =
+    Feature::kChunks | Feature::kKeyStarts | Feature::kCausalFlags | Feature::kShard;
+inline constexpr Features kRowBitFeatures = kBoundFeatures | Feature::kKeyRanges | Feature::kMaskMatrix;
 inline constexpr Features kMaskFeatures = kRowBitFeatures | Feature::kMaskBiases;
 inline constexpr Features kScoreFeatures =
     Feature::kSoftcap | Feature::kAlibi | Feature::kScaleUpToZero | Feature::kDropout;

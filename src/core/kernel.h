@@ -61,6 +61,8 @@ struct IndexKernel {
   void (*scores)(const IndexProblem&, const ScoreMatrix&, void* scratch, const Target&);
   size_t (*select_scratch_bytes)(const IndexProblem&, int count, const Target&);
   void (*select)(const IndexProblem&, const Selection&, void* scratch, const Target&);
+  /// Whether `scores` takes a matrix of bf16.
+  bool (*writes_bf16)(const IndexProblem&) = [](const IndexProblem&) { return false; };
 };
 
 }  // namespace foveal::core

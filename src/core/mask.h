@@ -3,6 +3,7 @@
 
 #include "core/arrays.h"
 #include "core/batch.h"
+#include "core/key_bounds.h"
 #include "core/portable.h"
 
 namespace foveal::core {
@@ -61,16 +62,26 @@ struct MatrixRow {
 };
 
 /// The parts of a mask that some code is compiled for, so that the kernels for the usual calls stay short.
-/// Each includes those before it.
+/// Up to `kBiases`, each includes those before it.
 enum class Masking : uint8_t {
-  kNone,  ///< Only sparse calls.
-  kWindow,
-  kRanges,
-  kBooleans,
-  kAll,
+  kNone = 0,  ///< Only sparse calls.
+  kWindow = 0b1,
+  kRanges = 0b11,
+  kBooleans = 0b111,
+  kBiases = 0b1111,
+  kBounds = 0b10001,
+  kAll = 0b11111,
 };
 
-/// A key is visible if the window, the query's range and the matrix all allow it.
+FOVEAL_HD constexpr Masking operator|(Masking a, Masking b) {
+  return static_cast<Masking>(static_cast<int>(a) | static_cast<int>(b));
+}
+FOVEAL_HD constexpr Masking without_bounds(Masking masking) {
+  return static_cast<Masking>(static_cast<int>(masking) & static_cast<int>(Masking::kBiases));
+}
+FOVEAL_HD constexpr bool includes(Masking whole, Masking part) { return (whole | part) == whole; }
+
+/// A key is visible if the window, the bounds, the query's range and the matrix all allow it.
 struct Mask {
   SlidingWindow window;
   IndexArray key_ranges{};    ///< Indexed as (batch, token, side).
@@ -78,42 +89,62 @@ struct Mask {
   TokenRows matrix{};         ///< Its elements are aligned to their size.
   int64_t column_stride = 0;  ///< In bytes.
   int columns = 0;            ///< 0 if there is no matrix.
+  KeyBounds bounds{};
 
   template <Masking kMasking = Masking::kAll>
+  FOVEAL_HD bool has_bounds() const {
+    return includes(kMasking, Masking::kBounds) && bounds.is_present;
+  }
+  template <Masking kMasking = Masking::kAll>
   FOVEAL_HD bool has_ranges() const {
-    return kMasking >= Masking::kRanges && key_ranges.present();
+    return includes(kMasking, Masking::kRanges) && key_ranges.present();
   }
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD bool has_matrix() const {
-    return kMasking >= Masking::kBooleans && columns > 0;
+    return includes(kMasking, Masking::kBooleans) && columns > 0;
   }
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD bool has_biases() const {
-    return kMasking == Masking::kAll && has_matrix() && matrix.type != DType::kBool;
+    return includes(kMasking, Masking::kBiases) && has_matrix() && matrix.type != DType::kBool;
   }
-  FOVEAL_HD bool has_tensors() const { return has_ranges() || has_matrix(); }
+  /// Whether a query's keys may be fewer than the window's.
+  FOVEAL_HD bool narrows_window() const { return has_ranges() || has_bounds(); }
+  FOVEAL_HD bool is_only_window() const { return !narrows_window() && !has_matrix(); }
+
+  /// From the first key of one query to the last key of another, by the window and the bounds.
+  template <Masking kMasking = Masking::kAll>
+  FOVEAL_HD Range between(const Request& request, int left_query, int right_query) const {
+    if (kMasking == Masking::kNone) return {0, request.keys};
+    const Range keys = window.between(request, left_query, right_query);
+    if (!has_bounds<kMasking>()) [[likely]]
+      return keys;
+    return keys.intersect(bounds.between(bounds.of(request), left_query, right_query));
+  }
 
   /// The matrix may hide more. A query past the request's last is harmless.
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Range keys_of(const Request& request, int query) const {
-    const Range keys =
-        kMasking == Masking::kNone ? Range{0, request.keys} : window.between(request, query, query);
+    const Range keys = between<kMasking>(request, query, query);
     return has_ranges<kMasking>() ? keys.intersect(range_at(range_of(request, query), request)) : keys;
   }
 
   /// `keys_of` for each of a request's queries, in a third of the instructions.
   class QueryKeys {
    public:
-    FOVEAL_HD QueryKeys(const Mask& mask, const Request& request)
+    /// `bounds` are the request's, if the mask has any.
+    FOVEAL_HD QueryKeys(const Mask& mask, const Request& request, const RequestBounds& bounds)
         : mask_(mask),
           request_(request),
+          bounds_(bounds),
           first_pair_(mask.range_of(request, 0)),
           begin_(clamp_to_int(request.q_offset - mask.window.left, -request.queries, request.keys)),
           end_(clamp_to_int(request.q_offset + mask.window.right + 1, -request.queries, request.keys)) {}
 
     /// To be intersected with keys of the request.
     FOVEAL_HD Range operator()(int query) const {
-      const Range keys{lesser(begin_, kMaxInt - query) + query, lesser(end_, kMaxInt - query) + query};
+      Range keys{lesser(begin_, kMaxInt - query) + query, lesser(end_, kMaxInt - query) + query};
+      if (mask_.has_bounds()) [[unlikely]]
+        keys = keys.intersect(mask_.bounds.between(bounds_, query, query));
       if (!mask_.has_ranges()) return keys;
       return keys.intersect(
           mask_.range_at(first_pair_ + static_cast<uint32_t>(query) * mask_.key_ranges.strides[1], request_));
@@ -122,6 +153,7 @@ struct Mask {
    private:
     const Mask& mask_;
     const Request& request_;
+    const RequestBounds& bounds_;
     const uint8_t* first_pair_;
     int begin_;
     int end_;
@@ -130,8 +162,7 @@ struct Mask {
   /// From the first to the last key that any of the queries sees.
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Range keys_of_any(const Request& request, Range queries) const {
-    const Range keys = kMasking == Masking::kNone ? Range{0, request.keys}
-                                                  : window.between(request, queries.begin, queries.end - 1);
+    const Range keys = between<kMasking>(request, queries.begin, queries.end - 1);
     if (!has_ranges<kMasking>()) [[likely]]
       return keys;
     Range hull{keys.end, 0};
@@ -144,7 +175,7 @@ struct Mask {
   /// The keys that all of the queries see, with no bias: blocks inside need no mask.
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Range keys_of_all(const Request& request, Range queries) const {
-    Range keys = window.between(request, queries.end - 1, queries.begin);
+    Range keys = between<kMasking>(request, queries.end - 1, queries.begin);
     if (has_ranges<kMasking>()) [[unlikely]]
       for_each_range(request, queries, [&](Range own) { keys = keys.intersect(own); });
     return has_matrix<kMasking>() ? keys.intersect(before_matrix(request)) : keys;
@@ -160,7 +191,7 @@ struct Mask {
     return {matrix.row(token_of(request, query), head) - (request.keys - columns) * column_stride,
             column_stride,
             {before_matrix(request).end, request.keys},
-            kMasking == Masking::kAll ? matrix.type : DType::kBool};
+            includes(kMasking, Masking::kBiases) ? matrix.type : DType::kBool};
   }
 
  private:

@@ -114,10 +114,10 @@ std::optional<Range> common_keys(const AttentionProblem& problem, int key_block)
   const Batch& batch = problem.batch;
   for (const IndexArray* array :
        {&batch.cu_seqlens_q, &batch.cu_seqlens_k, &batch.seqlens_k, &batch.q_offsets, &batch.seqlens_q,
-        &problem.mask.key_ranges, &problem.lists.lengths, &problem.extra_lists.lengths}) {
+        &problem.lists.lengths, &problem.extra_lists.lengths}) {
     if (array->present()) return {};
   }
-  if (problem.token_counts != nullptr) return {};
+  if (problem.token_counts != nullptr || problem.mask.narrows_window()) return {};
   const Request request = problem.request(0);
   const Range of_any = problem.mask.window.keys_of(request);
   const Range of_all = problem.mask.window.between(request, request.queries - 1, 0);

@@ -199,7 +199,7 @@ class PartPlanner {
 
   /// Only costs and cuts follow from this, so it reads the key ranges of a band's first and last query alone.
   FOVEAL_HD Range likely_keys(const Request& request, int first_row, Range keys) const {
-    if (!problem_.mask.key_ranges.present()) return keys;
+    if (!problem_.mask.narrows_window()) return keys;
     const Range queries = queries_of_band(request, first_row);
     const Range first = problem_.mask.keys_of(request, queries.begin);
     const Range last = problem_.mask.keys_of(request, queries.end - 1);

@@ -8,9 +8,10 @@
 
 namespace foveal::core {
 
-/// Whether the short planner will do. It counts in 32 bits, and knows no fixed pieces and no key ranges.
+/// Whether the short planner will do. It counts in 32 bits, and knows no fixed pieces, and of the mask only
+/// its window.
 inline bool is_usual_to_plan(const AttentionProblem& problem, const PlanLayout& layout) {
-  return !problem.mask.key_ranges.present() &&
+  return !problem.mask.narrows_window() &&
          std::all_of(layout.parts, layout.parts + layout.part_count, [&](const PartLayout& part) {
            const int64_t most_cost =
                int64_t{ceil_div(problem.batch.max_keys, part.tiling.key_block)} + part.tiling.item_cost;

@@ -24,15 +24,19 @@ struct IndexProblem {
   KvCache k;          ///< Plain, or `kIndexFp8`.
   KvCache k_scale;    ///< Plain fp32 of width 1, with the pages of `k`. `data` is null if there is none.
   float k_scale_constant = 1;
-  IndexArray starts;   ///< (batch, token), as in `TokenRows`: the first key that a query sees.
-  IndexArray lengths;  ///< The same: replaces the causal bound.
+  IndexArray starts;         ///< (batch, token), as in `TokenRows`: the first key that a query sees.
+  IndexArray lengths;        ///< The same: replaces the causal bound.
+  int columns = 0;           ///< Of a row of scores. Keys that have none aren't seen.
+  bool from_starts = false;  ///< Whether column 0 is the query's first key, and not key 0.
 
   FOVEAL_HD Range keys_of(const Request& request, int query) const {
     const int outer = q.batch_tokens.quotient(request.first_token + query);
     const int inner = q.batch_tokens.remainder(request.first_token + query);
     const int64_t bound = lengths.present() ? lengths(outer, inner) : request.q_offset + query + 1;
     const int end = clamp_to_int(bound, 0, request.keys);
-    return {starts.present() ? clamp_to_int(starts(outer, inner), 0, end) : 0, end};
+    const int begin = starts.present() ? clamp_to_int(starts(outer, inner), 0, end) : 0;
+    const int origin = from_starts ? begin : 0;
+    return Range{begin, end}.intersect({0, origin + lesser(end - origin, columns)});
   }
 
   FOVEAL_HD DType key_type() const { return k.is_packed() ? DType::kFloat8E4m3 : k.type; }
@@ -62,10 +66,15 @@ struct IndexProblem {
   }
 };
 
-/// Rows of `batch.max_keys` fp32 scores, one a token. Column j is key j of the token's request.
+/// Rows of scores, one a token.
 struct ScoreMatrix {
-  float* data = nullptr;
-  int64_t row_stride = 0;  ///< In elements.
+  void* data = nullptr;
+  int64_t row_stride = 0;        ///< In elements.
+  DType type = DType::kFloat32;  ///< Or bf16, for a kernel that `writes_bf16`.
+
+  ScoreMatrix from_row(int row) const {
+    return {static_cast<uint8_t*>(data) + row * row_stride * element_bytes(type), row_stride, type};
+  }
 };
 
 /// Rows of scores in scratch memory begin at multiples of so many columns.
@@ -74,19 +83,23 @@ inline constexpr int kScoreRowAlignment = 64;
 /// The scores of some of a call's tokens. Columns that a query doesn't see are left as they are.
 struct ScoreJob {
   Range tokens;
-  ScoreMatrix scores;       ///< Row 0 belongs to the first of `tokens`.
-  int unscored_keys = 0;    ///< A query that sees no more keys than this gets no scores.
-  bool trims_rows = false;  ///< Whether a row begins near the first key that its query sees.
+  ScoreMatrix scores;     ///< Row 0 belongs to the first of `tokens`.
+  int unscored_keys = 0;  ///< A query that sees no more keys than this gets no scores.
+  /// A row begins at the last multiple of this, a power of two, up to the first key that its query sees. With
+  /// 0, at key 0.
+  int row_alignment = 0;
 
-  FOVEAL_HD int first_column(Range seen) const { return trims_rows ? seen.begin & -kScoreRowAlignment : 0; }
+  FOVEAL_HD bool trims_rows() const { return row_alignment == kScoreRowAlignment; }
+  FOVEAL_HD int first_column(Range seen) const { return seen.begin & -row_alignment; }
   /// How long the row of a query must be.
   FOVEAL_HD uint32_t columns(Range seen) const {
     if (seen.size() <= unscored_keys) return 0;
     return round_up<uint32_t>(seen.end - first_column(seen), kScoreRowAlignment);
   }
   /// Where the score of key 0 is, or would be.
-  FOVEAL_HD float* row(int index, Range seen) const {
-    return scores.data + (index * scores.row_stride - first_column(seen));
+  template <class Score = float>
+  FOVEAL_HD Score* row(int index, Range seen) const {
+    return static_cast<Score*>(scores.data) + (index * scores.row_stride - first_column(seen));
   }
 };
 

@@ -46,12 +46,12 @@ void scores(const core::IndexProblem& problem, const core::ScoreMatrix& matrix, 
             const core::Target& target) {
   constexpr int kScoresWorthAThread = 1 << 16;
   const core::Batch& batch = problem.batch;
-  const ScoreJob job{{0, batch.tokens}, matrix};
-  const int grain = kScoresWorthAThread / std::max(batch.max_keys, 1);
+  const ScoreJob job{{0, batch.tokens}, matrix, 0, problem.from_starts ? 1 : 0};
+  const int grain = kScoresWorthAThread / std::max(problem.columns, 1);
   parallel_for(target.processors, batch.tokens, grain, [&](int64_t token, int /*thread*/) {
-    std::fill_n(job.row(static_cast<int>(token), {}), batch.max_keys, -core::kInfinity);
+    std::fill_n(job.row(static_cast<int>(token), {}), problem.columns, -core::kInfinity);
   });
-  run_job(problem, job, batch.max_keys, memory, target);
+  run_job(problem, job, std::min(batch.max_keys, problem.columns), memory, target);
 }
 
 /// The scores of a round come first in the scratch memory. Scoring and choosing take turns with the rest.
@@ -67,7 +67,7 @@ class Round {
   /// As many tokens from `first` on as fit in rows of one length. The shapes would be a poor guide: for
   /// ragged keys they give the batch's total.
   ScoreJob job_from(int first, const core::IndexProblem& problem, int count) const {
-    ScoreJob job{{first, first}, {scores_, 0}, count, true};
+    ScoreJob job{{first, first}, {scores_, 0}, count, core::kScoreRowAlignment};
     for (int& token = job.tokens.end; token < problem.batch.tokens; ++token) {
       const core::Request request = request_of_token(problem.batch, token);
       const int64_t stride = std::max<int64_t>(

@@ -109,11 +109,14 @@ class Event {
 };
 
 /// One warp a row.
+constexpr int kCopyColumnsEach = 1024;
+
 __global__ void copy_rows_kernel(const __grid_constant__ core::RowCopy copy) {
   ptx::wait_for_previous_kernel();
   const int64_t first = blockIdx.x * kCopyWarps + threadIdx.x / kWarpSize;
   for (int64_t row = first; row < copy.rows(); row += gridDim.x * kCopyWarps) {
-    copy.write(row, lane_index(), kWarpSize);
+    copy.write(row, static_cast<int>(blockIdx.y) * kWarpSize + lane_index(),
+               static_cast<int>(gridDim.y) * kWarpSize);
   }
 }
 
@@ -150,7 +153,10 @@ void copy_and_wait(void* to, const void* from, size_t bytes, void* stream) {
 void copy_rows(const core::RowCopy& copy, const core::Target& target) {
   const auto blocks = static_cast<unsigned>(core::lesser<int64_t>(
       core::ceil_div<int64_t>(copy.rows(), kCopyWarps), target.processors * kCopyBlocksPerProcessor));
-  launch<copy_rows_kernel>({blocks, kCopyWarps * kWarpSize}, target, copy);
+  // A few long rows, as of scores, are shared out by their columns.
+  const unsigned parts = core::lesser<unsigned>(core::ceil_div(copy.width, kCopyColumnsEach),
+                                                target.processors * kCopyBlocksPerProcessor / blocks);
+  launch<copy_rows_kernel>({dim3(blocks, parts), kCopyWarps * kWarpSize}, target, copy);
 }
 
 void synchronize() { check(cudaDeviceSynchronize(), "cudaDeviceSynchronize"); }

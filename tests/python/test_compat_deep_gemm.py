@@ -25,9 +25,8 @@ def assert_logits(actual, expected):
     torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=limit)
 
 
-@pytest.mark.parametrize(("max_seqlen_k", "scratch_scores"), [(0, 2**26), (256, 2**26), (231, 2000)])
-def test_ranges_of_flat_keys(device, max_seqlen_k, scratch_scores, monkeypatch):
-    monkeypatch.setattr(deep_gemm, "_MOST_SCRATCH_SCORES", scratch_scores)
+@pytest.mark.parametrize("max_seqlen_k", [0, 256, 231, 40, 400])
+def test_ranges_of_flat_keys(device, max_seqlen_k):
     torch.manual_seed(0)
     q, k, scales, weights = (
         codes(5, HEADS, 128),

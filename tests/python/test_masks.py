@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support import (
     BF16,
+    DENSE_ROUTES,
     E4M3,
     FP16,
     FP32,
@@ -17,6 +18,7 @@ from support import (
     filled,
     ints,
     is_hopper,
+    means,
     put,
     route_case,
     run,
@@ -24,15 +26,6 @@ from support import (
 )
 
 import foveal
-
-DENSE_ROUTES = [name for name, (_, builder, _) in ROUTES.items() if builder is dense_case]
-
-
-def means(device, queries, keys=8, **options):
-    """With equal scores, and value row j all j, a query gets the mean of its keys' numbers."""
-    q, k = np.zeros((1, queries, 2, 64), BF16), np.zeros((1, keys, 1, 64), BF16)
-    out, lse = run(device, foveal.attention, q, k, filled([np.arange(keys)], k.shape), **options)
-    return out[0, ..., 0], lse[0]
 
 
 def test_unused_queries_move_the_causal_edge_and_get_nothing(device):

@@ -162,10 +162,25 @@ def masks_and_scores(draw, requests, heads):
     return options
 
 
+def bounds(draw, requests, index_type):
+    def for_each(values):
+        return st.lists(values, min_size=requests, max_size=requests).map(
+            lambda each: np.array(each, index_type)
+        )
+
+    return {
+        "chunk": draw(maybe(one_of(1, 64, 100) | st.integers(2, 200))),
+        "key_starts": draw(maybe(for_each(lengths_up_to(200)))),
+        "causal_flags": draw(maybe(for_each(one_of(0, 1, 256)))),
+    }
+
+
 def masks_by_query(draw, arguments):
-    """At least one of `seqlens_q`, `key_ranges` and `mask`."""
-    chosen = draw(st.sets(one_of("ranges", "matrix", "counts"), min_size=1))
+    """At least one of `seqlens_q`, the bounds, `key_ranges` and `mask`."""
+    chosen = draw(st.sets(one_of("ranges", "matrix", "counts", "bounds"), min_size=1))
     options = {"poison_gaps": draw(one_of(False, False, True))}
+    if "bounds" in chosen:
+        options |= bounds(draw, len(arguments["keys"]), arguments["index_type"])
     if "counts" in chosen:
         queries = np.broadcast_to(arguments["queries"], len(arguments["keys"])).tolist()
         options["seqlens_q"] = np.array([draw(st.integers(-1, n)) for n in queries], arguments["index_type"])
@@ -220,6 +235,8 @@ def dense_calls(draw, device, latent, masked):
         "q_scale",
         "k_scale",
         "seqlens_q",
+        "key_starts",
+        "causal_flags",
         "key_ranges",
         "mask",
     ]

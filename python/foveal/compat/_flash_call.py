@@ -13,17 +13,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import foveal
 from foveal._step_plans import StepPlans
-from foveal._torch_batches import dropout_seed, token_pages, token_places
+from foveal._torch_batches import dropout_seed, token_places
 from foveal._tracing import is_traced
 from foveal.compat._conventions import (
-    UnsupportedArgumentError,
     is_e4m3,
     product,
     refuse,
     require_axes,
     widened,
 )
-from foveal.compat._key_ranges import key_ranges
 
 # These steer FlashAttention's kernels and leave its result alone.
 _HINTS = frozenset({"scheduler_metadata", "pack_gqa", "sm_margin"})
@@ -112,10 +110,14 @@ class Call:
             raise ValueError(
                 f"attention_chunk is {self.chunk!r}; expected a number of keys, or 0 for no chunks"
             )
+        if self.chunk:
+            self.options["chunk"] = self.chunk
         flags = take("dynamic_causal", None)
         self.is_causal = (
             None if flags is None or flags is False else require_axes("dynamic_causal", flags, "batch")
         )
+        if self.is_causal is not None:
+            self.options["causal_flags"] = self.is_causal
         self.metadata = take("scheduler_metadata", None)
         refuse_unknown(function, keywords)
 
@@ -182,7 +184,7 @@ class Call:
         return is_joined or is_strided
 
     def _latent_rows(self, qv: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q.k + qv.v is latent attention of (qv, q) over rows of (v, k). Joins the queries too."""
+        """q.k + qv.v is latent attention of (qv, q) over rows of (v, k)."""
         width, expected = k.shape[-1], (*self.q.shape[:-1], v.shape[-1])
         if qv.shape != expected:
             raise ValueError(f"qv has shape {list(qv.shape)}; expected {list(expected)}")
@@ -200,7 +202,7 @@ class Call:
                 self.q, (offset, v.shape[-1] - width - offset)
             )
             return v
-        self.q = torch.cat([qv, self.q], dim=-1)
+        self.q, self.options["q_tail"] = qv, self.q
         if offset == v.shape[-1]:
             return v.as_strided((*v.shape[:-1], v.shape[-1] + width), v.stride())
         return torch.cat([v, k], dim=-1)
@@ -214,29 +216,7 @@ class Call:
         table: Tensor | None = self.options["page_table"]
         return torch.arange(self.k.shape[0], device=self.k.device)[:, None] if table is None else table
 
-    def skip_left_padding(self, padding: Tensor) -> None:
-        """Lists each request's keys one by one, from the first after its padding."""
-        (pages, page_size), table = self.k.shape[:2], self.table_or_requests()
-        k = token_pages(self.k)
-        if self.v is not None:
-            v = token_pages(self.v)
-            if (v.request_step, v.key_step) != (k.request_step, k.key_step):
-                raise UnsupportedArgumentError(
-                    f"{self.function}: `cache_leftpad` needs k_cache and v_cache to be laid out alike"
-                )
-            self.v = v.pages
-        keys, padding = table.shape[1] * page_size, padding.clamp(min=0).long()
-        positions = padding[:, None] + torch.arange(keys, device=padding.device)
-        page = table.gather(1, positions.clamp(max=keys - 1) // page_size).long()
-        exists = (positions < keys) & (page >= 0) & (page < pages)
-        lengths = self.options["seqlens_k"]
-        self.options.update(
-            page_table=torch.where(exists, k.table(positions % page_size, page), -1),
-            seqlens_k=(keys if lengths is None else lengths) - padding,
-        )
-        self.k = k.pages
-
-    def attend_to_shard(self, ranks: int, rank: int, totals: Tensor | None) -> None:
+    def attend_to_shard(self, ranks: int, rank: int, totals: Tensor | None, most_queries: int | None) -> None:
         """Key j of this rank is key `j * ranks + rank` of a request that has `totals` keys in all."""
         options = self.options
         if not 0 <= rank < ranks or totals is None:
@@ -250,37 +230,12 @@ class Call:
             dropout_p="dropout" in options,
             attention_chunk=self.chunk > 0,
             dynamic_causal=self.is_causal is not None,
-            seqused_q=options["seqlens_q"] is not None,
         )
-        if not options["causal"]:
-            return
-        offsets, lengths = options["cu_seqlens_q"], options["seqlens_k"]
-        refuse(
-            f"{self.function} with cp_world_size and causal",
-            cu_seqlens_k=options["cu_seqlens_k"] is not None,
-            **{"cu_seqlens_q=None": offsets is None},
-        )
-        for name, each in (("cp_tot_seqused_k", totals), ("seqused_k", lengths)):
-            if each.shape != (offsets.shape[0] - 1,):
-                raise ValueError(f"{name} has shape {list(each.shape)}; expected one length a request")
-        if lengths.shape[0] == 0:
-            return
-        # The causal edge moves one key for every `ranks` queries, so each query becomes a request.
-        request, position, is_live = token_places(self.q, offsets)
-        seen = ((totals - offsets.diff())[request] + position - rank) // ranks + 1
-        options.update(
-            page_table=self.table_or_requests()[request],
-            seqlens_k=torch.minimum(seen, lengths[request]) * is_live,
-            cu_seqlens_q=torch.arange(self.q.shape[0] + 1, device=self.q.device),
-            causal=False,
-        )
-        for name in ("q_scale", "k_scale", "v_scale"):
-            if isinstance(options.get(name), Tensor) and options[name].ndim == 2:
-                options[name] = options[name][request]
+        if most_queries == 1:  # A request's last query sees all its keys.
+            options["causal"] = False
+        options.update(total_keys=totals, rank=rank, ranks=ranks)
 
     def run(self, returns_lse: bool, returns_probabilities: bool = False) -> Any:
-        if self.chunk or self.is_causal is not None:
-            self.options["key_ranges"] = key_ranges(self.q, self.k, self.options, self.chunk, self.is_causal)
         attention: Callable[..., tuple[Tensor, Tensor]] = foveal.attention
         if isinstance(self.metadata, Tensor) and not is_traced(self.q):
             attention = _PLANS_BY_METADATA.setdefault(self.metadata, StepPlans()).attention

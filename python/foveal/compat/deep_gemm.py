@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import foveal
-from foveal._tracing import is_traced
 from foveal.compat._conventions import refuse, require_axes
 
 __all__ = [
@@ -23,8 +21,6 @@ __all__ = [
 
 _SCALE_BYTES = 4
 _INDEX_FP8_WIDTH = 128
-_MOST_SCRATCH_SCORES = 2**26
-_ALIGNED_SCORES = 16
 
 
 def fp8_fp4_mqa_logits(
@@ -43,10 +39,8 @@ def fp8_fp4_mqa_logits(
         raise TypeError(
             f"max_seqlen_k is {max_seqlen_k}; expected a number, as there is no clean_logits here"
         )
-    _check_logits_dtype(logits_dtype)
     values = _query_values("fp8_fp4_mqa_logits", q)
-    scores = fp8_mqa_logits(values, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, True, max_seqlen_k)
-    return scores.to(logits_dtype)
+    return _flat_logits(values, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k, logits_dtype)
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -61,12 +55,11 @@ def fp8_fp4_paged_mqa_logits(
     indices: Tensor | None = None,
 ) -> Tensor:
     """`fp8_paged_mqa_logits`, where `q` is `(values, None)`."""
-    _check_logits_dtype(logits_dtype)
+    del schedule_meta
     values = _query_values("fp8_fp4_paged_mqa_logits", q)
-    scores = fp8_paged_mqa_logits(
-        values, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len, indices=indices
+    return _paged_logits(
+        values, kv_cache, weights, context_lens, block_table, max_context_len, indices, logits_dtype
     )
-    return scores.to(logits_dtype)
 
 
 def fp8_mqa_logits(
@@ -84,38 +77,7 @@ def fp8_mqa_logits(
     `max_seqlen_k`, a row has so many columns and begins at the query's first key.
     """
     del clean_logits
-    require_axes("q", q, "tokens, heads, dim")
-    keys, scales = kv
-    require_axes("kv[0]", keys, "keys, dim")
-    if max_seqlen_k < 0:
-        raise ValueError(f"max_seqlen_k is {max_seqlen_k}; expected 0 or more")
-    starts, ends = cu_seq_len_k_start, cu_seq_len_k_end
-    if max_seqlen_k == 0:
-        return foveal.index_scores(q, keys, weights, k_scale=scales, starts=starts, lengths=ends)
-    for name, each in (("weights", weights), ("cu_seq_len_k_start", starts), ("cu_seq_len_k_end", ends)):
-        if each.shape[:1] != q.shape[:1]:
-            raise ValueError(f"{name} has shape {list(each.shape)}; expected {q.shape[0]} rows, one a query")
-
-    # Whole rows are scored, a few at a time, between margins of -inf that let any window be cut from them.
-    count, margin = keys.shape[0], -(-max_seqlen_k // _ALIGNED_SCORES) * _ALIGNED_SCORES
-    width = -(-count // _ALIGNED_SCORES) * _ALIGNED_SCORES + 2 * margin
-    step = max(_MOST_SCRATCH_SCORES // width, 1)
-    scratch = q.new_empty((min(step, q.shape[0]), width), dtype=torch.float32)
-    scratch[:, :margin] = scratch[:, margin + count :] = -math.inf
-    pieces = []
-    for rows_q, rows_weights, first, end in zip(
-        *(x.split(step) for x in (q, weights, starts, ends)), strict=True
-    ):
-        rows = scratch[: rows_q.shape[0]]
-        scores = rows[:, margin : margin + count]
-        options: dict[str, Any] = {"k_scale": scales, "starts": first, "lengths": end}
-        if is_traced(q):  # Dynamo refuses a strided `out`.
-            scores.copy_(foveal.index_scores(rows_q, keys, rows_weights, **options))
-        else:
-            foveal.index_scores(rows_q, keys, rows_weights, **options, out=scores)
-        row_numbers = torch.arange(rows.shape[0], device=q.device)
-        pieces.append(rows.unfold(1, max_seqlen_k, 1)[row_numbers, first.clamp(-margin, count) + margin])
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    return _flat_logits(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k, torch.float32)
 
 
 def get_num_sms() -> int:
@@ -151,6 +113,39 @@ def fp8_paged_mqa_logits(
     Returns fp32 `[B * n, max_context_len]`, with -inf for unseen keys whatever `clean_logits` is.
     """
     del schedule_meta, clean_logits
+    return _paged_logits(
+        q, kv_cache, weights, context_lens, block_table, max_context_len, indices, torch.float32
+    )
+
+
+def _flat_logits(
+    q: Tensor,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    width: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    require_axes("q", q, "tokens, heads, dim")
+    keys, scales = kv
+    require_axes("kv[0]", keys, "keys, dim")
+    if width < 0:
+        raise ValueError(f"max_seqlen_k is {width}; expected 0 or more")
+    ranges: dict[str, Any] = {"starts": starts, "lengths": ends, "from_starts": width > 0}
+    return _scores(q, keys, weights, width or keys.shape[0], dtype, k_scale=scales, **ranges)
+
+
+def _paged_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    max_context_len: int,
+    indices: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
     require_axes("q", q, "batch, queries, heads, dim")
     require_axes("kv_cache", kv_cache, "pages, page, 1, bytes")
     require_axes("block_table", block_table, "batch, pages")
@@ -169,32 +164,36 @@ def fp8_paged_mqa_logits(
     if max_context_len < 0:
         raise ValueError(f"max_context_len is {max_context_len}; expected 0 or more")
 
-    lengths = context_lens if context_lens.ndim == 2 else None
-    if lengths is not None:
-        context_lens = lengths[:, 0] if lengths.shape[1] == 1 else lengths.amax(1)
+    if context_lens.shape == (requests, queries) == (requests, 1):
+        context_lens = context_lens[:, 0]  # The kernels find a request's length sooner than a query's.
     keys, scales = (kv_cache, None) if dim == _INDEX_FP8_WIDTH else _codes_and_scales(kv_cache)
-    scores = foveal.index_scores(
+    scores = _scores(
         q,
         keys,
         weights.view(requests, queries, heads),
-        seqlens_k=context_lens,
+        max_context_len,
+        dtype,
         page_table=block_table[:, : -(-max_context_len // kv_cache.shape[1])],
-        lengths=lengths,
         k_scale=scales,
         kv_format="index_fp8" if scales is None else None,
+        **{"lengths" if context_lens.ndim == 2 else "seqlens_k": context_lens},
     )
-    return _with_width(scores.flatten(0, 1), max_context_len)
+    return scores.flatten(0, 1)
+
+
+def _scores(
+    q: Tensor, k: Tensor, weights: Tensor, columns: int, dtype: torch.dtype, **options: Any
+) -> Tensor:
+    if dtype not in (torch.float32, torch.bfloat16):
+        raise TypeError(f"logits_dtype is {dtype}; expected torch.float32 or torch.bfloat16")
+    out = None if dtype == torch.float32 else q.new_empty((*q.shape[:-2], columns), dtype=dtype)
+    return foveal.index_scores(q, k, weights, columns=columns, out=out, **options)
 
 
 def _query_values(function: str, q: tuple[Tensor, Tensor | None] | Tensor) -> Tensor:
     values, scales = (q, None) if isinstance(q, Tensor) else q
     refuse(f"{function} with block scales (MXFP4 or MXFP8)", **{"q[1]": scales is not None})
     return values
-
-
-def _check_logits_dtype(dtype: torch.dtype) -> None:
-    if dtype not in (torch.float32, torch.bfloat16):
-        raise TypeError(f"logits_dtype is {dtype}; expected torch.float32 or torch.bfloat16")
 
 
 def _codes_and_scales(cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -204,10 +203,3 @@ def _codes_and_scales(cache: Tensor) -> tuple[Tensor, Tensor]:
     flat = cache.view(pages, page * row_bytes)
     codes = flat[:, : page * dim].view(torch.float8_e4m3fn).view(pages, page, dim)
     return codes, flat[:, page * dim :].view(torch.float32)
-
-
-def _with_width(scores: Tensor, width: int) -> Tensor:
-    missing = width - scores.shape[1]
-    return (
-        torch.nn.functional.pad(scores, (0, missing), value=-math.inf) if missing > 0 else scores[:, :width]
-    )

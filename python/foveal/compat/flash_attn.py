@@ -111,7 +111,7 @@ def flash_attn_varlen_func(
     other number leaves it to the planner, since engines pass an upper bound here. With `cp_world_size`, the
     keys are rank `cp_rank`'s share of `cp_tot_seqused_k` that were dealt one by one.
     """
-    del max_seqlen_q, max_seqlen_k, deterministic
+    del max_seqlen_k, deterministic
     if cu_seqlens_q is not None:
         require_axes("cu_seqlens_q", cu_seqlens_q, "batch + 1")
         if cu_seqlens_k is None and seqused_k is None:
@@ -138,7 +138,7 @@ def flash_attn_varlen_func(
     )
     call.lay_out_keys(is_cache=seqused_k is not None)
     if cp_world_size not in (1, None) or cp_rank:
-        call.attend_to_shard(cp_world_size, cp_rank, cp_tot_seqused_k)
+        call.attend_to_shard(cp_world_size, cp_rank, cp_tot_seqused_k, max_seqlen_q)
     return call.run(return_softmax_lse, return_attn_probs)
 
 
@@ -227,7 +227,7 @@ def flash_attn_with_kvcache(
     if call.lay_out_keys(is_cache=True) and writes:
         writes.append((call.k, torch.cat([rows for _, rows in writes], dim=-1)))
     if cache_leftpad is not None:
-        call.skip_left_padding(cache_leftpad)
+        call.options["key_starts"] = cache_leftpad
     if writes:
         slots = _append.after_checking(slots, q=call.q, k=call.k, v=call.v, **call.options)
         may_overlap = call.qv is not None or k_cache is v_cache  # The keys may be a part of the values.

@@ -9,7 +9,7 @@ from foveal.reference._arrays import BFLOAT16, E4M3, Array, Tensor, floats, inte
 from foveal.reference._batch import requests_of
 from foveal.reference._cache import Cache
 from foveal.reference._dropout import dropout_mask
-from foveal.reference._masks import Mask
+from foveal.reference._masks import Bounds, Mask
 
 _LATENT_VALUE_DIM = 512
 _TO_NATURAL = {"e": 1.0, "2": math.log(2)}
@@ -46,6 +46,10 @@ def _working_type(q: Array, out: Tensor, caches: list[Cache]) -> Any:
     return next((each for each in types if each not in (E4M3, np.uint8)), BFLOAT16)
 
 
+def _whole_queries(q: Tensor, tail: Tensor) -> Array:
+    return to_numpy(q) if tail is None else np.concatenate([to_numpy(q), to_numpy(tail)], axis=-1)
+
+
 def _one_scale(scale: Tensor) -> float:
     return 1.0 if scale is None else floats(scale).item()
 
@@ -64,6 +68,7 @@ def sparse_attention(
     kv: Tensor,
     indices: Tensor,
     *,
+    q_tail: Tensor = None,
     lengths: Tensor = None,
     scale: float | None = None,
     value_dim: int | None = None,
@@ -86,7 +91,7 @@ def sparse_attention(
 ) -> tuple[Array, Array, Array]:
     """`(out, lse, max_logits)`: each token attends to the rows that it lists, all heads to the same ones."""
     del splits, batch_invariant, plan, workspace
-    q = to_numpy(q)
+    q = _whole_queries(q, q_tail)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     value_dim = min(q.shape[-1], _LATENT_VALUE_DIM) if value_dim is None else value_dim
     sources = [(Cache(kv, kv_format), indices, lengths)]
@@ -129,6 +134,7 @@ def attention(
     k: Tensor,
     v: Tensor = None,
     *,
+    q_tail: Tensor = None,
     cu_seqlens_q: Tensor = None,
     cu_seqlens_k: Tensor = None,
     seqlens_q: Tensor = None,
@@ -138,6 +144,12 @@ def attention(
     scale: float | None = None,
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
+    key_starts: Tensor = None,
+    causal_flags: Tensor = None,
+    total_keys: Tensor = None,
+    rank: int = 0,
+    ranks: int | None = None,
     key_ranges: Tensor = None,
     mask: Tensor = None,
     softcap: float | None = None,
@@ -162,7 +174,7 @@ def attention(
 ) -> tuple[Array, Array]:
     """`(out, lse)`: each query attends to the keys of its request that it sees."""
     del splits, split_size, batch_invariant, plan, workspace
-    q = to_numpy(q)
+    q = _whole_queries(q, q_tail)
     heads, key_dim = q.shape[-2:]
     key_cache = Cache(k, kv_format, flat=cu_seqlens_k is not None)
     value_cache = None if v is None else Cache(v, flat=cu_seqlens_k is not None)
@@ -172,7 +184,8 @@ def attention(
     if v is None and v_scale is None:
         v_scale = k_scale  # The value is a part of the key.
     dtype = _working_type(q, out, [key_cache])
-    masks = Mask(q_offset, causal, window, key_ranges, mask)
+    bounds = Bounds(chunk, key_starts, causal_flags, total_keys if causal else None, rank, ranks)
+    masks = Mask(q_offset, causal and total_keys is None, window, bounds, key_ranges, mask)
 
     tokens = q.reshape(-1, heads, key_dim)
     result, lse = np.zeros((len(tokens), heads, value_dim)), np.full((len(tokens), heads), -np.inf)

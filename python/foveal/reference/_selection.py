@@ -80,6 +80,8 @@ def index_scores(
     lengths: Tensor = None,
     k_scale: Tensor = None,
     kv_format: str | None = None,
+    columns: int | None = None,
+    from_starts: bool = False,
     out: Tensor = None,
     workspace: Tensor = None,
 ) -> Array:
@@ -87,11 +89,13 @@ def index_scores(
     del out, workspace
     q, cache = to_numpy(q), Cache(k, kv_format)
     indexer = _Indexer(q, cache, floats(weights), k_scale, starts, lengths)
-    columns = cache.page_size * (1 if page_table is None else page_table.shape[1])
+    if columns is None:
+        columns = cache.page_size * (1 if page_table is None else page_table.shape[1])
     scores = np.full((math.prod(q.shape[:-2]), columns), -np.inf)
     for request in requests_of(q, cache, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table):
         for token, keys, row in indexer.rows(request):
-            scores[token, keys] = row
+            places = keys - keys[0] if from_starts else keys
+            scores[token, places[places < columns]] = row[places < columns]
     return scores.reshape(*q.shape[:-2], columns)
 
 

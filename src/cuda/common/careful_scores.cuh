@@ -3,8 +3,17 @@
 #pragma once
 
 #include "cuda/common/index_schedule.cuh"
+#include "cuda/ptx/convert.cuh"
 
 namespace foveal::cuda {
+
+/// Stands in for a float in a row of scores.
+struct Bf16Score {
+  uint16_t bits;
+
+  FOVEAL_DEVICE void operator=(float score) { bits = ptx::pack<DType::kBFloat16>(score, 0); }
+  FOVEAL_DEVICE explicit operator float() const { return ptx::unpack<DType::kBFloat16>(bits).x; }
+};
 
 /// NaN unless `score` is finite.
 FOVEAL_DEVICE float finite_or_nan(float score) { return fmaf(score, 0, score); }
@@ -27,14 +36,15 @@ FOVEAL_DEVICE float careful_score(const core::IndexProblem& problem, int token, 
 }
 
 /// The block's warps share out `keys`.
+template <class Score>
 FOVEAL_DEVICE void redo_row(const core::IndexProblem& problem, const core::Request& request, int token,
-                            core::Range keys, float* scores) {
+                            core::Range keys, Score* scores) {
   const auto end = static_cast<unsigned>(keys.end);
   enum { kUnread, kNumbers, kNan } query = kUnread;
   for (unsigned first = keys.begin + warp_index() * kWarpSize; first < end; first += blockDim.x) {
     const unsigned key = first + lane_index();
     core::Place place;
-    if (key < end && core::is_nan(scores[key])) {
+    if (key < end && core::is_nan(static_cast<float>(scores[key]))) {
       place = problem.batch.place(problem.k, request, static_cast<int>(key));
       if (!place.exists()) scores[key] = -core::kInfinity;
     }
@@ -52,13 +62,14 @@ FOVEAL_DEVICE void redo_row(const core::IndexProblem& problem, const core::Reque
 }
 
 /// By the whole block, after a barrier.
+template <class Score>
 FOVEAL_RARE_DEVICE void redo_nan_scores(const core::IndexProblem& problem, const ScoreJob& job,
                                         const IndexSchedule& schedule, unsigned share) {
   schedule.for_each_segment(share, [&](const Segment& segment) {
     for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
       const core::Range seen = schedule.keys(row);
       redo_row(problem, segment.request, job.tokens.begin + row, seen.intersect(segment.keys()),
-               schedule.scores(job, row));
+               schedule.scores<Score>(job, row));
     }
   });
 }

@@ -3,6 +3,7 @@
 // A scorer is a class `Block`, which every thread makes before the block's first barrier. It has:
 //
 //   kThreads, kResident      threads in a block, and the most blocks on a multiprocessor
+//   Score                    the type of its rows of scores
 //   Shape                    what the host works out from the problem, with `tile_tokens()`
 //   Shared                   its shared memory, with a `schedule` and `kLentBytes` at `lent()` for top-k
 //   bool score(job, share)   writes a share's scores; true if this thread asks for the careful path
@@ -20,7 +21,8 @@ namespace foveal::cuda {
 template <class Block, class Share>
 FOVEAL_DEVICE void score_share(Block& block, const core::IndexProblem& problem, const ScoreJob& job,
                                const IndexSchedule& schedule, const Share& share) {
-  if (__syncthreads_or(block.score(job, share()))) redo_nan_scores(problem, job, schedule, share());
+  if (__syncthreads_or(block.score(job, share())))
+    redo_nan_scores<typename Block::Score>(problem, job, schedule, share());
 }
 
 template <class Block>

@@ -99,7 +99,7 @@ class IndexSchedule {
     __syncthreads();
 
     tile::BlockScan scan(scan_storage_);
-    if (job.trims_rows) rows = pack_rows(job, tile_tokens);
+    if (job.trims_rows()) rows = pack_rows(job, tile_tokens);
     int before = 0;
 #pragma unroll 1
     for (int first = 0; first < rows; first += threads) {
@@ -127,15 +127,16 @@ class IndexSchedule {
     return seen.size() > unscored_keys_ ? seen : core::Range{};
   }
   /// Where a token's score of key 0 is, or would be.
-  FOVEAL_DEVICE float* scores(const ScoreJob& job, int row) const {
-    return job.row(row, keys_[row]) + (job.trims_rows ? offsets_[row] : 0);
+  template <class Score = float>
+  FOVEAL_DEVICE Score* scores(const ScoreJob& job, int row) const {
+    return job.row<Score>(row, keys_[row]) + (job.trims_rows() ? offsets_[row] : 0);
   }
   static FOVEAL_DEVICE Shortlist& shortlist(const ScoreJob& job, int row) {
-    return reinterpret_cast<Shortlist*>(job.scores.data)[row];
+    return static_cast<Shortlist*>(job.scores.data)[row];
   }
   FOVEAL_DEVICE RowRecord record(const ScoreJob& job, int row) const {
     const unsigned offset =
-        job.trims_rows ? offsets_[row] : row * static_cast<unsigned>(job.scores.row_stride);
+        job.trims_rows() ? offsets_[row] : row * static_cast<unsigned>(job.scores.row_stride);
     return {keys_[row], origins_[row], row < rows_ ? offset : RowRecord::kLeftOut};
   }
 

@@ -44,9 +44,10 @@ FOVEAL_RARE_DEVICE void choose_share(const Rounds& rounds, const RoundState& sta
     } else {
       const float* const scores = ptx::opaque(schedule.scores(job, row));
       LoneBlock team;
-      RowChoice<Strip, true, LoneBlock>({reinterpret_cast<const uint8_t*>(scores), DType::kFloat32, seen},
-                                        rounds.marks + (scores - job.scores.data) / int{kWordColumns}, crew,
-                                        team, memory, bytes - sizeof(ChoiceMemory))
+      RowChoice<Strip, true, LoneBlock>(
+          {reinterpret_cast<const uint8_t*>(scores), DType::kFloat32, seen},
+          rounds.marks + (scores - static_cast<float*>(job.scores.data)) / int{kWordColumns}, crew, team,
+          memory, bytes - sizeof(ChoiceMemory))
           .run(output);
       crew.sync();
     }

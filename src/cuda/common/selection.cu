@@ -1,7 +1,7 @@
 // Cuts a call's tokens into jobs for a scorer, and finishes each job's rows.
 #include <algorithm>
 
-#include "cuda/common/index_schedule.cuh"
+#include "cuda/common/careful_scores.cuh"
 #include "cuda/common/row_output.cuh"
 #include "cuda/common/selection.h"
 #include "cuda/launch.cuh"
@@ -17,19 +17,21 @@ constexpr int kHideThreads = 256;
 constexpr int kHideColumns = 16384;  // A block's share of a row.
 
 /// Block (x, y) takes token x, and every `gridDim.y`th piece of its row.
+template <class Score>
 __global__ void __launch_bounds__(kHideThreads)
     hide_unseen_keys(const __grid_constant__ core::IndexProblem problem, const core::ScoreMatrix scores) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   const int token = static_cast<int>(blockIdx.x);
-  const core::Range seen = locate_query(problem, token).keys;
-  float* const row = scores.data + token * scores.row_stride;
+  core::Range seen = locate_query(problem, token).keys;
+  if (problem.from_starts) seen = {0, seen.size()};
+  Score* const row = static_cast<Score*>(scores.data) + token * scores.row_stride;
   const auto hide = [&](unsigned begin, unsigned end) {
     for (unsigned column = begin + threadIdx.x; column < end; column += kHideThreads) {
       row[column] = -core::kInfinity;
     }
   };
-  const auto columns = static_cast<unsigned>(problem.batch.max_keys);
+  const auto columns = static_cast<unsigned>(problem.columns);
   for (unsigned first = blockIdx.y * kHideColumns; first < columns; first += gridDim.y * kHideColumns) {
     const unsigned end = min(first + kHideColumns, columns);
     hide(first, min(end, seen.begin));
@@ -54,7 +56,7 @@ ScoreJob job_for(const core::IndexProblem& problem, const core::ScoreJob& scores
   job.is_usual_decode = batch.seqlens_k.present() && !batch.seqlens_k.is_int64 &&
                         !batch.has_uneven_queries() && !batch.cu_seqlens_k.present() &&
                         !problem.starts.present() && !problem.lengths.present() &&
-                        problem.q.batch_tokens.value() == batch.queries;
+                        problem.columns >= batch.max_keys && problem.q.batch_tokens.value() == batch.queries;
   constexpr int kMostDecodeTokens = 4;
   if (batch.tokens <= int64_t{kMostDecodeTokens} * batch.requests) job.tile_charge = kDecodeTileCharge;
   return job;
@@ -122,14 +124,15 @@ void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::
   const core::Batch& batch = problem.batch;
   if (batch.tokens == 0 || batch.max_keys == 0) return;
   for_each_job(batch.tokens, most_job_tokens(problem), [&](core::Range tokens) {
-    scorer.score(
-        problem,
-        job_for(problem, {tokens, {scores.data + tokens.begin * scores.row_stride, scores.row_stride}}),
-        target);
+    scorer.score(problem,
+                 job_for(problem, {tokens, scores.from_row(tokens.begin), 0, problem.from_starts ? 1 : 0}),
+                 target);
   });
-  const int pieces = std::min(core::ceil_div(batch.max_keys, kHideColumns),
+  const int pieces = std::min(core::ceil_div(problem.columns, kHideColumns),
                               core::ceil_div(4 * target.processors, batch.tokens));
-  launch<hide_unseen_keys>({dim3(batch.tokens, pieces), kHideThreads}, target, problem, scores);
+  const LaunchShape grid{dim3(batch.tokens, pieces), kHideThreads};
+  scores.type == DType::kFloat32 ? launch<hide_unseen_keys<float>>(grid, target, problem, scores)
+                                 : launch<hide_unseen_keys<Bf16Score>>(grid, target, problem, scores);
 }
 
 size_t select_scratch_bytes(Scorer scorer, const core::IndexProblem& problem, int count,
@@ -148,8 +151,9 @@ void select_tokens(Scorer scorer, const core::IndexProblem& problem, const core:
 
   auto* const bytes = static_cast<uint8_t*>(scratch);
   auto* const marks = reinterpret_cast<uint32_t*>(bytes + layout.marks_offset());
-  const core::ScoreMatrix scores{static_cast<float*>(scratch), layout.runs_in_rounds ? 0 : layout.row_stride};
-  ScoreJob job = job_for(problem, {{}, scores, selection.count, layout.runs_in_rounds});
+  const core::ScoreMatrix scores{scratch, layout.runs_in_rounds ? 0 : layout.row_stride};
+  ScoreJob job =
+      job_for(problem, {{}, scores, selection.count, layout.runs_in_rounds ? kScoreRowAlignment : 0});
   job.capacity = static_cast<unsigned>(layout.scores);
   job.progress = reinterpret_cast<Progress*>(bytes + layout.progress_offset());
   if (layout.may_shortlist) job.shortlist_sizes = job.progress->shortlist_sizes;

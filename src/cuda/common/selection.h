@@ -53,7 +53,7 @@ struct Progress {
 };
 
 struct ScoreJob : core::ScoreJob {
-  /// With `trims_rows`, rows lie end to end, and the job ends before the first that would pass so many
+  /// If it `trims_rows`, rows lie end to end, and the job ends before the first that would pass so many
   /// scores.
   unsigned capacity = 0;
   Progress* progress = nullptr;              ///< To be written, unless null.
@@ -96,6 +96,7 @@ struct Scorer {
   void (*score)(const core::IndexProblem&, const ScoreJob&, const core::Target&);
   void (*select)(const core::IndexProblem&, const Rounds&, const core::Target&);
   bool (*makes_shortlists)(const core::IndexProblem&) = [](const core::IndexProblem&) { return false; };
+  bool (*writes_bf16)(const core::IndexProblem&) = [](const core::IndexProblem&) { return false; };
 };
 
 void index_scores(Scorer scorer, const core::IndexProblem& problem, const core::ScoreMatrix& scores,
@@ -131,7 +132,8 @@ constexpr core::IndexKernel index_kernel(const core::KernelInfo& info,
             return select_scratch_bytes(kScorer, problem, count, target);
           },
           [](const core::IndexProblem& problem, const core::Selection& selection, void* scratch,
-             const core::Target& target) { select_tokens(kScorer, problem, selection, scratch, target); }};
+             const core::Target& target) { select_tokens(kScorer, problem, selection, scratch, target); },
+          kScorer.writes_bf16};
 }
 
 }  // namespace foveal::cuda

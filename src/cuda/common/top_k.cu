@@ -162,8 +162,8 @@ void top_keys(const core::IndexProblem& problem, const ScoreJob& scored, const c
           .rows = scored.tokens.size(),
           .marks = marks,
           .records = scored.progress->records,
-          .scores = scored.scores.data,
-          .trims_rows = scored.trims_rows};
+          .scores = static_cast<float*>(scored.scores.data),
+          .trims_rows = scored.trims_rows()};
   job.selection.data += scored.tokens.begin * selection.row_stride;
   const LaunchShape shape = shape_for(job, problem.batch.max_keys, shapes_tell_lengths(problem), target);
   launch<choose_rows<true>>(shape, target, job);

@@ -214,11 +214,15 @@ class RowSource {
   int to_scales_ = 0;
 };
 
-/// `row` counts from the start of the tile.
-FOVEAL_DEVICE RowSource query_source(const core::AttentionProblem& problem, const core::Tile& tile, int row) {
+/// `row` counts from the start of the tile. `of_tail` asks for the row that holds its columns from
+/// `kTailColumn` on.
+FOVEAL_DEVICE RowSource query_source(const core::AttentionProblem& problem, const core::Tile& tile, int row,
+                                     bool of_tail = false) {
   if (row >= tile.rows.size()) return {};
   const core::QueryRow query = problem.query_row(tile.request, tile.kv_head, tile.rows.begin + row);
-  return RowSource(problem.q.row(query.token, query.head));
+  const uint8_t* const tail = problem.q_tail.row(query.token, query.head);
+  const uint8_t* const start = problem.q.row(query.token, query.head);
+  return RowSource(of_tail ? tail : start);
 }
 
 /// Why `RowLoader` can't read this call's caches, or null.

@@ -189,6 +189,7 @@ class Block {
  public:
   static constexpr int kThreads = (kScorers + 1) * kWarpgroupSize;
   static constexpr int kResident = 1;
+  using Score = float;
   using Shared = SharedMemory;
 
   struct Shape {

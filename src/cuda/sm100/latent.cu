@@ -128,7 +128,7 @@ const core::AttentionKernel kLatent{
      DeviceKind::kCuda, kFirstArchitecture, kLastArchitecture},
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
         core::kPlannedFeatures | core::Feature::kLatent | core::kLatentFormats | core::kListFeatures |
-        core::Feature::kSharedLists | core::kMaskFeatures |
+        core::Feature::kSharedLists | core::Feature::kSplitQueries | core::kMaskFeatures |
         core::kScoreFeatures.without(core::Feature::kDropout),
     latent::refusal,
     latent::tiling,

@@ -26,8 +26,10 @@ class Mover {
       const pipeline::ListedTile& tile = shared<kBlocks>().tiles[step.tile];
       if (content == Content::kQueries) {
         const uint8_t* const source = pipeline::query_source(problem_, tile, own_row()).row_of(lane_index());
+        const uint8_t* const tail =
+            pipeline::query_source(problem_, tile, own_row(), true).row_of(lane_index());
         release();
-        return copy_queries(source);
+        return copy_queries(source, tail);
       }
       const int list = warp_uniform<int>(step.list);
       const Reading& reading = readings_.of_list[list];
@@ -107,13 +109,13 @@ class Mover {
     }
   }
 
-  FOVEAL_DEVICE void copy_queries(const uint8_t* source) {
+  FOVEAL_DEVICE void copy_queries(const uint8_t* source, const uint8_t* tail) {
 #pragma unroll 1
     for (int part = 0; part < kBlocks; ++part) {
       const Share share =
           kBlocks == 1 ? Share::of_whole_rows(has_tail()) : Share::of_both_halves(part, has_tail());
       for_each_chunk(free_buffer(), share, 0, [&](SharedAddress target, int byte) {
-        ptx::copy_async(target, source + byte, source != nullptr);
+        ptx::copy_async(target, (byte < 2 * core::kTailColumn ? source : tail) + byte, source != nullptr);
       });
       hand_over();
     }

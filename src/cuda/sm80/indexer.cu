@@ -169,6 +169,7 @@ class Block {
  public:
   static constexpr int kThreads = sm80::kThreads;
   static constexpr int kResident = 2;
+  using Score = float;
   using Shared = SharedMemory;
 
   struct Shape {

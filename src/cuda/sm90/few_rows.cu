@@ -84,9 +84,11 @@ __global__ __launch_bounds__(S::kThreads, S::kResidents) void few_rows_kernel(
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
   if (find_variant(kVariants, problem) == nullptr)
     return "takes head sizes up to 256, and latent rows of 576 or 512";
-  // No other Hopper kernel modifies latent scores.
-  const bool is_only_choice = problem.is_latent && (!problem.scores.is_plain() || problem.dropout.enabled() ||
-                                                    problem.mask.has_biases());
+  // No other Hopper kernel modifies latent scores, or takes bounds on every kind of row.
+  const bool is_only_choice =
+      problem.is_latent &&
+      (!problem.scores.is_plain() || problem.dropout.enabled() || problem.mask.has_biases() ||
+       (problem.mask.has_bounds() && kLatent.refusal(problem, target) != nullptr));
   if (problem.usual_rows > kWideRows && !is_only_choice) return "takes up to 32 query rows a KV head";
   return loading_refusal(problem, target);
 }

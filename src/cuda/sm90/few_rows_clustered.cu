@@ -54,9 +54,16 @@ FOVEAL_DEVICE void copy_queries(const core::AttentionProblem& problem) {
 #pragma unroll 1
   for (int first = 0; first < S::kRows; first += kRowsAtOnce) {
     const int row = first + thread_index() / RowLoader::kLanesPerRow;
-    RowLoader(shared<S>().queries(0), row)
-        .copy(pipeline::query_source(problem, shared<S>().tiles[0], row).row_of(lane_index()),
-              S::kIsLatent ? S::kKeyDim : problem.key_dim);
+    const RowLoader loader(shared<S>().queries(0), row);
+    // Of the lanes that share a row, the odd ones find its tail.
+    const pipeline::RowSource source =
+        pipeline::query_source(problem, shared<S>().tiles[0], row, S::kHasTail && lane_index() % 2 != 0);
+    if constexpr (S::kHasTail) {
+      loader.copy_with_tail(source.row_of(lane_index() & ~1),
+                            [&] { return source.row_of(lane_index() | 1); });
+    } else {
+      loader.copy(source.row_of(lane_index()), S::kIsLatent ? S::kKeyDim : problem.key_dim);
+    }
   }
   ptx::commit_copies();
 }
@@ -199,7 +206,8 @@ const core::AttentionKernel kFewRowsClustered{
              "Small decodes in one launch: latent rows of 576 or 512 at any head count, and head sizes up "
              "to 256",
              DeviceKind::kCuda, 90, 90},
-    .features = few_rows::kFeatures.without(core::Feature::kBatchInvariant | core::Feature::kDropout),
+    .features = few_rows::kFeatures.without(core::Feature::kBatchInvariant | core::Feature::kDropout |
+                                            core::kBoundFeatures),
     .refusal = few_rows::refusal,
     .tiling = few_rows::tiling,
     .scratch_bytes = few_rows::scratch_bytes,

@@ -49,8 +49,10 @@ class Cursor {
                 own.encoding(),
                 {own.cache(), place, tile.kv_head},
                 {problem_.v, place, tile.kv_head}};
-    if (sweep.brings_queries)
-      sweep.queries = pipeline::query_source(problem_, tile, kWarpQueries * warp() + lane_index());
+    if (sweep.brings_queries) {
+      const int row = kWarpQueries * warp() + lane_index() % kTailLane;
+      sweep.queries = pipeline::query_source(problem_, tile, row, S::kHasTail && lane_index() >= kTailLane);
+    }
 
     if (const int block = own_block(); block < sweep.blocks) {
       Header& header = shared<S>().header(position_ + block);
@@ -96,7 +98,12 @@ class Cursor {
     constexpr int kLater = S::kStages - S::kQueryBuffers;
     if constexpr (kLater > 0) wait_for_buffer(sweep.position + kLater);
     for_each_row<1>(shared<S>().queries(sweep.tile), [&](auto loader, int lane) {
-      loader.copy(sweep.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
+      if constexpr (S::kHasTail) {
+        loader.copy_with_tail(sweep.queries.row_of(lane),
+                              [&] { return sweep.queries.row_of(kTailLane + lane); });
+      } else {
+        loader.copy(sweep.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
+      }
     });
   }
 
@@ -118,6 +125,9 @@ class Cursor {
  private:
   static constexpr int kSweepKeys = S::kSweep * kKeys;
   static constexpr int kWarpQueries = S::kRows / S::kTeamWarps;
+  /// The lanes from this one on find the queries' tails.
+  static constexpr int kTailLane = S::kHasTail ? kWarpSize / 2 : kWarpSize;
+  static_assert(kWarpQueries <= kTailLane);
 
   /// Whether its buffer still holds the same ones, as it does for most legs of a run.
   FOVEAL_DEVICE bool has_queries(const core::Tile& tile) const {

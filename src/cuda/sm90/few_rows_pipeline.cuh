@@ -45,9 +45,11 @@ struct Shape {
   static constexpr int kValueDim = kVariant.sizes.value_dim;
   static constexpr int kValuePanels = kValueDim / tile::kPanelColumns;
   static constexpr bool kIsLatent = kVariant.sizes.is_latent;
+  static constexpr bool kHasTail = kKeyDim > core::kTailColumn;
   static constexpr auto kRepertoire = kVariant.repertoire;
   static constexpr bool kIsUsual = kVariant.is_usual();
-  static constexpr auto kMasking = kVariant.masking;
+  /// With bounds, a small call's kernel would be too long to start warm.
+  static constexpr auto kMasking = kOneTile ? core::without_bounds(kVariant.masking) : kVariant.masking;
   /// Whether rows reach the ring as they are in memory.
   static constexpr bool kOnlyCopies = kRepertoire == tile::Repertoire::k16Bit;
   static_assert(kOnlyCopies || (kIsLatent && !kHoldsCodes));

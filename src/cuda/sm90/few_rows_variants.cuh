@@ -23,7 +23,7 @@ inline constexpr Sizes k576{576, 512, true};
 inline constexpr core::Features kFeatures =
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
     core::kPlannedFeatures | core::Feature::kSeparateValues | core::Feature::kLatent | core::kLatentFormats |
-    core::kListFeatures | core::kScoreFeatures | core::kMaskFeatures;
+    core::Feature::kSplitQueries | core::kListFeatures | core::kScoreFeatures | core::kMaskFeatures;
 
 /// Beside the codes that it widens, a scorer has no registers for wide tiles.
 constexpr int most_rows(const Variant& variant) {
@@ -38,7 +38,7 @@ inline bool takes(const Variant& variant, const core::AttentionProblem& problem)
     return false;
   const bool is_usual =
       problem.scores.is_plain() && !problem.dropout.enabled() && problem.value_dim == sizes.value_dim;
-  if (variant.masking < problem.masking() || (variant.is_usual() && !is_usual)) return false;
+  if (!core::includes(variant.masking, problem.masking()) || (variant.is_usual() && !is_usual)) return false;
 
   const tile::Encoding encoding = tile::encoding_of(problem.k);
   const bool has_one_encoding = !problem.has_extra_cache() || tile::encoding_of(problem.extra) == encoding;

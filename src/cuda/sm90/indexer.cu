@@ -58,7 +58,7 @@ struct QuadShare {
 
 /// A warpgroup that multiplies keys by the queries of a few tokens. With `kTwoLanes` a token is known to have
 /// two lanes, which takes the branches out of the loop.
-template <DType kType, bool kTwoLanes>
+template <DType kType, bool kTwoLanes, class Score>
 class Scorer {
  public:
   using Position = typename KeyRing<kType>::Position;
@@ -83,7 +83,7 @@ class Scorer {
     const int tile_rows = warp_uniform(segment.rows);
     const bool shares_keys = tile_rows <= share_.tokens();
     const Tokens tokens = take_tokens(segment, shares_keys ? 0 : index_);
-    float* const out = shared_.schedule.scores(job_, tokens.own_row) + tokens.seen.begin;
+    Score* const out = shared_.schedule.template scores<Score>(job_, tokens.own_row) + tokens.seen.begin;
     place_ = static_cast<unsigned>(segment.first_key) + own_key_ - tokens.seen.begin;
     const unsigned seen_keys = tokens.seen.size();
     score_blocks(warp_uniform(segment.blocks), tokens.exist, shares_keys,
@@ -284,11 +284,12 @@ class Scorer {
   unsigned place_ = 0;  ///< Of the lane's first key in the current block.
 };
 
-template <DType kType, bool kTwoLanes = false>
+template <DType kType, bool kTwoLanes = false, class RowScore = float>
 class Block {
  public:
   static constexpr int kThreads = indexer::kThreads;
   static constexpr int kResident = 1;
+  using Score = RowScore;
   using Shared = SharedMemory<kType>;
 
   struct Shape {
@@ -326,7 +327,7 @@ class Block {
       return misses_page;
     }
     ptx::grow_registers<kScorerRegisters>();
-    Scorer<kType, kTwoLanes> scorer(problem_, job, shape_.quad, shared_, warpgroup, position_);
+    Scorer<kType, kTwoLanes, Score> scorer(problem_, job, shape_.quad, shared_, warpgroup, position_);
     shared_.schedule.for_each_segment(share, [&](const Segment& segment) {
       if constexpr (kShortlists) {
         scorer.shortlist(segment);
@@ -356,14 +357,19 @@ const char* refusal(const core::IndexProblem& problem, const core::Target& targe
   return nullptr;
 }
 
+/// FP8 products are short, so the loop's own instructions show. Models have 64 heads, hence two lanes.
+template <class Score, class Work>
+void run_e4m3(const core::IndexProblem& problem, const Work& work, const core::Target& target) {
+  QuadShare(problem.heads).lane_bits == 1
+      ? launch_scorer<Block<DType::kFloat8E4m3, true, Score>>(problem, work, target)
+      : launch_scorer<Block<DType::kFloat8E4m3, false, Score>>(problem, work, target);
+}
+
 template <class Work>
 void run(const core::IndexProblem& problem, const Work& work, const core::Target& target) {
   switch (problem.q.type) {
     case DType::kFloat8E4m3:
-      // FP8 products are short, so the loop's own instructions show. Models have 64 heads, hence two lanes.
-      return QuadShare(problem.heads).lane_bits == 1
-                 ? launch_scorer<Block<DType::kFloat8E4m3, true>>(problem, work, target)
-                 : launch_scorer<Block<DType::kFloat8E4m3>>(problem, work, target);
+      return run_e4m3<float>(problem, work, target);
     case DType::kBFloat16:
       return launch_scorer<Block<DType::kBFloat16>>(problem, work, target);
     default:
@@ -371,10 +377,15 @@ void run(const core::IndexProblem& problem, const Work& work, const core::Target
   }
 }
 
-/// A 16-bit product takes twice as long, and its scores need checking.
-bool makes_shortlists(const core::IndexProblem& problem) { return problem.q.type == DType::kFloat8E4m3; }
+void score(const core::IndexProblem& problem, const ScoreJob& job, const core::Target& target) {
+  job.scores.type == DType::kBFloat16 ? run_e4m3<Bf16Score>(problem, job, target) : run(problem, job, target);
+}
 
-constexpr cuda::Scorer kLaunches{run<ScoreJob>, run<Rounds>, makes_shortlists};
+bool is_e4m3(const core::IndexProblem& problem) { return problem.q.type == DType::kFloat8E4m3; }
+
+/// A 16-bit product takes twice as long and its scores need checking, so it gets no shortlists.
+constexpr cuda::Scorer kLaunches{
+    .score = score, .select = run<Rounds>, .makes_shortlists = is_e4m3, .writes_bf16 = is_e4m3};
 
 }  // namespace
 }  // namespace indexer

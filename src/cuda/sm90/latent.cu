@@ -156,14 +156,6 @@ __global__ __launch_bounds__(kBlockThreads,
   }
 }
 
-const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
-  if ((problem.key_dim != 576 && problem.key_dim != 512) || problem.value_dim > kValueDim) {
-    return "takes latent rows of 576 or 512, with values up to 512";
-  }
-  if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
-  return loading_refusal(problem, target);
-}
-
 template <class S>
 void run_as(const core::AttentionProblem& problem, const pipeline::Gathers& gathers,
             const core::PlanView& plan, const core::Partials& partials, const core::Target& target) {
@@ -175,18 +167,20 @@ void run_as(const core::AttentionProblem& problem, const pipeline::Gathers& gath
 
 using enum core::Masking;
 /// A call gets the first that takes it. Packed caches are mostly for sparse attention, and trees of draft
-/// tokens for bf16.
+/// tokens for bf16. The kernels for all formats have no registers for bounds.
 constexpr Variant kVariants[] = {
     {DType::kBFloat16, 576, kNone, Repertoire::kUsualFormat, true},
     {DType::kBFloat16, 512, kNone, Repertoire::kUsualFormat, true},
     {DType::kBFloat16, 576, kWindow, Repertoire::k16Bit},
     {DType::kBFloat16, 576, kBooleans, Repertoire::k16Bit},
+    {DType::kBFloat16, 576, kBounds, Repertoire::k16Bit},
     {DType::kBFloat16, 576, kNone, Repertoire::kUsualFormat},
     {DType::kBFloat16, 576, kBooleans, Repertoire::kAll},
     {DType::kBFloat16, 512, kWindow, Repertoire::k16Bit},
     {DType::kBFloat16, 512, kNone, Repertoire::kUsualFormat},
     {DType::kBFloat16, 512, kBooleans, Repertoire::kAll},
     {DType::kFloat16, 576, kWindow, Repertoire::k16Bit},
+    {DType::kFloat16, 576, kBounds, Repertoire::k16Bit},
     {DType::kFloat16, 576, kNone, Repertoire::kUsualFormat},
     {DType::kFloat16, 576, kBooleans, Repertoire::kAll},
     {DType::kFloat16, 512, kWindow, Repertoire::k16Bit},
@@ -197,10 +191,20 @@ constexpr Variant kVariants[] = {
 size_t variant_for(const core::AttentionProblem& problem, const pipeline::Gathers& gathers, bool is_paired) {
   const auto takes = [&](const Variant& variant) {
     return variant.type == problem.q.type && variant.key_dim == problem.key_dim &&
-           variant.masking >= problem.masking() && variant.repertoire >= gathers.repertoire() &&
+           core::includes(variant.masking, problem.masking()) && variant.repertoire >= gathers.repertoire() &&
            variant.is_paired == is_paired;
   };
   return std::ranges::find_if(kVariants, takes) - kVariants;
+}
+
+const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
+  if ((problem.key_dim != 576 && problem.key_dim != 512) || problem.value_dim > kValueDim) {
+    return "takes latent rows of 576 or 512, with values up to 512";
+  }
+  if (problem.mask.has_bounds() && variant_for(problem, {problem, {}}, false) == std::size(kVariants))
+    return "takes bounds only on 16-bit rows of 576, without key_ranges or a mask";
+  if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
+  return loading_refusal(problem, target);
 }
 
 /// Measured on 16-bit and packed rows, against `sm90/few_rows`.
@@ -252,7 +256,7 @@ const core::AttentionKernel kLatent{
      DeviceKind::kCuda, 90, 90},
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
         core::kPlannedFeatures | core::Feature::kLatent | core::kLatentFormats | core::kListFeatures |
-        core::kRowBitFeatures | core::Feature::kSharedLists,
+        core::kRowBitFeatures | core::Feature::kSharedLists | core::Feature::kSplitQueries,
     latent::refusal,
     latent::tiling,
     nullptr,

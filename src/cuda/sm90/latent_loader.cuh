@@ -68,7 +68,7 @@ class Loader {
         if (!filling<1>().is_quantised()) return;
         tile::visit_quantised<S::kKeyDim, S::kRepertoire>(
             filling<1>().encoding(), [&]<tile::Encoding kEncoding>() {
-              rows(newest + -1, pass, own).template expand<kEncoding, 2>();
+              rows(newest + -1, pass, loader_thread()).template expand<kEncoding, 2>();
             });
       });
     } else if (filling<0>().content() == Content::kKeys) {
@@ -109,13 +109,12 @@ class Loader {
           wanted.encoding(), [&]<tile::Encoding kEncoding>() { copy<kEncoding>(newest, pass, own); });
     } else if (wanted.content() == Content::kKeys ||
                (wanted.content() == Content::kQueries && 16 * pass < kQueryRowsPerBuffer)) {
-      const uint8_t* const row = walk_.source().row_of(finder_of(pass, own));
+      const bool is_query = wanted.content() != Content::kKeys;
       if constexpr (kQuantised) {
-        rows(newest, pass, own).copy(row);
+        walk_.copy_row(rows(newest, pass, own), finder_of(pass, own), is_query);
       } else {
         // A prefill reads its queries once, and they should not push its keys out of L2.
-        rows(newest, pass, own)
-            .copy(row, S::kKeyDim, ptx::cache_policy(wanted.content() == Content::kQueries));
+        walk_.copy_row(rows(newest, pass, own), finder_of(pass, own), is_query, ptx::cache_policy(is_query));
       }
     }
   }

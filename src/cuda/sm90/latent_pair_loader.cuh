@@ -63,8 +63,8 @@ class PairLoader {
           .template copy_quantised<kEncoding>(row, walk_.source().template scales_of<kEncoding>(row, finder));
     } else if (content<0>() == Content::kQueries) {
       constexpr int kPass = kLanes == kWarpSize ? 1 : 0;
-      tile::RowLoader<Keys>(shared().keys(newest), thread / 16 + 16 * kPass, thread)
-          .copy(walk_.source().row_of(walk_.finder_of(kPass, thread / 16 % 2)));
+      walk_.copy_row(tile::RowLoader<Keys>(shared().keys(newest), thread / 16 + 16 * kPass, thread),
+                     walk_.finder_of(kPass, thread / 16 % 2), true);
     }
     ptx::commit_copies();
   }

@@ -65,6 +65,7 @@ struct Shape {
 template <class S>
 struct Shared {
   static constexpr bool kHasTail = S::kKeyDim > kValueDim;
+  static constexpr bool kHasBounds = core::includes(S::kMasking, core::Masking::kBounds);
   using Buffer = tile::SharedTile<S::kType, kKeys, kValueDim + tile::kPanelColumns>;
   using Keys = tile::SharedTile<S::kType, kKeys, S::kKeyDim>;
   using QueryTail = tile::SharedTile<S::kType, kHasTail ? kRows : 8, tile::kPanelColumns>;
@@ -76,8 +77,10 @@ struct Shared {
   tile::BarrierRing<kStages> keys_ready;
   tile::BarrierRing<kStages> half_received;
   tile::BarrierRing<kStages> partner_received;
-  TileTable<kHasTail ? 15 : 64, S::kMasking, true> tiles;
+  TileTable<kHasTail ? (kHasBounds ? 9 : 15) : 64, S::kMasking, true> tiles;
   bool needs_repair;
+  /// By each row of the scorer's tile. Beside the queries it has no registers to work bounds out.
+  core::Range visible[kHasBounds ? kRows : 1];
 
   FOVEAL_DEVICE Header& header(Position position) { return headers[position.count % (kStages + kSweep)]; }
   FOVEAL_DEVICE Keys keys(Position position) const {

@@ -20,6 +20,7 @@ class Scorer {
     Partner<S>::send(position_);
     for (int index = 0; index < warp_uniform(shared().tiles.size()); ++index) {
       const core::Tile& tile = shared().tiles[index];
+      if constexpr (Shared<S>::kHasBounds) note_visible_keys(tile);
       Queries queries;
       take_queries(queries, final_factors);
       tile::Softmax<S::kType> softmax;
@@ -60,6 +61,15 @@ class Scorer {
       reinterpret_cast<float2*>(shared().factors[position.stage()])[threadIdx.x / 4] = {factors[0],
                                                                                         factors[1]};
     }
+  }
+
+  /// Each warp notes and reads its own rows'.
+  FOVEAL_DEVICE void note_visible_keys(const core::Tile& tile) const {
+    const int row = fresh_first_row() + lane_index() % tile::kWarpRows;
+    const core::Range keys = tile::visible_keys<S::kMasking>(problem_, tile, tile.rows.begin + row);
+    __syncwarp();
+    if (lane_index() < tile::kWarpRows) shared().visible[row] = keys;
+    __syncwarp();
   }
 
   FOVEAL_DEVICE void take_queries(Queries& queries, const float (&final_factors)[2]) {
@@ -206,8 +216,12 @@ class Scorer {
     if (S::kMasking != core::Masking::kNone && __any_sync(kAllLanes, header.facts.is_on_edge)) [[unlikely]] {
 #pragma unroll 1
       for (int half = 0; half < 2; ++half) {
-        const uint32_t own = tile::keys_seen<Layout, kOwnKeys, S::kMasking, 1>(
-            problem_, tile, tile.rows.begin + row + 8 * half, header.facts.first_key);
+        const int own_row = tile.rows.begin + row + 8 * half;
+        const core::Range visible = Shared<S>::kHasBounds
+                                        ? shared().visible[row + 8 * half]
+                                        : tile::visible_keys<S::kMasking>(problem_, tile, own_row);
+        const uint32_t own = tile::keys_seen_among<Layout, kOwnKeys, S::kMasking, 1>(
+            visible, problem_, tile, own_row, header.facts.first_key);
         seen = seen >> 16 | (seen & own) << 16;
       }
     }

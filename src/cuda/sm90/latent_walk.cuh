@@ -49,6 +49,20 @@ class Walk {
   FOVEAL_DEVICE int finder_of(int pass, int row) const { return 8 * in_sweep_ + 2 * pass + row; }
   FOVEAL_DEVICE int finder_of_half(int half, int row) const { return finder_of(2 * half, row); }
 
+  /// Copies the 16-bit row that `finder` found. Queries fill two passes, so the lanes of the other two find
+  /// their tails.
+  template <class RowLoader, class... Policy>
+  FOVEAL_DEVICE void copy_row(const RowLoader& loader, int finder, bool is_query, Policy... policy) const {
+    static_assert(kQueryRowsPerBuffer == 2 * 16);
+    const uint8_t* const row = source_.row_of(finder);
+    if constexpr (Shared<S>::kHasTail) {
+      loader.copy_with_tail(
+          row, [&] { return is_query ? source_.row_of(finder + 4) : row; }, policy...);
+    } else {
+      loader.copy(row, S::kKeyDim, policy...);
+    }
+  }
+
  private:
   static constexpr int kQueriesNext = -1;
   static constexpr bool kIsSparse = S::kMasking == core::Masking::kNone;
@@ -105,7 +119,9 @@ class Walk {
     }
     if (tiles_left == 0) return {Content::kEndOfRound, 1, kQueriesNext};
     const pipeline::ListedTile& tile = shared().tiles[tile_];
-    source_ = pipeline::query_source(problem_, tile, own.buffer() * kQueryRowsPerBuffer + own.row());
+    const bool of_tail = Shared<S>::kHasTail && own.row() >= kQueryRowsPerBuffer;
+    const int row = (own.buffer() - int{of_tail}) * kQueryRowsPerBuffer + own.row();
+    source_ = pipeline::query_source(problem_, tile, row, of_tail);
     return {Content::kQueries, kBuffers, tile.keys.begin};
   }
 

@@ -69,13 +69,19 @@ FOVEAL_DEVICE uint32_t keys_kept(const core::AttentionProblem& problem, const co
 
 /// The lane's keys that a row sees by the whole of `problem.mask`, but for a matrix of floats.
 template <class Layout, int kOwnKeys, core::Masking kMasking, int kAtOnce = kLoadsAtOnce<kOwnKeys>>
-FOVEAL_DEVICE uint32_t keys_seen(const core::AttentionProblem& problem, const core::Tile& tile, int row,
-                                 int first_key) {
-  const core::Range visible = visible_keys<kMasking>(problem, tile, row);
+FOVEAL_DEVICE uint32_t keys_seen_among(core::Range visible, const core::AttentionProblem& problem,
+                                       const core::Tile& tile, int row, int first_key) {
   const uint32_t seen = keys_in<Layout>({visible.begin - first_key, visible.end - first_key});
   if (problem.mask.has_matrix<kMasking>() && !problem.mask.has_biases<kMasking>()) [[unlikely]]
     return keys_kept<Layout, kOwnKeys, kAtOnce>(problem, tile, row, first_key, seen);
   return seen;
+}
+
+template <class Layout, int kOwnKeys, core::Masking kMasking>
+FOVEAL_DEVICE uint32_t keys_seen(const core::AttentionProblem& problem, const core::Tile& tile, int row,
+                                 int first_key) {
+  return keys_seen_among<Layout, kOwnKeys, kMasking>(visible_keys<kMasking>(problem, tile, row), problem,
+                                                     tile, row, first_key);
 }
 
 /// A few keys at a time, which are rotated to the end, so that the code stays short.

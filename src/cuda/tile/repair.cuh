@@ -110,6 +110,11 @@ class Fp64Row {
     return row_element(rows.row(own_.token, own_.head), column, rows.type);
   }
 
+  FOVEAL_DEVICE bool has_spoilt_query() const {
+    return has_spoilt(problem_.q, {0, min(problem_.key_dim, core::kTailColumn)}) ||
+           has_spoilt(problem_.q_tail, {core::kTailColumn, problem_.key_dim});
+  }
+
   FOVEAL_DEVICE bool is_spoilt(const core::TokenRows& rows, int column) const {
     return !(fabsf(element(rows, column)) < core::kInfinity);
   }
@@ -132,7 +137,7 @@ class Fp64Row {
     double dot = key_dim > 0 ? 0 : core::not_a_number();
 #pragma unroll 1
     for (int column = 0; column < key_dim; ++column) {
-      dot += static_cast<double>(element(problem_.q, column)) *
+      dot += static_cast<double>(element(column < core::kTailColumn ? problem_.q : problem_.q_tail, column)) *
              cache_element(cache, problem_.out.type, place, kv_head_, column);
     }
     return core::Fp64Softmax::score(problem_, request_, kv_head_, own_, key, dot);
@@ -141,7 +146,7 @@ class Fp64Row {
   FOVEAL_DEVICE void add_keys(core::Range keys, core::Range columns, core::Fp64Softmax& softmax,
                               double (&sums)[kLaneColumns]) const {
     // The padding of a batch may have any queries. Their first visible key ends the work, and isn't read.
-    const int key_dim = has_spoilt(problem_.q, {0, problem_.key_dim}) ? 0 : problem_.key_dim;
+    const int key_dim = has_spoilt_query() ? 0 : problem_.key_dim;
     const int own_key = keys.begin + min(lane_index(), keys.size() - 1);
     core::Place own_place =
         lane_index() < keys.size() ? problem_.place(request_, own_key, own_.query) : core::Place{};

@@ -56,6 +56,19 @@ class RowLoader {
     }
   }
 
+  /// The last panel comes from the row `find_tail()`, at the same place.
+  template <class FindTail, class... Policy>
+  FOVEAL_DEVICE void copy_with_tail(const uint8_t* source, const FindTail& find_tail,
+                                    Policy... policy) const {
+    static_assert(8 * (kSteps - 1) * kLanes == kWidth - kPanelColumns);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      const uint8_t* const own = (step + 1 < kSteps ? source : find_tail()) + lane_ * kChunkBytes;
+      if (has_chunk(step, kChunks))
+        ptx::copy_async(chunk(step), own + step * kLanes * kChunkBytes, source != nullptr, policy...);
+    }
+  }
+
   /// `scales` is read only by formats that keep them apart from the row.
   template <Encoding kEncoding>
   FOVEAL_DEVICE void copy_quantised(const uint8_t* source, const uint8_t* scales,

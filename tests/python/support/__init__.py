@@ -12,6 +12,7 @@ from support.checks import (
     check,
     expected_of,
     for_all,
+    means,
 )
 from support.data import (
     BF16,
@@ -32,12 +33,22 @@ from support.data import (
 from support.devices import as_crowded, fetch, info_of, is_hopper, poisoned_workspace, put, run, to_torch
 from support.formats import FORMATS, cache_rows, pack, paginate, rows_of_ones
 from support.masks import MATRIX_KINDS, RANGE_KINDS
-from support.problems import ROUTES, dense_case, index_case, operation_of, repeated, route_case, sparse_case
+from support.problems import (
+    DENSE_ROUTES,
+    ROUTES,
+    dense_case,
+    index_case,
+    operation_of,
+    repeated,
+    route_case,
+    sparse_case,
+)
 
 LATENT_FORMATS = tuple(name for name in FORMATS if name != "index_fp8")
 
 __all__ = [
     "BF16",
+    "DENSE_ROUTES",
     "E4M3",
     "FORMATS",
     "FP16",
@@ -65,6 +76,7 @@ __all__ = [
     "info_of",
     "ints",
     "is_hopper",
+    "means",
     "normal",
     "offsets",
     "operation_of",

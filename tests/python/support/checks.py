@@ -9,8 +9,8 @@ from hypothesis.internal.conjecture import providers
 import foveal
 from foveal import reference
 from foveal.reference._accuracy import FP8_L2_LIMIT, FP8_LSE_LIMIT, L2_LIMITS, LSE_LIMIT, errors, lse_errors
-from support.data import BF16, E4M3, poisoned
-from support.devices import fetch, poisoned_workspace, put
+from support.data import BF16, E4M3, filled, poisoned
+from support.devices import fetch, poisoned_workspace, put, run
 from support.problems import operation_of, repeated
 
 __tracebackhide__ = True
@@ -170,6 +170,13 @@ def check(device, case, *, schedule=None, times=1, expected=None, out_type=None)
     if faults := _faults(result, expected, times, _limits_of(case, kernel, out_type)):
         raise AssertionError(f"{'; '.join(faults)} <- {label}")
     return result
+
+
+def means(device, queries, keys=8, **options):
+    """With equal scores, and value row j all j, a query gets the mean of its keys' numbers."""
+    q, k = np.zeros((1, queries, 2, 64), BF16), np.zeros((1, keys, 1, 64), BF16)
+    out, lse = run(device, foveal.attention, q, k, filled([np.arange(keys)], k.shape), **options)
+    return out[0, ..., 0], lse[0]
 
 
 def for_all(device, strategy, test, *, seed, examples):

@@ -251,6 +251,7 @@ def repeated(case, times):
     case = dict(case)
     names = [
         "q",
+        "q_tail",
         "indices",
         "lengths",
         "extra_indices",
@@ -288,6 +289,7 @@ ROUTES = {
     "prefill": ("sm90/dense", dense_case, {"queries": 37, "causal": True}),
     "dense-odd": ("sm80", dense_case, {"queries": 7, "heads": 6, "dim": 43, "causal": True}),
 }
+DENSE_ROUTES = [name for name, (_, builder, _) in ROUTES.items() if builder is dense_case]
 
 
 def route_case(route, keys=None, **changes):

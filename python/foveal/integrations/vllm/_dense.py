@@ -124,23 +124,17 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
         self.sinks = sinks
         self._reach = sliding_window - 1 if sliding_window else None
         self._options = {"scale": self.scale, "softcap": logits_soft_cap or None, **invariance()}
-        fp32: dict[str, Any] = {"dtype": torch.float32, "device": current_platform.device_type}
-        self._by_head = (
-            {} if alibi_slopes is None else {"alibi_slopes": torch.as_tensor(alibi_slopes, **fp32)}
-        )
-        if sinks is not None:
-            if get_current_vllm_config().load_config.load_format == "tensorizer":
-                refuse("sinks with --load-format tensorizer")  # It skips the hook that fills them.
-            self._by_head["sink"] = torch.empty(num_heads, **fp32)
+        if alibi_slopes is not None:
+            self._options["alibi_slopes"] = torch.as_tensor(
+                alibi_slopes, dtype=torch.float32, device=current_platform.device_type
+            )
         # Layers of one kind share a plan.
         self.kind = (num_heads, head_size, self._reach, bool(logits_soft_cap), alibi_slopes is not None)
         if self.dcp_world_size > 1:
             self._parallel = get_current_vllm_config().parallel_config
 
-    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """In place, as graphs outlive a reload of the weights."""
-        if self.sinks is not None:
-            self._by_head["sink"].copy_(self.sinks.detach())
+    def _sinks(self) -> torch.Tensor | None:
+        return None if self.sinks is None else self.sinks.detach()
 
     def _keys_and_values(self, cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """vLLM's cache is `[pages, Hkv, page, D + Dv]`, with FP8 as bytes."""
@@ -156,7 +150,7 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
 
     def _scoring(self, causal: bool) -> dict[str, Any]:
         window = None if self._reach is None else (self._reach, 0 if causal else self._reach)
-        return {"causal": causal, "window": window, **self._options, **self._by_head}
+        return {"causal": causal, "window": window, "sink": self._sinks(), **self._options}
 
     def paged_options(
         self, layer: Any, cache: torch.Tensor, part: Part, causal: bool, q_type: torch.dtype | None = None
@@ -204,7 +198,7 @@ class DenseImpl(AttentionImpl[DenseMetadata]):
             elif self.dcp_world_size > 1:
                 own = self._own_options(part, key, value, step.common.causal) | {"sink": None}
                 pieces = self._attend_to_shards(layer, kv_cache, step, q), step.attention(q, **own)
-                foveal.merge(*zip(*pieces, strict=True), sink=self._by_head.get("sink"), out=out)
+                foveal.merge(*zip(*pieces, strict=True), sink=self._sinks(), out=out)
             else:
                 options = self.paged_options(layer, kv_cache, part, step.common.causal is True, q.dtype)
                 options |= self._ranges(layer, attn_metadata)

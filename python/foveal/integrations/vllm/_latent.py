@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from vllm import _custom_ops as vllm_ops
 from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import (
@@ -135,10 +134,11 @@ class LatentImpl(MLACommonImpl[LatentMetadata]):
     def forward_mqa(
         self, q: Query, kv_c_and_k_pe_cache: torch.Tensor, attn_metadata: LatentMetadata, layer: Any
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        q, step = joined(q), attn_metadata.step
+        (q, tail), step = halves(q), attn_metadata.step
         out, lses = q.new_empty((*q.shape[:2], self.kv_lora_rank), dtype=self._dtype), []
         for part in step.parts:
             options = self.paged_options(layer, kv_c_and_k_pe_cache, step, part, q.dtype)
+            options["q_tail"] = None if tail is None else part.rows(tail)
             lses.append(step.attention(part.rows(q), part.plans.get(None), **options, out=part.rows(out))[1])
         if not self.need_to_return_lse_for_decode:
             return out, None
@@ -179,16 +179,9 @@ class LatentImpl(MLACommonImpl[LatentMetadata]):
         prompts.prefill_backend.run_prefill_new_tokens(q, k, v, False, output.view(v.shape))
 
 
-def joined(q: Query) -> torch.Tensor:
+def halves(q: Query) -> tuple[torch.Tensor, torch.Tensor | None]:
     """vLLM may give a query as its latent and its rotary half."""
-    if isinstance(q, torch.Tensor):
-        return q
-    latent, rotary = q
-    if not latent.is_cuda or (latent.shape[-1], rotary.shape[-1]) != (512, 64):
-        return torch.cat(q, -1)
-    whole = latent.new_empty((*latent.shape[:2], 576))
-    vllm_ops.concat_mla_q(latent, rotary, whole)  # Quicker than `torch.cat`, for the sizes that it takes.
-    return whole
+    return (q, None) if isinstance(q, torch.Tensor) else q
 
 
 class PromptBackend(MLAPrefillBackend):

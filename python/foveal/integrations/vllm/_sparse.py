@@ -19,7 +19,7 @@ from foveal.integrations.vllm._latent import (
     LatentImpl,
     LatentMetadata,
     Query,
-    joined,
+    halves,
 )
 from foveal.integrations.vllm._step import Step
 from foveal.integrations.vllm._support import lacks_fp8_instructions, refuse
@@ -100,7 +100,8 @@ class SparseImpl(LatentImpl, SharedTopkIndicesBuffer):
         step = attn_metadata.step
         step.once("same pages", partial(require_same_pages, step))
         options = self.sparse_options(kv_c_and_k_pe_cache, step)
-        out, lse, _ = step.sparse_attention(joined(q), step.parts[0].plans.get(None), **options)
+        q, options["q_tail"] = halves(q)
+        out, lse, _ = step.sparse_attention(q, step.parts[0].plans.get(None), **options)
         return out, lse if self.need_to_return_lse_for_decode else None
 
 

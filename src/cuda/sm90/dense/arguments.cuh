@@ -63,7 +63,7 @@ inline void map_caches(Arguments& arguments, const Shape& shape) {
   const bool paged = problem.batch.page_table.present();
   // Blocks start where boxes do, so keys that may start anywhere get short boxes.
   const bool starts_anywhere =
-      problem.mask.window.left != core::SlidingWindow::kUnbounded || problem.mask.has_ranges();
+      problem.mask.window.left != core::SlidingWindow::kUnbounded || problem.mask.narrows_window();
   const int box_rows =
       paged ? std::gcd(problem.k.page_size.value(), starts_anywhere ? 16 : shape.block) : shape.block;
   if (!has_boxes(problem) || !map_sources(arguments, shape, &Source::boxes, {problem.k, problem.v}, box_rows))

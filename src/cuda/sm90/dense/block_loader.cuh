@@ -142,7 +142,7 @@ class BlockLoader {
       has_holes = copy_rows(job, first_key, has_codes);
       ptx::mbarrier_expect_copies(landed.address());
     }
-    if (has_keys()) write_note(job.tile, first_key, has_holes);
+    if (has_keys()) write_note(job, first_key, has_holes);
     __syncwarp();
     if (ptx::elect_one()) landed.arrive_expecting(box_bytes);
     if (!waits) return;
@@ -219,14 +219,15 @@ class BlockLoader {
   }
 
   /// A job's first block also finds the keys that all rows see. Blocks among those need no more work.
-  FOVEAL_DEVICE void write_note(const core::Tile& tile, int first_key, bool has_holes) {
+  FOVEAL_DEVICE void write_note(const Job& job, int first_key, bool has_holes) {
+    const core::Tile& tile = job.tile;
     if (has_holes || !holds_block(unmasked_, first_key)) {
       const auto column = [&](int key) {
         return static_cast<uint8_t>(core::lesser(core::greater(key - first_key, 0), kBlock));
       };
       core::Range common = problem_.mask.before_matrix(tile.request);
       const core::Range queries = problem_.queries_of(tile.rows);
-      const core::Mask::QueryKeys keys_of(problem_.mask, tile.request);
+      const core::Mask::QueryKeys keys_of(problem_.mask, tile.request, job.bounds);
 #pragma unroll 1
       for (int left = warp_uniform(queries.size()); left > 0; left -= kWarpSize) {
         const int query = queries.end - core::greater(left - lane_index(), 1);

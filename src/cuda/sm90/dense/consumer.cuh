@@ -60,9 +60,10 @@ class Consumer {
   static constexpr int kRegisterSteps = kShape.register_columns / 16;
   static constexpr int kValueSteps = kShape.block / 16;
   static constexpr bool kIsGeneral = kShape.scores == Scores::kGeneral;
-  static constexpr auto kMasking = kIsGeneral                         ? core::Masking::kAll
-                                   : kShape.scores == Scores::kMatrix ? core::Masking::kBooleans
-                                                                      : core::Masking::kRanges;
+  static constexpr auto kMasking =
+      core::Masking::kBounds | (kIsGeneral                         ? core::Masking::kBiases
+                                : kShape.scores == Scores::kMatrix ? core::Masking::kBooleans
+                                                                   : core::Masking::kRanges);
   static constexpr bool kReadsSharedQueries = kRegisterSteps < kKeySteps;
 
   static FOVEAL_DEVICE int warp_row() { return threadIdx.x / kWarpSize % kConsumerWarps * tile::kWarpRows; }

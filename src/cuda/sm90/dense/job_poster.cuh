@@ -16,7 +16,7 @@ class JobPoster {
   FOVEAL_DEVICE void post_usual_jobs() const {
     shared_.tiles.open_list(arguments_.plan);
     if (lane_index() == 0) position() = {};
-    if (problem_.batch.is_plain && !problem_.mask.has_ranges()) post_listed_jobs<true>();
+    if (problem_.batch.is_plain && !problem_.mask.narrows_window()) post_listed_jobs<true>();
   }
 
   FOVEAL_DEVICE void post_other_jobs() const {
@@ -26,7 +26,7 @@ class JobPoster {
     if (lane_index() != 0) return;
     while (!shared_.tiles.empty(arguments_.plan) &&
            shared_.tiles.next(problem_, arguments_.plan, arguments_.partials, free_job().tile))
-      post(free_job());
+      post<false>(free_job());
     free_job().blocks = 0;
     shared_.job_barriers.ready[position()].arrive();
   }
@@ -39,8 +39,15 @@ class JobPoster {
     return shared_.jobs[position().stage()];
   }
 
+  template <bool kIsUsual>
   FOVEAL_DEVICE void post(Job& job) const {
     core::forget_stores();
+    job.readable = problem_.mask.window.keys_of(job.tile.request);
+    if (!kIsUsual && problem_.mask.has_bounds()) {
+      job.bounds = problem_.mask.bounds.of(job.tile.request);
+      job.readable =
+          job.readable.intersect(problem_.mask.bounds.between(job.bounds, 0, job.tile.request.queries - 1));
+    }
     describe(job);
     shared_.job_barriers.ready[position()].arrive();
     position().advance();
@@ -56,16 +63,16 @@ class JobPoster {
       __syncwarp();
       // A vote, since the first lane goes on to write this tile again.
       if (__any_sync(kAllLanes, job.tile.rows.empty())) return;
-      if (!kIsUsual && problem_.mask.has_ranges()) narrow_to_ranges(job.tile);
+      if (!kIsUsual && problem_.mask.narrows_window()) narrow_to_ranges(job.tile);
       if (__any_sync(kAllLanes, core::may_have_legs(arguments_.plan.rule, job.tile))) {
         if (lane_index() == 0) shared_.tiles.items().put_back();
         return;
       }
-      if (lane_index() == 0) post(job);
+      if (lane_index() == 0) post<kIsUsual>(job);
     }
   }
 
-  /// The list's next item that has rows, as if there were no key ranges. At the list's end it has none.
+  /// The list's next item that has rows, as if the mask were only its window. At the list's end it has none.
   template <bool kIsUsual>
   FOVEAL_DEVICE void take_item(core::Tile& tile) const {
     ItemOrder& items = shared_.tiles.items();
@@ -80,7 +87,8 @@ class JobPoster {
     // The queue's own bounds may be wider. An invariant row's legs must not depend on who finds them.
     if (problem_.batch_invariant && core::may_have_legs(arguments_.plan.rule, tile)) return;
     const core::Range queries = problem_.queries_of(tile.rows);
-    const core::Mask::QueryKeys keys_of(problem_.mask, tile.request);
+    const core::RequestBounds bounds = problem_.mask.bounds.of(tile.request);
+    const core::Mask::QueryKeys keys_of(problem_.mask, tile.request, bounds);
     core::Range hull{tile.keys.end, 0};
 #pragma unroll 1
     for (int query = queries.begin + lane_index(); query < queries.end; query += kWarpSize) {
@@ -99,7 +107,6 @@ class JobPoster {
     if (arguments_.staged != nullptr && !tile.keys.empty())
       job.staged = arguments_.staged[tile.request.index];
     job.pages = problem_.batch.page_table.address(tile.request.index);
-    job.readable = window.keys_of(tile.request);
     job.first_key = tile.keys.begin - arguments_.key_alignment.remainder(tile.keys.begin);
     job.blocks = core::greater(core::ceil_div(tile.keys.end - job.first_key, kShape.block), 1);
     job.short_consumers = 0;

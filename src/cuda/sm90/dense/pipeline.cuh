@@ -23,6 +23,7 @@ struct Job {
   int short_consumers;  ///< So many warpgroups see no more than a short block's keys of the last block.
   float scale;          ///< Of the scores as the softmax gets them.
   float cap_factor;     ///< For `tile::SoftCap`.
+  core::RequestBounds bounds;  ///< If the mask has any.
 };
 
 /// The columns of a block that a query sees.

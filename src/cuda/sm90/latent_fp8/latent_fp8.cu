@@ -163,7 +163,8 @@ const core::AttentionKernel kLatentFp8{
     {"sm90/latent_fp8", "Sparse and dense latent attention in FP8: e4m3 queries and rows of 576 or 512",
      DeviceKind::kCuda, 90, 90},
     core::Feature::kE4m3Queries | core::Feature::kE4m3Cache | core::Feature::kLatent |
-        core::Feature::kIndices | core::Feature::kSharedLists | core::kPlannedFeatures,
+        core::Feature::kIndices | core::Feature::kSharedLists | core::Feature::kSplitQueries |
+        core::kPlannedFeatures,
     latent_fp8::refusal,
     latent_fp8::tiling,
     nullptr,

@@ -40,11 +40,13 @@ class Loader {
   FOVEAL_DEVICE void load_queries(const core::Tile& tile, tile::RingPosition<1> position) const {
     const Sources sources = {pipeline::query_source(problem_, tile, lane_index()),
                              pipeline::query_source(problem_, tile, lane_index() + kWarpSize)};
+    const Sources tails = {pipeline::query_source(problem_, tile, lane_index(), true),
+                           pipeline::query_source(problem_, tile, lane_index() + kWarpSize, true)};
     // The buffer is free only just before it is needed.
     for (const auto& source : sources) source.prefetch<tile::Encoding::kE4m3, kValueDim>();
     shared().queries_free.wait_for_last_lap(position, "queries free");
     // A prefill reads its queries once, and they should not push its keys out of L2.
-    copy(shared().queries(), sources, shared().queries_ready[position], ptx::cache_policy(true));
+    copy<true>(shared().queries(), sources, tails, shared().queries_ready[position], ptx::cache_policy(true));
   }
 
   FOVEAL_DEVICE void load_keys(const pipeline::ListedTile& tile, int first_key, Position position) const {
@@ -64,19 +66,21 @@ class Loader {
 #pragma unroll
     for (int i = 0; i < 2; ++i) header.readers[i * kWarpSize + lane_index()] = readers[i];
     if (lane_index() == 0) header.facts = span.facts(0, kKeys);
-    copy(shared().keys(position), sources, shared().keys_ready[position]);
+    copy<false>(shared().keys(position), sources, sources, shared().keys_ready[position]);
   }
 
   /// Eight lanes share a row, and four its tail. Zeros stand for a row or a tail that isn't there.
-  template <class... Policy>
-  FOVEAL_DEVICE void copy(Buffer buffer, const Sources& sources, tile::Barrier& ready,
+  template <bool kTailsLieApart, class... Policy>
+  FOVEAL_DEVICE void copy(Buffer buffer, const Sources& sources, const Sources& tails, tile::Barrier& ready,
                           Policy... policy) const {
     const int chunk = lane_index() % tile::kLineChunks;
     const bool has_tail = problem_.key_dim > kValueDim;
     pipeline::RowSource source = sources[0];
+    pipeline::RowSource tail = tails[0];
 #pragma unroll 2
     for (int first = 0; first < kKeys; first += 8) {
       if (first == kWarpSize) source = sources[1];
+      if (first == kWarpSize) tail = tails[1];
       const int upper = first + lane_index() / tile::kLineChunks;
       const uint8_t* const rows[2] = {source.row_of(upper), source.row_of(upper + 4)};
 #pragma unroll
@@ -88,7 +92,9 @@ class Loader {
                           policy...);
         }
       }
-      const uint8_t* const row = chunk < 4 ? rows[0] : rows[1];
+      const uint8_t* const row = kTailsLieApart ? tail.row_of(upper + chunk / 4 * 4)
+                                 : chunk < 4    ? rows[0]
+                                                : rows[1];
       ptx::copy_async(buffer.tail_chunk(upper + chunk / 4 * 4, chunk % 4),
                       row + kValueDim + chunk % 4 * tile::kChunkBytes, (row != nullptr) & has_tail,
                       policy...);
