@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import BF16, E4M3, FORMATS, FP16, FP32, assert_exactly, fetch, normal, poisoned, put
+from support import BF16, E4M3, FORMATS, FP16, FP32, assert_exactly, fetch, info_of, normal, poisoned, put
 
 import foveal
 from foveal import reference
@@ -70,6 +70,16 @@ def test_a_repeated_slot_gets_its_last_row(device, rng, tokens, distinct, kv_for
     cache = after_writing(device, shape, dtype, rows, slots, kv_format=kv_format)
     expected = after_writing(device, shape, dtype, rows[last], slots[last], kv_format=kv_format)
     assert np.array_equal(cache.view(np.uint8), expected.view(np.uint8))
+
+
+@pytest.mark.parametrize("kv_format", ["v32_fp8", "v4_fp8"])
+def test_a_long_prompts_packed_rows_with_repeated_and_missing_slots(device, rng, kv_format):
+    """So many that a block takes its rows in several rounds."""
+    form, tokens = FORMATS[kv_format], 150 * info_of(device).processors + 300
+    rows, slots = normal(rng, (997, form.width))[np.arange(tokens) % 997], rng.integers(-9, tokens, tokens)
+    shape = (tokens // 16, 16, form.token_bytes)
+    expected = reference.write_cache(poisoned(shape, np.uint8), rows, slots, kv_format=kv_format)
+    assert np.array_equal(after_writing(device, shape, np.uint8, rows, slots, kv_format=kv_format), expected)
 
 
 # A cache's last axes and type, its rows' last axes, and its options.

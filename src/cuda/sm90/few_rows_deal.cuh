@@ -120,16 +120,20 @@ class PieceFinder {
       if ((padding == 0) | (padding == 1))
         table().padding[padding] = {tile.request.first_token,
                                     tile.request.first_token + tile.request.queries};
-      if (goes_by_length) {
-        const int blocks = deal_.blocks_of(tile.request);
-        offered = deal_.clusters_by_length(blocks, __reduce_add_sync(kAllLanes, blocks * tiles));
+      row_tile = number;
+      if ((problem_.batch.requests > 1) | goes_by_length) {
+        if (goes_by_length) {
+          const int blocks = deal_.blocks_of(tile.request);
+          offered = deal_.clusters_by_length(blocks, __reduce_add_sync(kAllLanes, blocks * tiles));
+        }
+        const int before = tile::BlockScan(table().warp_values)(tiles * offered).before;
+        const int place = static_cast<int>(blockIdx.z) - before;
+        row_tile = S::kRows == kNarrowRows ? small_quotient(place, offered) : place;
+        cluster = place - row_tile * offered;
+        // Offsets that overlap could leave a tile without some of its clusters.
+        if ((place < 0) | (blockIdx.z - cluster + offered > gridDim.z)) row_tile = core::kMaxInt;
       }
-      const int before = tile::BlockScan(table().warp_values)(tiles * offered).before;
-      const int place = static_cast<int>(blockIdx.z) - before;
-      row_tile = S::kRows == kNarrowRows ? small_quotient(place, offered) : place;
-      cluster = place - row_tile * offered;
-      // Offsets that overlap could leave a tile without some of its clusters.
-      writes = (place >= 0) & (row_tile < tiles) & (blockIdx.z - cluster + offered <= gridDim.z);
+      writes = row_tile < tiles;
     } else if (trims) {
       end = end_of_present_keys(tile);
     }

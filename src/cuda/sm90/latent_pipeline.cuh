@@ -66,6 +66,7 @@ template <class S>
 struct Shared {
   static constexpr bool kHasTail = S::kKeyDim > kValueDim;
   static constexpr bool kHasBounds = core::includes(S::kMasking, core::Masking::kBounds);
+  static_assert(!kHasBounds || S::kMasking == core::Masking::kBounds, "`visible` must be all of the mask");
   using Buffer = tile::SharedTile<S::kType, kKeys, kValueDim + tile::kPanelColumns>;
   using Keys = tile::SharedTile<S::kType, kKeys, S::kKeyDim>;
   using QueryTail = tile::SharedTile<S::kType, kHasTail ? kRows : 8, tile::kPanelColumns>;

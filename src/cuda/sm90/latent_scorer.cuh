@@ -25,9 +25,12 @@ class Scorer {
       take_queries(queries, final_factors);
       tile::Softmax<S::kType> softmax;
       const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
-      const bool has_keys = score_tile(tile, queries, scale, softmax);
-      tile::finish_rows<S::kType, S::kMasking>(problem_, partials_, tile, tile.rows.begin + fresh_first_row(),
-                                               softmax.state(), scale, has_keys, final_factors);
+      bool has_keys = score_tile(tile, queries, scale, softmax);
+      if constexpr (Shared<S>::kHasBounds)
+        has_keys = !shared().visible[fresh_first_row() + tile::row_of_lane()].empty();
+      constexpr auto kMasking = Shared<S>::kHasBounds ? core::Masking::kNone : S::kMasking;
+      tile::finish_rows<S::kType, kMasking>(problem_, partials_, tile, tile.rows.begin + fresh_first_row(),
+                                            softmax.state(), scale, has_keys, final_factors);
     }
     shared().keys_ready.wait(position_, "keys_ready (end)");
     store_factors(position_, final_factors);

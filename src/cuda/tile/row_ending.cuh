@@ -9,14 +9,15 @@
 namespace foveal::cuda::tile {
 
 /// A row that sees keys and has no maximum has only scores that overflowed downwards: it gets a huge one.
-/// `has_listed_keys` says whether a sparse tile has met a valid index.
+/// `has_listed_keys` says whether a sparse tile has met a valid index, and under `Masking::kNone` it alone
+/// decides.
 template <core::Masking kMasking = core::Masking::kAll>
 FOVEAL_DEVICE void note_overflow(const core::AttentionProblem& problem, const core::Tile& tile, int row,
                                  bool has_listed_keys, core::SoftmaxState& state) {
   if (state.max != -core::kInfinity) [[likely]]
     return;
   const core::Range keys = visible_keys<kMasking>(problem, tile, row);
-  bool sees_keys = problem.is_sparse ? has_listed_keys : !keys.empty();
+  bool sees_keys = !problem.is_dense<kMasking>() ? has_listed_keys : !keys.empty();
   if (problem.mask.has_matrix<kMasking>()) {
     const core::QueryRow query = nearest_row(problem, tile, row);
     sees_keys = problem.mask.matrix_row<kMasking>(tile.request, query.query, query.head).keeps_any(keys);
