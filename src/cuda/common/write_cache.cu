@@ -82,7 +82,7 @@ __global__ __launch_bounds__(kMostThreads,
   const Segment& tails = segments.all[1];
   RowWriter<true, kFormat> writers[] = {
       {codes, Treatment::kPack}, {codes, Treatment::kPack}, {tails, Treatment::kConvert}};
-  // Calls `visit(writer, segment, its step's number, how many the block has)`.
+  // Calls `visit(writer, step, whether the step exists)`, by whole warps.
   const auto for_each_writer = [&](int round, const auto& visit) {
 #pragma unroll
     for (int i = 0; i < 3; ++i) {
