@@ -171,7 +171,7 @@ void read_shard(Call& call, const AttentionOptions& options, int requests, core:
   }
   if (!options.causal) return;
   mask.window = {};
-  mask.bounds = {.total_keys = totals, .rank = rank, .ranks = core::Divisor(ranks), .is_present = true};
+  mask.bounds = {.is_present = true, .total_keys = totals, .rank = rank, .ranks = core::Divisor(ranks)};
 }
 
 void read_bounds(Call& call, const AttentionOptions& options, int requests, core::Mask& mask) {

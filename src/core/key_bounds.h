@@ -34,7 +34,8 @@ struct RequestBounds {
 struct KeyBounds {
   static constexpr int kLongestChunk = 1 << 30;
 
-  IndexArray starts{};  ///< The keys before a request's start are padding.
+  bool is_present = false;  ///< First, where a kernel finds it beside the rest of the mask.
+  IndexArray starts{};      ///< The keys before a request's start are padding.
   RequestFlags is_causal{};
   bool has_chunks = false;
   Divisor chunk{};  ///< Chunks count from the start.
@@ -43,7 +44,6 @@ struct KeyBounds {
   IndexArray total_keys{};
   int rank = 0;
   Divisor ranks{};
-  bool is_present = false;
 
   FOVEAL_HD RequestBounds of(const Request& request) const {
     if (total_keys.present()) {

@@ -64,7 +64,7 @@ struct MatrixRow {
 /// The parts of a mask that some code is compiled for, so that the kernels for the usual calls stay short.
 /// Up to `kBiases`, each includes those before it.
 enum class Masking : uint8_t {
-  kNone = 0,  ///< Only sparse calls.
+  kNone = 0,  ///< For sparse calls, and for code that is told what its rows see.
   kWindow = 0b1,
   kRanges = 0b11,
   kBooleans = 0b111,

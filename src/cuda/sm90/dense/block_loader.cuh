@@ -233,6 +233,7 @@ class BlockLoader {
         const int query = queries.end - core::greater(left - lane_index(), 1);
         const core::Range keys = keys_of(query).intersect(tile.keys);
         note().windows[query % note().kWindows] = {column(keys.begin), column(keys.end)};
+        if (kShape.notes_seen_keys()) job.sees_keys[query % sizeof(job.sees_keys)] = !keys.empty();
         common = {core::greater(common.begin, keys.begin), core::lesser(common.end, keys.end)};
       }
       unmasked_ = {__reduce_max_sync(kAllLanes, common.begin), __reduce_min_sync(kAllLanes, common.end)};

@@ -60,10 +60,10 @@ class Consumer {
   static constexpr int kRegisterSteps = kShape.register_columns / 16;
   static constexpr int kValueSteps = kShape.block / 16;
   static constexpr bool kIsGeneral = kShape.scores == Scores::kGeneral;
-  static constexpr auto kMasking =
-      core::Masking::kBounds | (kIsGeneral                         ? core::Masking::kBiases
-                                : kShape.scores == Scores::kMatrix ? core::Masking::kBooleans
-                                                                   : core::Masking::kRanges);
+  /// What `finish` has to look at itself.
+  static constexpr auto kMasking = kShape.notes_seen_keys() ? core::Masking::kNone
+                                   : kIsGeneral             ? core::Masking::kAll
+                                                            : core::Masking::kBooleans;
   static constexpr bool kReadsSharedQueries = kRegisterSteps < kKeySteps;
 
   static FOVEAL_DEVICE int warp_row() { return threadIdx.x / kWarpSize % kConsumerWarps * tile::kWarpRows; }
@@ -251,8 +251,10 @@ class Consumer {
     if (warp_uniform(row < tile.rows.end)) {
       float factors[2];
       __builtin_assume(kIsGeneral || !problem_.scores.alibi_slopes.is_tensor());
+      const int query = problem_.group.quotient(row + tile::row_of_lane());
+      const bool sees_keys = kShape.notes_seen_keys() && job.sees_keys[query % sizeof(job.sees_keys)] != 0;
       tile::finish_rows<kType, kMasking>(problem_, arguments_.partials, tile, row, state, scale_of(job),
-                                         false, factors, first_column<kShape>());
+                                         sees_keys, factors, first_column<kShape>());
       tile::scale_rows(sums_, factors);
       const bool needs_repair =
           tile::store_rows<kType>(problem_, arguments_.partials, tile, row, first_column<kShape>(), sums_,

@@ -18,8 +18,10 @@ Scores scores_of(const core::AttentionProblem& problem) {
   uncapped.softcap = 0;
   if (!uncapped.is_plain() || scores.softcap > tile::SoftCap::kLargest || problem.dropout.enabled())
     return Scores::kGeneral;
-  if (problem.mask.has_matrix())
-    return scores.softcap != 0 || problem.mask.has_biases() ? Scores::kGeneral : Scores::kMatrix;
+  if (problem.mask.has_matrix()) {
+    const bool has_more = scores.softcap != 0 || problem.mask.has_biases() || problem.mask.has_bounds();
+    return has_more ? Scores::kGeneral : Scores::kMatrix;
+  }
   return scores.softcap != 0 ? Scores::kCapped : Scores::kPlain;
 }
 

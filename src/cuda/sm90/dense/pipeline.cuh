@@ -24,6 +24,8 @@ struct Job {
   float scale;          ///< Of the scores as the softmax gets them.
   float cap_factor;     ///< For `tile::SoftCap`.
   core::RequestBounds bounds;  ///< If the mask has any.
+  /// By query, round and round: whether it sees any of the tile's keys. The keys' loader knows that anyway.
+  mutable uint8_t sees_keys[std::bit_ceil(unsigned{kMostRows})];
 };
 
 /// The columns of a block that a query sees.
@@ -84,7 +86,7 @@ FOVEAL_DEVICE int first_column() {
 
 template <Shape kShape>
 struct Shared {
-  static_assert(kShape.block <= kLongestBlock);
+  static_assert(kShape.block <= kLongestBlock && kShape.rows() <= kMostRows);
   static constexpr int kJobSlots = 4;
   static constexpr int kLoaderWarps = 3;
   static constexpr int kWarps = kShape.consumers * kConsumerWarps;

@@ -8,6 +8,7 @@
 namespace foveal::cuda::sm90::dense {
 
 inline constexpr int kConsumerRows = 64;
+inline constexpr int kMostRows = 3 * kConsumerRows;
 inline constexpr int kLongestBlock = 128;
 
 /// What becomes of a dot product.
@@ -47,6 +48,10 @@ struct Shape {
   FOVEAL_HD constexpr int scores_under_values() const {
     if (scores != Scores::kPlain) return block / 2;
     return key_width == 64 ? 8 : key_width == 96 || key_width == 128 ? 24 : block / 2;
+  }
+  /// Whether its consumers read `Job::sees_keys`, which knows nothing of a matrix.
+  FOVEAL_HD constexpr bool notes_seen_keys() const {
+    return (scores == Scores::kPlain || scores == Scores::kCapped) && element_bytes == 2;
   }
   /// Whether the boxes of a narrower head may end with its rows.
   FOVEAL_HD constexpr bool takes_short_boxes() const { return key_width <= 128 && element_bytes == 2; }
