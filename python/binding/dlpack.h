@@ -11,8 +11,9 @@
 
 namespace foveal::binding::dlpack {
 
-/// What a tensor of an unknown type is viewed as. No argument takes it, so each says what it does expect.
-inline constexpr DType kStandInType = DType::kBool;
+/// What a tensor of an unknown type is viewed as. It is no enumerator, so each argument refuses it and says
+/// what it does expect.
+inline constexpr auto kStandInType = static_cast<DType>(0xFF);
 
 /// Null if the capsule holds another major version, or lacks a function that Foveal needs.
 const DLPackExchangeAPI* exchange_api(nanobind::handle capsule);

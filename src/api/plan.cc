@@ -93,6 +93,7 @@ PlanShape::PlanShape(const core::AttentionProblem& problem)
                    {"head size", problem.key_dim},
                    {"value_dim", problem.value_dim},
                    {"extra indices", problem.extra_lists.count},
+                   {"causal with total_keys", problem.mask.bounds.total_keys.present()},
                    {"left window", side_of(problem.mask.window.left)},
                    {"right window (0 if causal)", side_of(problem.mask.window.right)},
                    {"batch_invariant", problem.batch_invariant}}} {}

@@ -30,7 +30,7 @@ class PlanShape {
     int64_t value;
   };
 
-  std::array<Property, 14> properties_{};
+  std::array<Property, 15> properties_{};
 };
 
 struct PlanState {

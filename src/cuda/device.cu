@@ -108,9 +108,9 @@ class Event {
   cudaEvent_t event_ = nullptr;
 };
 
-/// One warp a row.
 constexpr int kCopyColumnsEach = 1024;
 
+/// A row has one warp in each block along y.
 __global__ void copy_rows_kernel(const __grid_constant__ core::RowCopy copy) {
   ptx::wait_for_previous_kernel();
   const int64_t first = blockIdx.x * kCopyWarps + threadIdx.x / kWarpSize;

@@ -119,6 +119,9 @@ FAULTS = {
     "attention": [
         (ValueError, {"q": zeros(6, 4, 16)}, "q expected cu_seqlens_q"),
         (ValueError, {"q": zeros(2, 3, 3, 16)}, "q 3 expected 2"),
+        (TypeError, {"mask": np.zeros((2, 3, 1, 9))}, "mask float64 expected.bool"),
+        (TypeError, {"mask": np.ones((2, 3, 1, 9), np.int16)}, "mask int16 expected.bool"),
+        (TypeError, {"causal_flags": np.ones(2, np.int16)}, "causal_flags int16 expected.bool"),
         (ValueError, {"k": zeros(4, 8, 2, 8)}, "k 8 expected 16"),
         (ValueError, {"v": zeros(4, 8, 1, 16)}, "v 1 expected"),
         (TypeError, {"v": zeros(4, 8, 2, 16, dtype=FP16)}, "v float16 expected bfloat16"),

@@ -124,6 +124,13 @@ def test_a_plan_serves_other_bounds(device, queries):
 SHARD = BOUNDS["shard"]
 
 
+def test_a_plan_knows_whether_its_shard_is_causal():
+    case = dense_case() | SHARD
+    plan = foveal.plan(**case | {"causal": False})
+    with pytest.raises(ValueError, match="causal with total_keys = 0"):
+        foveal.attention(**case | {"causal": True}, plan=plan)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

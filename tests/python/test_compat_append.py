@@ -35,6 +35,17 @@ def compiled(function):
     return torch.compile(function, backend="aot_eager", fullgraph=True)
 
 
+def test_a_compiled_append_needs_no_pages_before_its_chunk(device):
+    q, caches = normal(device, 1, 1, HEADS, DIM), normal(device, 2, 1, 16, KV_HEADS, DIM)
+    new = normal(device, 2, 1, 1, KV_HEADS, DIM)
+    k, v = (cache.clone() for cache in caches)
+    result = compiled(flash_attn.flash_attn_with_kvcache)(
+        q, k, v, *new, cache_seqlens=ints(device, [40]), block_table=ints(device, [[-1, -1, 0]]),
+        attention_chunk=16, return_softmax_lse=True,
+    )  # fmt: skip
+    assert_attends(result, [(q[0], *torch.cat([caches[:, 0, :8], new[:, 0]], 1))])
+
+
 def test_qv_appends_to_separate_caches_and_warns_of_the_copy(device):
     (q, qv), caches = normal(device, 2, 1, 2, HEADS, DIM), normal(device, 2, 1, 50, KV_HEADS, DIM)
     new = normal(device, 2, 1, 2, KV_HEADS, DIM)

@@ -303,6 +303,44 @@ def test_ranks_of_a_dealt_cache_add_up(device, causal):
     torch.testing.assert_close(lse.cpu().double(), torch.tensor(expected[1]), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_shard_needs_no_mask_only_if_its_requests_have_one_query(device, queries):
+    q, (k, v) = normal(device, 2 * queries, HEADS, DIM), normal(device, 2, 2, 10, KV_HEADS, DIM)
+    shard = {"cp_world_size": 2, "cp_rank": 1, "cp_tot_seqused_k": ints(device, [20, 9]), "causal": True}
+    arguments = q, k, v, ints(device, [0, queries, 2 * queries])
+    told, untold = (
+        flash_attn.flash_attn_varlen_func(
+            *arguments, max_seqlen_q=most, seqused_k=ints(device, [10, 4]), **shard
+        )
+        for most in (1, None)
+    )
+    torch.testing.assert_close(told, untold, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16, torch.float64])
+def test_flags_and_padding_of_any_type(device, dtype):
+    q, (k, v) = normal(device, 4, 5, HEADS, DIM), normal(device, 2, 4, 9, KV_HEADS, DIM)
+    numbers = ints(device, [0, 1, 0, 1])
+    for name in ("dynamic_causal", "cache_leftpad"):
+        expected = flash_attn.flash_attn_with_kvcache(q, k, v, **{name: numbers})
+        assert torch.equal(flash_attn.flash_attn_with_kvcache(q, k, v, **{name: numbers.to(dtype)}), expected)
+        with pytest.raises(ValueError, match=rf"{name} has shape \[3\]; expected \[4\]"):
+            flash_attn.flash_attn_with_kvcache(q, k, v, **{name: numbers[:3]})
+
+
+def test_the_largest_chunk_is_none(device):
+    q, k, v = normal(device, 3, 1, 20, HEADS, DIM)
+    result = flash_attn.flash_attn_func(q, k, v, attention_chunk=2**31 - 1, return_softmax_lse=True)
+    assert_attends(result, [(q[0], k[0], v[0])])
+
+
+def test_the_result_may_replace_qv(device):
+    (q, qv), (k, v) = normal(device, 2, 1, 5, HEADS, DIM), normal(device, 2, 1, 50, KV_HEADS, DIM)
+    expected = flash_attn.flash_attn_func(q, k, v, qv=qv)
+    assert flash_attn.flash_attn_func(q, k, v, qv=qv, out=qv) is qv
+    assert torch.equal(qv, expected)
+
+
 def test_e4m3_queries_into_fp16(device):
     q, k, v = normal(device, 3, 1, 20, HEADS, DIM).to(torch.float8_e4m3fn)
     given = torch.empty(q.shape, dtype=torch.float16, device=device)

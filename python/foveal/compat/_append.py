@@ -185,7 +185,7 @@ def _report_operator(is_bad: Tensor, fault: str) -> Tensor:
     return _reported(is_bad, fault).clone()
 
 
-_CHECKED_NUMBERS = ("scale", "softcap", "causal", "window", "value_dim", "splits")
+_CHECKED_NUMBERS = ("scale", "softcap", "causal", "window", "value_dim", "splits", "chunk")
 
 
 @torch.library.custom_op("foveal_compat::check_attention", mutates_args=())
@@ -199,8 +199,10 @@ def _check_operator(
     window: list[int] | None,
     value_dim: int | None,
     splits: int | None,
+    chunk: int | None,
 ) -> Tensor:
-    numbers = dict(zip(_CHECKED_NUMBERS, (scale, softcap, causal, window, value_dim, splits), strict=True))
+    values = scale, softcap, causal, window, value_dim, splits, chunk
+    numbers = dict(zip(_CHECKED_NUMBERS, values, strict=True))
     return after_checking(slots, **dict(zip(names.split(), tensors, strict=True)), **numbers).clone()
 
 

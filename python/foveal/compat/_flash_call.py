@@ -31,6 +31,8 @@ _SWITCHED_OFF = {
     "cp_rank": 0,
     "rel_bias_presheared": False,
 }
+_LONGEST_CHUNK = 1 << 30  # Of `foveal.attention`. Callers spell "no chunks" as a larger one too.
+_INDEX_TYPES = (torch.int32, torch.int64)
 # A step's layers get the same `scheduler_metadata`. An engine's buffer for it is too small to hold a plan.
 _PLANS_BY_METADATA = WeakIdKeyDictionary()
 
@@ -63,6 +65,7 @@ class Call:
         tensors: dict[str, Tensor | None],
         axes: tuple[str, str],
         keywords: dict[str, Any],
+        cu_seqlens_q: Tensor | None = None,
     ) -> None:
         """`tensors` are the queries, keys and values, by name. `axes` are those of the first two."""
         take = keywords.pop
@@ -87,7 +90,8 @@ class Call:
         self.qv: Tensor | None = qv
         if sink is not None and sink.dtype not in (torch.bfloat16, torch.float16):
             sink = sink.float()
-        self.options: dict[str, Any] = {"out": out, "sink": sink}
+        self.options: dict[str, Any] = {"out": out, "sink": sink, "cu_seqlens_q": cu_seqlens_q}
+        self.requests = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
         self.spoilt: Tensor | None = None  # Which requests get NaN.
 
         # Engines pass descales with 16-bit tensors too, where they mean nothing.
@@ -111,15 +115,23 @@ class Call:
                 f"attention_chunk is {self.chunk!r}; expected a number of keys, or 0 for no chunks"
             )
         if self.chunk:
-            self.options["chunk"] = self.chunk
+            self.options["chunk"] = min(self.chunk, _LONGEST_CHUNK)
         flags = take("dynamic_causal", None)
         self.is_causal = (
             None if flags is None or flags is False else require_axes("dynamic_causal", flags, "batch")
         )
-        if self.is_causal is not None:
-            self.options["causal_flags"] = self.is_causal
+        if (flags := self.is_causal) is not None:
+            self.require_one_a_request(dynamic_causal=flags)
+            self.options["causal_flags"] = flags if flags.dtype in (torch.bool, *_INDEX_TYPES) else flags != 0
         self.metadata = take("scheduler_metadata", None)
         refuse_unknown(function, keywords)
+
+    def require_one_a_request(self, **tensors: Tensor | None) -> None:
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.shape != (self.requests,):
+                raise ValueError(
+                    f"{name} has shape {list(tensor.shape)}; expected [{self.requests}], one a request"
+                )
 
     def widen_queries(self) -> None:
         """For arithmetic on e4m3 queries, whose result would lose most of its bits in their own type."""
@@ -202,7 +214,7 @@ class Call:
                 self.q, (offset, v.shape[-1] - width - offset)
             )
             return v
-        self.q, self.options["q_tail"] = qv, self.q
+        self.q, self.options["q_tail"] = qv.clone() if qv is self.options["out"] else qv, self.q
         if offset == v.shape[-1]:
             return v.as_strided((*v.shape[:-1], v.shape[-1] + width), v.stride())
         return torch.cat([v, k], dim=-1)
@@ -215,6 +227,9 @@ class Call:
     def table_or_requests(self) -> Tensor:
         table: Tensor | None = self.options["page_table"]
         return torch.arange(self.k.shape[0], device=self.k.device)[:, None] if table is None else table
+
+    def skip_left_padding(self, padding: Tensor) -> None:
+        self.options["key_starts"] = padding if padding.dtype in _INDEX_TYPES else padding.long()
 
     def attend_to_shard(self, ranks: int, rank: int, totals: Tensor | None, most_queries: int | None) -> None:
         """Key j of this rank is key `j * ranks + rank` of a request that has `totals` keys in all."""
@@ -231,9 +246,13 @@ class Call:
             attention_chunk=self.chunk > 0,
             dynamic_causal=self.is_causal is not None,
         )
-        if most_queries == 1:  # A request's last query sees all its keys.
-            options["causal"] = False
-        options.update(total_keys=totals, rank=rank, ranks=ranks)
+        if not options["causal"]:
+            return
+        self.require_one_a_request(cp_tot_seqused_k=totals)
+        if most_queries == 1 and math.prod(self.q.shape[:-2]) <= self.requests:
+            options["causal"] = False  # A request's last query sees all its keys.
+        else:
+            options.update(total_keys=totals, rank=rank, ranks=ranks)
 
     def run(self, returns_lse: bool, returns_probabilities: bool = False) -> Any:
         attention: Callable[..., tuple[Tensor, Tensor]] = foveal.attention

@@ -125,12 +125,11 @@ def flash_attn_varlen_func(
         _PADDED if cu_seqlens_q is None else _RAGGED,
         _CACHE if cu_seqlens_k is None else "keys, heads, dim",
     )
-    call = Call("flash_attn_varlen_func", {"q": q, "k": k, "v": v}, axes, keywords)
+    call = Call("flash_attn_varlen_func", {"q": q, "k": k, "v": v}, axes, keywords, cu_seqlens_q)
     call.set_scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
     call.set_dropout(dropout_p, return_attn_probs)
     call.set_splits(1 if num_splits == 1 else None)
     call.options.update(
-        cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         seqlens_q=seqused_q,
         seqlens_k=seqused_k,
@@ -180,10 +179,11 @@ def flash_attn_with_kvcache(
     """
     del max_seqlen_q, max_seqlen_k
     axes = _PADDED if cu_seqlens_q is None else _RAGGED, _CACHE
-    call = Call("flash_attn_with_kvcache", {"q": q, "k_cache": k_cache, "v_cache": v_cache}, axes, keywords)
+    tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
+    call = Call("flash_attn_with_kvcache", tensors, axes, keywords, cu_seqlens_q)
     call.set_scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
     call.set_splits(num_splits)
-    requests = call.q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    requests = call.requests
     is_appending = any(each is not None for each in (k, v, rotary_cos, rotary_sin))
     if is_appending and (v is None or cache_seqlens is None or (k is None and not call.only_qv)):
         raise ValueError("k, v or cache_seqlens is None; appending and rotary embedding expect all three")
@@ -195,14 +195,13 @@ def flash_attn_with_kvcache(
         cache_seqlens = call.k.shape[1] * (1 if table is None else table.shape[-1])
     if isinstance(cache_seqlens, (int, torch.SymInt)):
         cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=call.q.device)
-    _check_one_a_request(
-        requests,
+    call.require_one_a_request(
         cache_seqlens=cache_seqlens,
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
         rotary_seqlens=rotary_seqlens,
     )
-    call.options.update(cu_seqlens_q=cu_seqlens_q, seqlens_k=cache_seqlens, page_table=table)
+    call.options.update(seqlens_k=cache_seqlens, page_table=table)
     if cache_batch_idx is not None:
         _append.choose_requests(call, cache_batch_idx)
     elif table is None:
@@ -227,7 +226,7 @@ def flash_attn_with_kvcache(
     if call.lay_out_keys(is_cache=True) and writes:
         writes.append((call.k, torch.cat([rows for _, rows in writes], dim=-1)))
     if cache_leftpad is not None:
-        call.options["key_starts"] = cache_leftpad
+        call.skip_left_padding(cache_leftpad)
     if writes:
         slots = _append.after_checking(slots, q=call.q, k=call.k, v=call.v, **call.options)
         may_overlap = call.qv is not None or k_cache is v_cache  # The keys may be a part of the values.
@@ -318,12 +317,6 @@ def get_scheduler_metadata(
 
 def _unpacked(name: str, packed: Tensor, axes: str) -> tuple[Any, ...]:
     return require_axes(name, packed, axes).unbind(-3)
-
-
-def _check_one_a_request(requests: int, **tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.shape != (requests,):
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{requests}], one a request")
 
 
 def _first_requests(name: str, cache: Tensor, requests: int) -> Tensor:
