@@ -211,6 +211,25 @@ def test_codes_under_one_huge_element_of_a_query(hopper, splits):
     check(hopper, case)
 
 
+@pytest.mark.parametrize("heads", [13, 29])
+@pytest.mark.parametrize("mask", [{"window": (70, 0)}, {"chunk": 100}], ids=["window", "chunk"])
+@pytest.mark.parametrize(
+    "cache",
+    [
+        {"dim": 96},
+        {"dim": 128, "softcap": 9},
+        {"dim": 192, "v_dim": 128},
+        {"dim": 256, "softcap": 9},
+        {"dim": 256, "softcap": 9, "e4m3": True},
+    ],
+    ids=lambda cache: "-".join(map(str, cache.values())),
+)
+def test_planned_variants_with_and_without_bounds(hopper, cache, mask, heads):
+    case = dense_case(keys=[170], heads=heads, kv_heads=1, splits=2, **cache, **mask)
+    assert kernel_of(hopper, case) == "sm90/few_rows"
+    check(hopper, case)
+
+
 @pytest.mark.parametrize("heads", [16, 32])
 def test_planned_latent_rows_with_a_soft_cap(hopper, heads):
     check(hopper, dense_case(keys=[130], heads=heads, dim=576, **LATENT, softcap=9, splits=2))

@@ -20,22 +20,28 @@ using enum DType;
 using enum tile::Repertoire;
 using core::Masking::kNone, core::Masking::kWindow, core::Masking::kBooleans;
 
+constexpr bool kAnyScores = true;
+
 /// The usual calls get kernels that are short enough to start warm.
 constexpr Variant kVariants[] = {
     {kFloat8E4m3, k64},
     {kFloat8E4m3, k128, k16Bit, kWindow},
     {kFloat8E4m3, k128},
     {kFloat8E4m3, k256, k16Bit, kWindow},
+    {kFloat8E4m3, k256, k16Bit, kWindow, kAnyScores},
     {kFloat8E4m3, k256},
     {kFloat8E4m3, k576, k16Bit, kWindow},
     {kBFloat16, k64, k16Bit, kWindow},
     {kBFloat16, k64},
     {kBFloat16, k128, k16Bit, kWindow},
     {kBFloat16, k128, k16Bit, kBooleans},
+    {kBFloat16, k128, k16Bit, kWindow, kAnyScores},
     {kBFloat16, k128},
+    {kBFloat16, k192, k16Bit, kWindow},
     {kBFloat16, k192},
     {kBFloat16, k256, k16Bit, kWindow},
     {kBFloat16, k256, k16Bit, kBooleans},
+    {kBFloat16, k256, k16Bit, kWindow, kAnyScores},
     {kBFloat16, k256},
     {kBFloat16, k512, k16Bit, kWindow},
     {kBFloat16, k512, kUsualFormat, kNone},

@@ -20,10 +20,11 @@ struct Variant {
   DType ring_type;  ///< That of the queries, or e4m3 for codes that stay as they are.
   Sizes sizes;
   tile::Repertoire repertoire = tile::Repertoire::k16Bit;  ///< Of the rows that become `ring_type`.
-  /// Short of all, it is for the usual calls: it also has only plain scores, and values of the full width.
   core::Masking masking = core::Masking::kAll;
+  bool takes_any_scores = masking == core::Masking::kAll;  ///< And values short of the full width.
 
-  constexpr bool is_usual() const { return masking != core::Masking::kAll; }
+  constexpr bool is_usual() const { return !takes_any_scores; }
+  constexpr bool takes_dropout() const { return masking == core::Masking::kAll; }
 };
 
 /// One scorer can't keep up with rows of up to 128 bytes, nor with a small call's of 256. Such blocks are
@@ -48,6 +49,7 @@ struct Shape {
   static constexpr bool kHasTail = kKeyDim > core::kTailColumn;
   static constexpr auto kRepertoire = kVariant.repertoire;
   static constexpr bool kIsUsual = kVariant.is_usual();
+  static constexpr bool kTakesDropout = kVariant.takes_dropout() && !kOneTile;
   /// With bounds, a small call's kernel would be too long to start warm.
   static constexpr auto kMasking = kOneTile ? core::without_bounds(kVariant.masking) : kVariant.masking;
   /// Whether rows reach the ring as they are in memory.

@@ -40,7 +40,7 @@ class Scorer {
         if (!is_scaled_late()) modify(scores, dot_factor, tile, block.facts.first_key);
         mask(scores, scale, tile, block);
         update(softmax, scores, scale, sums);
-        if constexpr (!S::kIsUsual && !S::kHasOneTile)
+        if constexpr (S::kTakesDropout)
           tile::drop_weights<Layout<S>>(scores, problem_, tile, tile.rows.begin, block.facts.first_key);
         store_weights(scores);
         Products<S>::multiply_values(sums, position_);

@@ -36,8 +36,8 @@ inline bool takes(const Variant& variant, const core::AttentionProblem& problem)
       sizes.is_latent ? problem.key_dim == sizes.key_dim : problem.key_dim <= sizes.key_dim;
   if (sizes.is_latent != problem.is_latent || !holds_keys || problem.value_dim > sizes.value_dim)
     return false;
-  const bool is_usual =
-      problem.scores.is_plain() && !problem.dropout.enabled() && problem.value_dim == sizes.value_dim;
+  if (problem.dropout.enabled() && !variant.takes_dropout()) return false;
+  const bool is_usual = problem.scores.is_plain() && problem.value_dim == sizes.value_dim;
   if (!core::includes(variant.masking, problem.masking()) || (variant.is_usual() && !is_usual)) return false;
 
   const tile::Encoding encoding = tile::encoding_of(problem.k);
