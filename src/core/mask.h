@@ -143,8 +143,9 @@ struct Mask {
     /// To be intersected with keys of the request.
     FOVEAL_HD Range operator()(int query) const {
       Range keys{lesser(begin_, kMaxInt - query) + query, lesser(end_, kMaxInt - query) + query};
-      if (mask_.has_bounds()) [[unlikely]]
-        keys = keys.intersect(mask_.bounds.between(bounds_, query, query));
+      if (!(mask_.has_bounds() | mask_.has_ranges())) [[likely]]
+        return keys;
+      if (mask_.has_bounds()) keys = keys.intersect(mask_.bounds.between(bounds_, query, query));
       if (!mask_.has_ranges()) return keys;
       return keys.intersect(
           mask_.range_at(first_pair_ + static_cast<uint32_t>(query) * mask_.key_ranges.strides[1], request_));

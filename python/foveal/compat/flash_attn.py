@@ -179,7 +179,7 @@ def flash_attn_with_kvcache(
     """
     del max_seqlen_q, max_seqlen_k
     axes = _PADDED if cu_seqlens_q is None else _RAGGED, _CACHE
-    tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
+    tensors: dict[str, Tensor | None] = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
     call = Call("flash_attn_with_kvcache", tensors, axes, keywords, cu_seqlens_q)
     call.set_scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
     call.set_splits(num_splits)

@@ -20,6 +20,13 @@ constexpr int kMostBlockSteps = 1 << 30;
 /// So many of a thread's steps are fetched to L2 ahead of their turn.
 constexpr int kStepsAhead = 4;
 
+// Before Hopper, three steps at once would spill in `write_packed_kernel`.
+#if __CUDA_ARCH__ >= 900
+constexpr bool kReadsAhead = true;
+#else
+constexpr bool kReadsAhead = false;
+#endif
+
 struct Segments {
   Segment all[kMostSegments];
   int count;
@@ -93,7 +100,9 @@ __global__ __launch_bounds__(kMostThreads,
         visit(writers[i], Step<true>(segment, tokens.begin, min(number, steps - 1)), number < steps);
     }
   };
-  const auto read = [](auto& writer, const Step<true>& step, bool /*is_own*/) { writer.read(step); };
+  const auto read = [](auto& writer, const Step<true>& step, bool /*is_own*/) {
+    if (kReadsAhead) writer.read(step);
+  };
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   last_rows.find(
@@ -103,6 +112,7 @@ __global__ __launch_bounds__(kMostThreads,
   for (int round = 0; 2 * round * threads < tokens.size() * codes.token_steps.value(); ++round) {
     if (round > 0) for_each_writer(round, read);
     for_each_writer(round, [&](auto& writer, const Step<true>& step, bool is_own) {
+      if (!kReadsAhead) writer.read(step);
       writer.write(is_own ? last_rows.slot(step.index, tokens.begin + step.index) : -1);
     });
   }
