@@ -128,37 +128,33 @@ struct Mask {
     return has_ranges<kMasking>() ? keys.intersect(range_at(range_of(request, query), request)) : keys;
   }
 
-  /// `keys_of` for each of a request's queries, in a third of the instructions.
-  class QueryKeys {
-   public:
-    /// `bounds` are the request's, if the mask has any.
-    FOVEAL_HD QueryKeys(const Mask& mask, const Request& request, const RequestBounds& bounds)
-        : mask_(mask),
-          request_(request),
-          bounds_(bounds),
-          first_pair_(mask.range_of(request, 0)),
-          begin_(clamp_to_int(request.q_offset - mask.window.left, -request.queries, request.keys)),
-          end_(clamp_to_int(request.q_offset + mask.window.right + 1, -request.queries, request.keys)) {}
-
-    /// To be intersected with keys of the request.
-    FOVEAL_HD Range operator()(int query) const {
-      Range keys{lesser(begin_, kMaxInt - query) + query, lesser(end_, kMaxInt - query) + query};
-      if (!(mask_.has_bounds() | mask_.has_ranges())) [[likely]]
-        return keys;
-      if (mask_.has_bounds()) keys = keys.intersect(mask_.bounds.between(bounds_, query, query));
-      if (!mask_.has_ranges()) return keys;
-      return keys.intersect(
-          mask_.range_at(first_pair_ + static_cast<uint32_t>(query) * mask_.key_ranges.strides[1], request_));
-    }
-
-   private:
-    const Mask& mask_;
-    const Request& request_;
-    const RequestBounds& bounds_;
-    const uint8_t* first_pair_;
-    int begin_;
-    int end_;
+  /// What is the same for all of a request's queries.
+  struct RequestPart {
+    const uint8_t* first_pair;  ///< Of `key_ranges`.
+    int begin;                  ///< Of the first query's window, before it is cut to the keys.
+    int end;
+    RequestBounds bounds;
   };
+
+  /// Sets only what a mask of `kMasking` has.
+  template <Masking kMasking = Masking::kAll>
+  FOVEAL_HD void find_part(const Request& request, RequestPart& part) const {
+    part.begin = clamp_to_int(request.q_offset - window.left, -request.queries, request.keys);
+    part.end = clamp_to_int(request.q_offset + window.right + 1, -request.queries, request.keys);
+    if (includes(kMasking, Masking::kRanges)) part.first_pair = range_of(request, 0);
+    if (has_bounds<kMasking>()) part.bounds = bounds.of(request);
+  }
+
+  /// Like `keys_of` in a fraction of the instructions, once it is intersected with keys of the request.
+  FOVEAL_HD Range keys_by(const RequestPart& part, const Request& request, int query) const {
+    Range keys{lesser(part.begin, kMaxInt - query) + query, lesser(part.end, kMaxInt - query) + query};
+    if (!(has_bounds() | has_ranges())) [[likely]]
+      return keys;
+    if (has_bounds()) keys = keys.intersect(bounds.between(part.bounds, query, query));
+    if (!has_ranges()) return keys;
+    return keys.intersect(
+        range_at(part.first_pair + static_cast<uint32_t>(query) * key_ranges.strides[1], request));
+  }
 
   /// From the first to the last key that any of the queries sees.
   template <Masking kMasking = Masking::kAll>

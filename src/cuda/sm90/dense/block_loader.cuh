@@ -227,11 +227,10 @@ class BlockLoader {
       };
       core::Range common = problem_.mask.before_matrix(tile.request);
       const core::Range queries = problem_.queries_of(tile.rows);
-      const core::Mask::QueryKeys keys_of(problem_.mask, tile.request, job.bounds);
 #pragma unroll 1
       for (int left = warp_uniform(queries.size()); left > 0; left -= kWarpSize) {
         const int query = queries.end - core::greater(left - lane_index(), 1);
-        const core::Range keys = keys_of(query).intersect(tile.keys);
+        const core::Range keys = problem_.mask.keys_by(job.mask, tile.request, query).intersect(tile.keys);
         note().windows[query % note().kWindows] = {column(keys.begin), column(keys.end)};
         if (kShape.notes_seen_keys()) job.sees_keys[query % sizeof(job.sees_keys)] = !keys.empty();
         common = {core::greater(common.begin, keys.begin), core::lesser(common.end, keys.end)};

@@ -43,10 +43,11 @@ class JobPoster {
   FOVEAL_DEVICE void post(Job& job) const {
     core::forget_stores();
     job.readable = problem_.mask.window.keys_of(job.tile.request);
+    problem_.mask.find_part<kIsUsual ? core::Masking::kWindow : core::Masking::kAll>(job.tile.request,
+                                                                                     job.mask);
     if (!kIsUsual && problem_.mask.has_bounds()) {
-      job.bounds = problem_.mask.bounds.of(job.tile.request);
-      job.readable =
-          job.readable.intersect(problem_.mask.bounds.between(job.bounds, 0, job.tile.request.queries - 1));
+      job.readable = job.readable.intersect(
+          problem_.mask.bounds.between(job.mask.bounds, 0, job.tile.request.queries - 1));
     }
     describe(job);
     shared_.job_barriers.ready[position()].arrive();
@@ -87,12 +88,12 @@ class JobPoster {
     // The queue's own bounds may be wider. An invariant row's legs must not depend on who finds them.
     if (problem_.batch_invariant && core::may_have_legs(arguments_.plan.rule, tile)) return;
     const core::Range queries = problem_.queries_of(tile.rows);
-    const core::RequestBounds bounds = problem_.mask.bounds.of(tile.request);
-    const core::Mask::QueryKeys keys_of(problem_.mask, tile.request, bounds);
+    core::Mask::RequestPart part{};
+    problem_.mask.find_part(tile.request, part);
     core::Range hull{tile.keys.end, 0};
 #pragma unroll 1
     for (int query = queries.begin + lane_index(); query < queries.end; query += kWarpSize) {
-      const core::Range own = keys_of(query);
+      const core::Range own = problem_.mask.keys_by(part, tile.request, query);
       if (!own.empty()) hull = {core::lesser(hull.begin, own.begin), core::greater(hull.end, own.end)};
     }
     hull = {__reduce_min_sync(kAllLanes, hull.begin), __reduce_max_sync(kAllLanes, hull.end)};

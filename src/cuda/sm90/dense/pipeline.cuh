@@ -23,7 +23,7 @@ struct Job {
   int short_consumers;  ///< So many warpgroups see no more than a short block's keys of the last block.
   float scale;          ///< Of the scores as the softmax gets them.
   float cap_factor;     ///< For `tile::SoftCap`.
-  core::RequestBounds bounds;  ///< If the mask has any.
+  core::Mask::RequestPart mask;
   /// By query, round and round: whether it sees any of the tile's keys. The keys' loader knows that anyway.
   mutable uint8_t sees_keys[std::bit_ceil(unsigned{kMostRows})];
 };
