@@ -105,8 +105,8 @@ def test_deepseek_v3(engine, calls, tmp_path):
     model = tiny_models.save("deepseek_v3", tmp_path)
     served = engine(tmp_path, max_num_batched_tokens=150)
     assert error(served, model, prompts(140, 5, 450, 70)) < EXACT
-    # Expanded prompts, short chunks and decodes.
-    assert {(len(shape), shape[-1]) for shape in calls["attention"]} == {(3, 96), (3, 576), (4, 576)}
+    # Expanded prompts, short chunks and decodes. The last two give their rotary half as `q_tail`.
+    assert {(len(shape), shape[-1]) for shape in calls["attention"]} == {(3, 96), (3, 512), (4, 512)}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_sparse_models_beyond_their_top_k(engine, calls, tmp_path, monkeypatch, 
     assert error(served, model, prompts(140, 5)) < tolerance
     assert calls["attention"], "a prompt within the top-k takes dense attention"
     assert error(served, model, prompts(450, 300, 155)) < tolerance
-    assert (150, 4, 576) in calls["sparse_attention"] and (150, 16, 128) in calls["select_tokens"]
+    assert (150, 4, 512) in calls["sparse_attention"] and (150, 16, 128) in calls["select_tokens"]
 
     select = foveal.select_tokens
     monkeypatch.setattr(
