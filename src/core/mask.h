@@ -148,10 +148,12 @@ struct Mask {
   /// Like `keys_of` in a fraction of the instructions, once it is intersected with keys of the request.
   FOVEAL_HD Range keys_by(const RequestPart& part, const Request& request, int query) const {
     Range keys{lesser(part.begin, kMaxInt - query) + query, lesser(part.end, kMaxInt - query) + query};
-    if (!(has_bounds() | has_ranges())) [[likely]]
+    const bool is_bounded = has_bounds();
+    const bool is_ranged = has_ranges();
+    if (!(is_bounded | is_ranged)) [[likely]]
       return keys;
-    if (has_bounds()) keys = keys.intersect(bounds.between(part.bounds, query, query));
-    if (!has_ranges()) return keys;
+    if (is_bounded) keys = keys.intersect(bounds.between(part.bounds, query, query));
+    if (!is_ranged) return keys;
     return keys.intersect(
         range_at(part.first_pair + static_cast<uint32_t>(query) * key_ranges.strides[1], request));
   }

@@ -25,11 +25,12 @@ FOVEAL_DEVICE void score_share(Block& block, const core::IndexProblem& problem, 
     redo_nan_scores<typename Block::Score>(problem, job, schedule, share());
 }
 
+/// A decode waits for each 64 bytes of the arguments that it reads, and in this order those are fewest.
 template <class Block>
 __global__ void __launch_bounds__(Block::kThreads, Block::kResident)
-    index_scores_kernel(const __grid_constant__ core::IndexProblem problem,
+    index_scores_kernel(const __grid_constant__ typename Block::Shape shape,
                         const __grid_constant__ ScoreJob job,
-                        const __grid_constant__ typename Block::Shape shape) {
+                        const __grid_constant__ core::IndexProblem problem) {
   auto& shared = dynamic_shared<typename Block::Shared>();
   Block block(problem, shape, shared);
   if (!job.follows_own_kernel) ptx::wait_for_previous_kernel();
@@ -111,7 +112,7 @@ LaunchShape resident_grid(size_t shared_bytes, const core::Target& target) {
 template <class Block>
 void launch_scorer(const core::IndexProblem& problem, const ScoreJob& job, const core::Target& target) {
   launch<index_scores_kernel<Block>>(resident_grid<Block>(sizeof(typename Block::Shared), target), target,
-                                     problem, job, typename Block::Shape(problem));
+                                     typename Block::Shape(problem), job, problem);
 }
 
 template <class Block>
