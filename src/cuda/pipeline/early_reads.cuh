@@ -12,6 +12,8 @@ namespace foveal::cuda::pipeline {
 
 class EarlyReads {
  public:
+  static constexpr int kRegions = 5;
+
   EarlyReads(const core::AttentionProblem& problem, const core::PlanView& plan) {
     const core::Batch& batch = problem.batch;
     regions_[0] = {plan.header, reinterpret_cast<const uint8_t*>(plan.items + plan.item_capacity) -
@@ -33,15 +35,13 @@ class EarlyReads {
   }
 
   /// By as many threads of every block, which count from 0.
-  FOVEAL_DEVICE void prefetch(unsigned thread = threadIdx.x) const {
-    const auto number = static_cast<int>(thread * gridDim.x + blockIdx.x);
+  FOVEAL_DEVICE void prefetch() const {
 #pragma unroll 1
-    for (const Region& region : regions_) {
-      const unsigned offset = region.rows.quotient(number) * kStep;
-      ptx::prefetch_to_l2_if(offset < region.bytes, static_cast<const uint8_t*>(region.data) + offset +
-                                                        region.rows.remainder(number) * region.row_stride);
-    }
+    for (const Region& region : regions_) region.prefetch(threadIdx.x);
   }
+
+  /// Sooner, by a warp of every block for each region.
+  FOVEAL_DEVICE void prefetch_region(int index) const { regions_[index].prefetch(lane_index()); }
 
  private:
   static constexpr int kStep = 64;
@@ -53,6 +53,13 @@ class EarlyReads {
     int64_t bytes = 0;  ///< Of each row.
     int64_t row_stride = 0;
     core::Divisor rows{};
+
+    FOVEAL_DEVICE void prefetch(unsigned thread) const {
+      const auto number = static_cast<int>(thread * gridDim.x + blockIdx.x);
+      const unsigned offset = rows.quotient(number) * kStep;
+      ptx::prefetch_to_l2_if(
+          offset < bytes, static_cast<const uint8_t*>(data) + offset + rows.remainder(number) * row_stride);
+    }
   };
 
   static Region region_of(const core::IndexArray& array, std::initializer_list<int> shape) {
@@ -73,7 +80,7 @@ class EarlyReads {
                      {tokens / each, each, mask.columns});
   }
 
-  Region regions_[5];
+  Region regions_[kRegions];
 };
 
 }  // namespace foveal::cuda::pipeline

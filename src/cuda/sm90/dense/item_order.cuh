@@ -54,7 +54,7 @@ class ItemOrder {
 
  private:
   static FOVEAL_DEVICE bool is_thin(const core::WorkItem& item) {
-    return item.rows.begin == 0 && item.rows.end <= kConsumerRows;
+    return (item.rows.begin == 0) & (item.rows.end <= kConsumerRows);
   }
 
   const core::WorkItem* next_thin_;

@@ -12,10 +12,14 @@ class JobPoster {
   FOVEAL_DEVICE JobPoster(const Arguments& arguments, Shared<kShape>& shared)
       : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
 
-  /// By the whole warp, like the next. It takes only what an engine's step has, so that its code is short.
-  FOVEAL_DEVICE void post_usual_jobs() const {
+  /// By the whole warp, like the next two. The barriers need not exist yet.
+  FOVEAL_DEVICE void open_list() const {
     shared_.tiles.open_list(arguments_.plan);
     if (lane_index() == 0) position() = {};
+  }
+
+  /// It takes only what an engine's step has, so that its code is short.
+  FOVEAL_DEVICE void post_usual_jobs() const {
     if (problem_.batch.is_plain && !problem_.mask.narrows_window()) post_listed_jobs<true>();
   }
 

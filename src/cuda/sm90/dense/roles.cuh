@@ -21,6 +21,20 @@ struct Turns {
   }
 };
 
+/// By every warp but the first. None has more than one task.
+template <class Memory>
+FOVEAL_DEVICE void set_up(const Arguments& arguments, Memory& shared, int warp) {
+  constexpr int kFreeWarp = 1 + pipeline::EarlyReads::kRegions;
+  if (warp < kFreeWarp) arguments.early_reads.prefetch_region(warp - 1);
+  if (threadIdx.x == kFreeWarp * kWarpSize) {
+    shared.init_barriers();
+    ptx::fence_async_proxy();
+  }
+  if (threadIdx.x == (kFreeWarp + 1) * kWarpSize && arguments.box_rows > 0) {
+    for (const Source& source : arguments.sources) ptx::prefetch_tensor_map(source.boxes.map);
+  }
+}
+
 /// A kernel's body. In the first warpgroup each warp has one task, and runs as far ahead as its ring allows.
 /// The others are consumers. `Memory` is a `Shared`, or derives from one.
 template <DType kType, Shape kShape, class Consumer, class Memory = Shared<kShape>>
@@ -29,22 +43,23 @@ FOVEAL_DEVICE void run_roles(const Arguments& arguments) {
   constexpr int kProducerRegisters = kShape.consumers == 2 ? 40 : 32;
   constexpr int kConsumerRegisters = kShape.consumers == 2 ? 232 : 160;
   __builtin_assume(!arguments.problem.is_sparse);
-  __builtin_assume(!arguments.plan.is_even());
   auto& shared = dynamic_shared<Memory>();
-  if (threadIdx.x == 0) shared.init_barriers();
-  if (threadIdx.x == kWarpSize && arguments.box_rows > 0) {
-    for (const Source& source : arguments.sources) ptx::prefetch_tensor_map(source.boxes.map);
+  const int warp = warp_index();
+  // All else waits for the first job, so its poster leaves the setting up to the others.
+  if (warp == 0) {
+    ptx::wait_for_previous_kernel();
+    JobPoster<kShape>(arguments, shared).open_list();
+  } else {
+    set_up(arguments, shared, warp);
+    ptx::wait_for_previous_kernel();
   }
-  if (threadIdx.x / kWarpSize == 2) arguments.early_reads.prefetch(lane_index());
-  ptx::fence_async_proxy();
   __syncthreads();
   if constexpr (kShape.cluster > 1) {
     ptx::cluster_arrive_relaxed();
     ptx::cluster_wait();
   }
-  ptx::wait_for_previous_kernel();
   // The first of a mixed step's two kernels may have nothing to do. The other one checks the plan.
-  if (arguments.plan.unplanned_rows.empty() && arguments.plan.items_of(block_index()).empty()) return;
+  if (arguments.plan.unplanned_rows.empty() && warp_uniform(shared.tiles.items().count()) == 0) return;
 
   // Code past a kernel's first 64 KB starts cold, and ptxas lays these branches out last to first.
   const int warpgroup = warpgroup_index();
@@ -53,7 +68,6 @@ FOVEAL_DEVICE void run_roles(const Arguments& arguments) {
     Consumer(arguments, shared, warpgroup - 1).run();
   } else {
     ptx::shrink_registers<kProducerRegisters>();
-    const int warp = warp_index();
     if (warp >= 2) {
       BlockLoader<kType, kShape>(arguments, shared, warp - 2).run();
       ptx::allow_next_kernel();
