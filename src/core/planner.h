@@ -7,7 +7,7 @@
 //
 // Dealing makes neighbouring tiles run at the same time, so they share keys in L2. A pair is a late and an
 // early band of rows, so under a causal mask all pairs cost the same and the teams stay in step. Where the
-// teams end up unequal, the cuts move, into a tile's keys if that pays.
+// teams end up unequal, the cuts move, into a tile's keys if that pays. Few units get teams of their own.
 //
 // On a GPU each instruction runs once and is fetched cold, so the time is that of the code's length.
 #pragma once
@@ -255,37 +255,67 @@ class PartPlanner {
            begin.block + (end.block > 0 ? tiling_.item_cost : 0);
   }
 
-  /// How many teams are worth starting.
-  FOVEAL_HD int active_teams(Count total) const {
-    const int blocks = static_cast<int>(lesser<Count>(total - Count{units_} * tiling_.item_cost, kMaxInt));
-    const auto in_few_pieces = static_cast<int>(
-        rough_quotient(static_cast<float>(blocks) + 0.5F, static_cast<float>(units_) * kFewPieces));
-    const auto share = static_cast<unsigned>(greater(ceil_quotient(part_.by_teams, blocks),
-                                                     lesser(greater(in_few_pieces, 1), tiling_.least_piece)));
-    const auto shares = static_cast<int>((static_cast<unsigned>(blocks) + share - 1) / share);
-    return lesser(greater(shares, units_), part_.teams);
+  FOVEAL_HD int blocks_at(int position) const {
+    return static_cast<int>(scratch_.cost_before[position + 1] - scratch_.cost_before[position]) -
+           tiling_.item_cost;
   }
 
-  /// The cut after `team` equal shares.
-  FOVEAL_HD Cut cut_by_cost(int team) const {
+  FOVEAL_HD static int shares_in(Count amount, int share) {
+    return static_cast<int>((static_cast<unsigned>(lesser<Count>(amount, kMaxInt)) + share - 1) / share);
+  }
+
+  /// The blocks for which a team is worth starting.
+  FOVEAL_HD int least_share() const {
+    const auto blocks = static_cast<int>(
+        lesser<Count>(scratch_.cost_before[units_] - Count{units_} * tiling_.item_cost, kMaxInt));
+    const auto in_few_pieces = static_cast<int>(
+        rough_quotient(static_cast<float>(blocks) + 0.5F, static_cast<float>(units_) * kFewPieces));
+    return greater(ceil_quotient(part_.by_teams, blocks),
+                   lesser(greater(in_few_pieces, 1), tiling_.least_piece));
+  }
+
+  /// Parts of two units take a team longer than one more block would. So if the teams suffice, each unit gets
+  /// its own. Returns the size of their pieces, or 0.
+  FOVEAL_HD int give_units_own_teams(int share) const {
+    if (!cuts_by_cost() || units_ > part_.teams / 2) return 0;
+    Count* const first_team = scratch_.first_team;
+    FOVEAL_ROLLED
+    for (int size = share; size <= share + 1; ++size) {
+      Executor::for_each(units_, [&](int position) {
+        first_team[position] = greater(shares_in(blocks_at(position), size), 1);
+      });
+      Executor::sum_before(first_team, units_);
+      if (first_team[units_] <= part_.teams) return size;
+    }
+    return 0;
+  }
+
+  FOVEAL_HD Cut cut_by_size(int team, int size) const {
+    const Count* const first_team = scratch_.first_team;
+    const int position = last_where(units_ + 1, [&](int i) { return first_team[i] <= team; });
+    return {position, position < units_ ? static_cast<int>(team - first_team[position]) * size : 0};
+  }
+
+  /// The cut after `team` equal shares. A unit's own cost lies before its blocks, where one team bears it.
+  FOVEAL_HD Cut cut_by_cost(int team, int share) const {
     const Count* const cost_before = scratch_.cost_before;
     const Count total = cost_before[units_];
-    const int active = active_teams(total);
+    const int active = lesser(greater(shares_in(total, share), units_), part_.teams);
     if (team >= active) return {units_, 0};
     const int64_t target = int64_t{total} * team;  // Like the costs below, times `active`.
     const int position =
         last_where(units_, [&](int i) { return int64_t{cost_before[i]} * active <= target; });
-    const auto cost = static_cast<int>(cost_before[position + 1] - cost_before[position]);
-    const int blocks = cost - tiling_.item_cost;
-    const float fraction =
-        rough_quotient(static_cast<float>(target - int64_t{cost_before[position]} * active),
-                       static_cast<float>(cost) * static_cast<float>(active));
-    const auto block = static_cast<int>(rintf(fraction * static_cast<float>(blocks)));
+    const int blocks = blocks_at(position);
+    const float into = rough_quotient(static_cast<float>(target - int64_t{cost_before[position]} * active),
+                                      static_cast<float>(active));
+    if (!cuts_by_cost())
+      return {2 * into < static_cast<float>(blocks + tiling_.item_cost) ? position : position + 1, 0};
+    const int block = static_cast<int>(rintf(into)) - tiling_.item_cost;
     const auto sliver =
         static_cast<int>(fminf(rough_quotient(static_cast<float>(total), static_cast<float>(16 * active)),
                                static_cast<float>(tiling_.split_cost >> 1)));
-    if (cuts_by_cost() && sliver < block && block < blocks - sliver) return {position, block};
-    return {fraction < 0.5F ? position : position + 1, 0};
+    if (sliver < block && block < blocks - sliver) return {position, block};
+    return {block < blocks - block ? position : position + 1, 0};
   }
 
   /// Whether the cuts by cost gain more than their merges take.
@@ -304,7 +334,11 @@ class PartPlanner {
   FOVEAL_HD void place_cuts() const {
     Cut* const cuts = scratch_.cuts;
     if (part_.schedule != Schedule::kGrid) {
-      Executor::for_each(part_.teams + 1, [&](int team) { cuts[team] = cut_by_cost(team); });
+      const int share = least_share();
+      const int size = give_units_own_teams(share);
+      Executor::for_each(part_.teams + 1, [&](int team) {
+        cuts[team] = size > 0 ? cut_by_size(team, size) : cut_by_cost(team, share);
+      });
       if (are_cuts_better()) return;
     }
     Executor::for_each(part_.teams + 1, [&](int team) { cuts[team] = {deal_start(team), 0}; });

@@ -109,6 +109,7 @@ struct PlannerScratch {
   Unit* units;           ///< At each position of the line.
   Cut* cuts;
   Count* cost_before;    ///< Each position of the line.
+  Count* first_team;     ///< Of each position, if there are fewer than teams.
   Count* first_unit;     ///< Of each request.
   Count* first_partial;  ///< Of each request, in rows, if not usual.
 
@@ -118,7 +119,8 @@ struct PlannerScratch {
         units(reinterpret_cast<Unit*>(lengths + (kUsual ? task.requests : 0))),
         cuts(reinterpret_cast<Cut*>(units + task.most_units)),
         cost_before(reinterpret_cast<Count*>(cuts + task.most_teams + 1)),
-        first_unit(cost_before + task.most_units + 1),
+        first_team(cost_before + task.most_units + 1),
+        first_unit(first_team + task.most_teams + 1),
         first_partial(first_unit + task.requests + 1) {}
 
   /// Enough for the usual planner too.
@@ -128,7 +130,7 @@ struct PlannerScratch {
     };
     return round_up<size_t>(
         sizeof(Tally) + most(&PartLayout::unit_capacity) * (sizeof(Unit) + sizeof(Count)) +
-            most(&PartLayout::teams) * sizeof(Cut) +
+            most(&PartLayout::teams) * (sizeof(Cut) + sizeof(Count)) +
             (static_cast<size_t>(layout.requests) + 1) * (sizeof(RequestMark) + sizeof(int)),
         16);
   }

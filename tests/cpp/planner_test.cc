@@ -388,35 +388,71 @@ TEST(Planner, InvariantPiecesDependOnTheirRequestAlone) {
   });
 }
 
-TEST(Planner, BalancesASkewedBatch) {
-  std::vector<int32_t> lengths(64);
-  for (int index = 0; index < 64; ++index) {
-    lengths[static_cast<size_t>(index)] = index % 16 == 0 ? 65536 : 128 + 977 * index % 1920;
-  }
+/// For each of 132 workers, the blocks of its items, in a decode with one tile a request.
+std::vector<std::vector<int>> blocks_dealt(const std::vector<int32_t>& lengths, int item_cost = 1) {
   AttentionProblem problem;
-  problem.batch.requests = problem.batch.tokens = 64;
+  problem.batch.requests = problem.batch.tokens = static_cast<int>(lengths.size());
   problem.batch.queries = 1;
   problem.batch.max_keys = 65536;
   problem.batch.seqlens_k = array_of(lengths);
   problem.heads = 16;
   problem.group = Divisor(16);
-  const PlanLayout layout = lay_out_plan(problem, std::array{Tiling{.workers = 132}}, {});
+  const Tiling tiling{.workers = 132, .item_cost = item_cost};
+  const PlanLayout layout = lay_out_plan(problem, std::array{tiling}, {});
   std::vector<uint8_t> memory(layout.plan_bytes());
   const PlanView view = layout.view(memory.data(), kStamp);
   plan_on_host(problem, layout, memory.data(), kStamp);
 
-  int64_t total = 0;
-  int64_t longest = 0;
+  std::vector<std::vector<int>> dealt;
+  int keys = 0;
   for (int worker = 0; worker < view.workers; ++worker) {
-    int64_t load = 0;
+    std::vector<int>& blocks = dealt.emplace_back();
     const Range list = view.items_of(worker);
-    for (int index = list.begin; index < list.end; ++index)
-      load += ceil_div(view.item(worker, index).keys.size(), 64) + 1;
-    total += load;
-    longest = std::max(longest, load);
+    for (int index = list.begin; index < list.end; ++index) {
+      keys += view.item(worker, index).keys.size();
+      blocks.push_back(ceil_div(view.item(worker, index).keys.size(), tiling.key_block));
+    }
   }
-  EXPECT_GE(total, std::accumulate(lengths.begin(), lengths.end(), 0) / 64);
-  EXPECT_LE(longest, total / view.workers * 11 / 10);
+  EXPECT_EQ(keys, std::accumulate(lengths.begin(), lengths.end(), 0));
+  return dealt;
+}
+
+int load_of(const std::vector<int>& blocks, int item_cost) {
+  return std::accumulate(blocks.begin(), blocks.end(), item_cost * static_cast<int>(blocks.size()));
+}
+
+TEST(Planner, BalancesASkewedBatch) {
+  std::vector<int32_t> lengths(64);
+  for (int index = 0; index < 64; ++index) {
+    lengths[static_cast<size_t>(index)] = index % 16 == 0 ? 65536 : 128 + 977 * index % 1920;
+  }
+  int total = 0;
+  int longest = 0;
+  for (const std::vector<int>& blocks : blocks_dealt(lengths)) {
+    total += load_of(blocks, 1);
+    longest = std::max(longest, load_of(blocks, 1));
+  }
+  EXPECT_LE(longest, total / 132 * 11 / 10);
+}
+
+TEST(Planner, GivesEachWorkerOneItemIfTheyArePlenty) {
+  const auto expect_single_items = [](const std::vector<int32_t>& lengths, int most_blocks) {
+    for (const std::vector<int>& blocks : blocks_dealt(lengths)) {
+      EXPECT_LE(blocks.size(), 1U);
+      EXPECT_LE(load_of(blocks, 0), most_blocks);
+    }
+  };
+  expect_single_items({3900, 15200, 0, 15800, 8040}, 6);
+  expect_single_items(std::vector<int32_t>(8, 64 * 64), 4);
+  // In pieces of an even share, 5 blocks, these would need 144 workers.
+  expect_single_items(std::vector<int32_t>(48, 12 * 64), 6);
+}
+
+TEST(Planner, GivesFewerBlocksToAWorkerWithTwoItems) {
+  constexpr int kItemCost = 4;
+  constexpr int kShare = ceil_div(70 * (30 + kItemCost), 132);
+  for (const std::vector<int>& blocks : blocks_dealt(std::vector<int32_t>(70, 30 * 64), kItemCost))
+    EXPECT_LE(load_of(blocks, kItemCost), kShare + kItemCost);
 }
 
 TEST(Planner, LeavesNoRoomForAMergeThatCannotPay) {
