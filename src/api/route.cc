@@ -11,7 +11,7 @@ namespace {
 constexpr int kMostThinRows = 32;
 /// A request of so many rows costs such a kernel little.
 constexpr int kMostRowsInThinTiles = 64;
-/// An idle launch of a wide kernel takes up to 16 microseconds. Wide tiles lose as much on decodes of a
+/// A launch of its own costs a short prompt some 16 microseconds. Wide tiles lose as much on decodes of a
 /// thousand keys, once one key of each comes to so many elements for a multiprocessor.
 constexpr int kLeastElementsForTwo = 1000;
 /// Up to so many tokens that divide evenly among the requests are taken for speculative ones.

@@ -86,6 +86,12 @@ FOVEAL_DEVICE uint64_t nanoseconds() {
   return time;
 }
 
+FOVEAL_DEVICE void spin(unsigned for_nanoseconds) {
+  const uint64_t end = nanoseconds() + for_nanoseconds;
+  while (nanoseconds() < end) {
+  }
+}
+
 /// With FOVEAL_BARRIER_TIMEOUT, a wait of two seconds prints `name` and traps.
 FOVEAL_DEVICE void mbarrier_wait(SharedAddress barrier, uint32_t parity, [[maybe_unused]] const char* name) {
 #ifdef FOVEAL_BARRIER_TIMEOUT

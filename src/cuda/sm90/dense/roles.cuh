@@ -59,7 +59,12 @@ FOVEAL_DEVICE void run_roles(const Arguments& arguments) {
     ptx::cluster_wait();
   }
   // The first of a mixed step's two kernels may have nothing to do. The other one checks the plan.
-  if (arguments.plan.unplanned_rows.empty() && warp_uniform(shared.tiles.items().count()) == 0) return;
+  if (arguments.plan.unplanned_rows.empty() && warp_uniform(shared.tiles.items().count()) == 0) {
+    // If it is launched any sooner, that one takes 5 to 8 microseconds longer (H200).
+    constexpr unsigned kLeastStay = 700;
+    if (blockIdx.x == 0) ptx::spin(kLeastStay);
+    return;
+  }
 
   // Code past a kernel's first 64 KB starts cold, and ptxas lays these branches out last to first.
   const int warpgroup = warpgroup_index();

@@ -39,5 +39,6 @@ inline uint64_t add_in_order(void* word, uint64_t value) {
 }
 
 inline void allow_next_kernel() {}
+inline void spin(unsigned /*for_nanoseconds*/) {}
 
 }  // namespace foveal::cuda::ptx
