@@ -113,6 +113,7 @@ constexpr int kCopyColumnsEach = 1024;
 /// A row has one warp in each block along y.
 __global__ void copy_rows_kernel(const __grid_constant__ core::RowCopy copy) {
   ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   const int64_t first = blockIdx.x * kCopyWarps + threadIdx.x / kWarpSize;
   for (int64_t row = first; row < copy.rows(); row += gridDim.x * kCopyWarps) {
     copy.write(row, static_cast<int>(blockIdx.y) * kWarpSize + lane_index(),

@@ -88,7 +88,7 @@ __global__ __launch_bounds__(kUsualFormat ? kMostThreads : kMostGeneralThreads,
                                                  const __grid_constant__ core::PlannerTask task,
                                                  void* scratch) {
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
+  // Letting the next kernel in before the end makes the two slower.
   core::write_plan<kUsualFormat, BlockExecutor>(
       problem, task, kUsualFormat || scratch == nullptr ? &dynamic_shared<WarpSums>() + 1 : scratch);
 }
