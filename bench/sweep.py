@@ -44,10 +44,13 @@ _LOADS = {
     "b64-2k": _decodes(64, 2048),
     "b256-512": _decodes(256, 512),
     "b4x4-4k": _decodes(4, 4096, 4),
+    "b8x8-512": _decodes(8, 512, 8),
     "b48x3-1k": _decodes(48, 1024, 3),
+    "b160x4-256": _decodes(160, 256, 4),
     "prompt-256": ([256], [256]),
     "prompt-2k": ([2048], [2048]),
     "prompts-16x128": (_SHORT_PROMPTS, _SHORT_PROMPTS),
+    "chunk-32-of-1k": ([32], [1024]),
     "chunk-32-of-8k": ([32], [8192]),
     "chunk-512-of-16k": ([512], [16384]),
     "mixed-300-b127": _beside([300], [300], _decodes(127, 1024)),
@@ -55,6 +58,7 @@ _LOADS = {
 }
 # Requests, their median length and their queries.
 _LATENT_LOADS = {
+    "b1-400": (1, 400, 1),
     "b1-2k": (1, 2048, 1),
     "b8-8k": (8, 8192, 1),
     "b48-2k": (48, 2048, 1),

@@ -143,6 +143,13 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return mask.has_ranges() ? least | Masking::kRanges : least;
   }
 
+  /// By so many neighbouring rows of a request together, as far as the shapes and the window tell.
+  int most_keys_seen_by(int rows) const {
+    const int64_t queries =
+        lesser<int64_t>(ceil_div(rows - 1, group.value()) + int64_t{1}, batch.most_queries());
+    return clamp_to_int(mask.window.left + mask.window.right + queries, 0, batch.max_keys);
+  }
+
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD bool is_dense() const {
     return kMasking != Masking::kNone && !is_sparse;

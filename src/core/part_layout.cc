@@ -44,8 +44,11 @@ int largest_divisor(int64_t number, int limit) {
 }
 
 /// Whether the shapes alone show that no cut gains what a merge costs. The call then launches no merge.
-bool is_balanced_whole(const AttentionProblem& problem, const Tiling& tiling, int64_t tiles, int blocks) {
-  if (blocks <= std::max(tiling.least_piece, tiling.split_cost)) return true;
+bool is_balanced_whole(const AttentionProblem& problem, const Tiling& tiling, int64_t tiles) {
+  const int blocks = ceil_div(problem.most_keys_seen_by(tiling.tile_rows), tiling.key_block);
+  // Among many tiles, cuts gain only a part of one.
+  const int cost = 2 * tiles <= tiling.workers ? tiling.cut_cost + 1 : kMaxInt;
+  if (blocks <= std::max(tiling.least_piece, std::min(cost, tiling.split_cost))) return true;
   if (!problem.is_sparse || problem.token_counts != nullptr) return false;
   if (tiles >= int64_t{100} * tiling.workers) return true;
   if (problem.lists.lengths.present() || problem.extra_lists.lengths.present()) return false;
@@ -70,14 +73,14 @@ SplitRule choose_rule(const AttentionProblem& problem, const PlanOptions& option
   }
   if (is_invariant) return rule(Splitting::kByLength, std::min(tiling.invariant_piece, tiling.longest_sum));
 
-  const int blocks = ceil_div(problem.batch.max_keys, tiling.key_block);
   if (layout.schedule == Schedule::kGrid) {
+    const int blocks = ceil_div(problem.batch.max_keys, tiling.key_block);
     const int64_t wanted = std::min<int64_t>(tiling.workers / std::max<int64_t>(tiles, 1), kMaxSplits);
     return rule(Splitting::kByCount,
                 std::max<int64_t>(1, std::min<int64_t>(wanted, blocks / tiling.least_piece)));
   }
-  return is_balanced_whole(problem, tiling, tiles, blocks) ? rule(Splitting::kByCount, 1)
-                                                           : rule(Splitting::kByCost, 0);
+  return is_balanced_whole(problem, tiling, tiles) ? rule(Splitting::kByCount, 1)
+                                                   : rule(Splitting::kByCost, 0);
 }
 
 /// The most fixed pieces that a request can have.

@@ -7,13 +7,13 @@
 //
 // Dealing makes neighbouring tiles run at the same time, so they share keys in L2. A pair is a late and an
 // early band of rows, so under a causal mask all pairs cost the same and the teams stay in step. Where the
-// teams end up unequal, the cuts move, into a tile's keys if that pays. Few units get teams of their own.
+// teams end up unequal, a `LineCutter` moves the cuts.
 //
 // On a GPU each instruction runs once and is fetched cold, so the time is that of the code's length.
 #pragma once
 
 #include "core/fixed_pieces.h"
-#include "core/planner_task.h"
+#include "core/line_cutter.h"
 
 #ifdef __CUDACC__
 #define FOVEAL_RARE_HD __host__ __device__ __noinline__ inline
@@ -22,26 +22,6 @@
 #endif
 
 namespace foveal::core {
-
-/// The last index in [0, count) at which `holds` is true; it is true at 0, and once false it stays so.
-template <class Predicate>
-FOVEAL_HD int last_where(int count, const Predicate& holds) {
-  unsigned low = 0;
-  FOVEAL_ROLLED
-  for (auto left = static_cast<unsigned>(count); left > 1; left -= left / 2) {
-    if (holds(static_cast<int>(low + left / 2))) low += left / 2;
-  }
-  return static_cast<int>(low);
-}
-
-/// Within two units of the last place, which spares a GPU its routine for exact division.
-FOVEAL_HD float rough_quotient(float dividend, float divisor) {
-#ifdef __CUDA_ARCH__
-  return __fdividef(dividend, divisor);
-#else
-  return dividend / divisor;
-#endif
-}
 
 /// In two stores. A GPU would write a struct field by field, and each field costs as much as a half.
 template <class Record>
@@ -86,7 +66,7 @@ class PartPlanner {
     }
     Executor::for_each(units_, [&](int number) { deal(number); });
     Executor::sum_before(scratch_.cost_before, units_);
-    place_cuts();
+    LineCutter<kUsual, Executor>(part_, scratch_, units_, scratch_.tally->longest[index_]).run();
     // Whole warps write the lists, beside those that write the items.
     const Range own = Executor::share_of(units_);
     const int teams = own.end == units_ ? part_.teams : 0;
@@ -108,13 +88,8 @@ class PartPlanner {
  private:
   using Count = typename PlannerScratch<kUsual>::Count;
 
-  FOVEAL_HD static int ceil_quotient(const Divisor& divisor, int count) {
-    return count > 0 ? divisor.quotient(count - 1) + 1 : 0;
-  }
-
   FOVEAL_HD Request request_at(int index) const { return request_at(problem_, scratch_, index); }
   FOVEAL_HD int rows_of(const Request& request) const { return request.queries * problem_.group.value(); }
-  FOVEAL_HD bool cuts_by_cost() const { return part_.rule.splitting == Splitting::kByCost; }
   FOVEAL_HD bool has_fixed_pieces() const { return !kUsual && part_.has_fixed_pieces(); }
 
   /// For all KV heads; 0 if another kernel takes it.
@@ -174,11 +149,6 @@ class PartPlanner {
     });
     // Only offsets that decrease can exceed the capacity.
     units_ = static_cast<int>(lesser<Count>(scratch_.first_unit[task_.requests], part_.unit_capacity));
-  }
-
-  /// Where the units dealt to `team` start in the line.
-  FOVEAL_HD int deal_start(int team) const {
-    return team * part_.by_teams.quotient(units_) + lesser(team, part_.by_teams.remainder(units_));
   }
 
   /// Late bands are the longer ones under a causal mask. They go first if no team gets a pair.
@@ -242,106 +212,12 @@ class PartPlanner {
     const bool is_paired = within < 2 * pairs;
     const int seat = is_paired ? within >> 1 : within - pairs;
     const int team = pairs == teams && (round & 1) == 1 ? teams - 1 - seat : seat;
-    const int position = deal_start(team) + 2 * round + (is_paired ? within & 1 : 0);
+    const int position = part_.deal_start(units_, team) + 2 * round + (is_paired ? within & 1 : 0);
     Unit unit = unit_of(number);
-    unit.deal_end = deal_start(team + 1);
+    unit.deal_end = part_.deal_start(units_, team + 1);
     scratch_.units[position] = unit;
     scratch_.cost_before[position] =
         Count{ceil_quotient(part_.by_block, unit.keys.size())} + tiling_.item_cost;
-  }
-
-  FOVEAL_HD Count load(Cut begin, Cut end) const {
-    return scratch_.cost_before[end.position] - scratch_.cost_before[begin.position] + end.block -
-           begin.block + (end.block > 0 ? tiling_.item_cost : 0);
-  }
-
-  FOVEAL_HD int blocks_at(int position) const {
-    return static_cast<int>(scratch_.cost_before[position + 1] - scratch_.cost_before[position]) -
-           tiling_.item_cost;
-  }
-
-  FOVEAL_HD static int shares_in(Count amount, int share) {
-    return static_cast<int>((static_cast<unsigned>(lesser<Count>(amount, kMaxInt)) + share - 1) / share);
-  }
-
-  /// The blocks for which a team is worth starting.
-  FOVEAL_HD int least_share() const {
-    const auto blocks = static_cast<int>(
-        lesser<Count>(scratch_.cost_before[units_] - Count{units_} * tiling_.item_cost, kMaxInt));
-    const auto in_few_pieces = static_cast<int>(
-        rough_quotient(static_cast<float>(blocks) + 0.5F, static_cast<float>(units_) * kFewPieces));
-    return greater(ceil_quotient(part_.by_teams, blocks),
-                   lesser(greater(in_few_pieces, 1), tiling_.least_piece));
-  }
-
-  /// Parts of two units take a team longer than one more block would. So if the teams suffice, each unit gets
-  /// its own. Returns the size of their pieces, or 0.
-  FOVEAL_HD int give_units_own_teams(int share) const {
-    if (!cuts_by_cost() || units_ > part_.teams / 2) return 0;
-    Count* const first_team = scratch_.first_team;
-    FOVEAL_ROLLED
-    for (int size = share; size <= share + 1; ++size) {
-      Executor::for_each(units_, [&](int position) {
-        first_team[position] = greater(shares_in(blocks_at(position), size), 1);
-      });
-      Executor::sum_before(first_team, units_);
-      if (first_team[units_] <= part_.teams) return size;
-    }
-    return 0;
-  }
-
-  FOVEAL_HD Cut cut_by_size(int team, int size) const {
-    const Count* const first_team = scratch_.first_team;
-    const int position = last_where(units_ + 1, [&](int i) { return first_team[i] <= team; });
-    return {position, position < units_ ? static_cast<int>(team - first_team[position]) * size : 0};
-  }
-
-  /// The cut after `team` equal shares. A unit's own cost lies before its blocks, where one team bears it.
-  FOVEAL_HD Cut cut_by_cost(int team, int share) const {
-    const Count* const cost_before = scratch_.cost_before;
-    const Count total = cost_before[units_];
-    const int active = lesser(greater(shares_in(total, share), units_), part_.teams);
-    if (team >= active) return {units_, 0};
-    const int64_t target = int64_t{total} * team;  // Like the costs below, times `active`.
-    const int position =
-        last_where(units_, [&](int i) { return int64_t{cost_before[i]} * active <= target; });
-    const int blocks = blocks_at(position);
-    const float into = rough_quotient(static_cast<float>(target - int64_t{cost_before[position]} * active),
-                                      static_cast<float>(active));
-    if (!cuts_by_cost())
-      return {2 * into < static_cast<float>(blocks + tiling_.item_cost) ? position : position + 1, 0};
-    const int block = static_cast<int>(rintf(into)) - tiling_.item_cost;
-    const auto sliver =
-        static_cast<int>(fminf(rough_quotient(static_cast<float>(total), static_cast<float>(16 * active)),
-                               static_cast<float>(tiling_.split_cost >> 1)));
-    if (sliver < block && block < blocks - sliver) return {position, block};
-    return {block < blocks - block ? position : position + 1, 0};
-  }
-
-  /// Whether the cuts by cost gain more than their merges take.
-  FOVEAL_HD bool are_cuts_better() const {
-    int& longest_cut = scratch_.tally->longest_cut[index_];
-    int& longest_deal = scratch_.tally->longest_deal[index_];
-    Executor::for_each(part_.teams, [&](int team) {
-      const auto saturated = [](Count cost) { return static_cast<int>(lesser<Count>(cost, kMaxInt)); };
-      Executor::raise(longest_cut, saturated(load(scratch_.cuts[team], scratch_.cuts[team + 1])));
-      Executor::raise(longest_deal, saturated(load({deal_start(team), 0}, {deal_start(team + 1), 0})));
-    });
-    const int gain = longest_deal - longest_cut - (cuts_by_cost() ? tiling_.split_cost : 0);
-    return int64_t{gain} * 100 > int64_t{longest_cut} * (cuts_by_cost() ? tiling_.slack_percent : 0);
-  }
-
-  FOVEAL_HD void place_cuts() const {
-    Cut* const cuts = scratch_.cuts;
-    if (part_.schedule != Schedule::kGrid) {
-      const int share = least_share();
-      const int size = give_units_own_teams(share);
-      Executor::for_each(part_.teams + 1, [&](int team) {
-        cuts[team] = size > 0 ? cut_by_size(team, size) : cut_by_cost(team, share);
-      });
-      if (are_cuts_better()) return;
-    }
-    Executor::for_each(part_.teams + 1, [&](int team) { cuts[team] = {deal_start(team), 0}; });
   }
 
   /// A team's item for line position p has index p + team, which leaves room for each cut's second half.

@@ -30,6 +30,11 @@ struct PartTask : PartLayout {
   Divisor by_head_members;
   Divisor by_band;  ///< The rows of a unit.
   Divisor by_block;
+
+  /// Where those of so many `units` that are dealt to `team` start in the line.
+  FOVEAL_HD int deal_start(int units, int team) const {
+    return team * by_teams.quotient(units) + lesser(team, by_teams.remainder(units));
+  }
 };
 
 struct PlannerTask {
@@ -89,6 +94,13 @@ struct alignas(8) Unit {
   int deal_end;  ///< Where the units that were dealt to its team end in the line.
 };
 
+/// Of any team, for each way of cutting the line.
+struct LongestLoads {
+  int as_dealt;
+  int between_units;
+  int anywhere;
+};
+
 /// What the planner's threads add up together.
 struct alignas(16) Tally {
   int merge_count;
@@ -96,8 +108,7 @@ struct alignas(16) Tally {
   int long_rows;
   int thin_keys;
   int wide_keys;
-  int longest_cut[PlanLayout::kMostParts];
-  int longest_deal[PlanLayout::kMostParts];
+  LongestLoads longest[PlanLayout::kMostParts];
 };
 
 template <bool kUsual>

@@ -38,6 +38,7 @@ class RandomPlan {
               .workers = pick({1, 2, 3, 4, 7, 12, 132}),
               .item_cost = pick({1, 1, 4}),
               .split_cost = pick({0, 2, 9}),
+              .cut_cost = pick({0, 1, 5}),
               .slack_percent = pick({0, 10}),
               .least_piece = pick({1, 1, 4}),
               .invariant_piece = problem.is_sparse ? kListAlignment : pick({1, 32}),
@@ -388,8 +389,9 @@ TEST(Planner, InvariantPiecesDependOnTheirRequestAlone) {
   });
 }
 
-/// For each of 132 workers, the blocks of its items, in a decode with one tile a request.
-std::vector<std::vector<int>> blocks_dealt(const std::vector<int32_t>& lengths, int item_cost = 1) {
+/// For each worker, the blocks of its items, in a decode with one tile a request.
+std::vector<std::vector<int>> blocks_dealt(const std::vector<int32_t>& lengths,
+                                           const Tiling& tiling = {.workers = 132}) {
   AttentionProblem problem;
   problem.batch.requests = problem.batch.tokens = static_cast<int>(lengths.size());
   problem.batch.queries = 1;
@@ -397,7 +399,6 @@ std::vector<std::vector<int>> blocks_dealt(const std::vector<int32_t>& lengths, 
   problem.batch.seqlens_k = array_of(lengths);
   problem.heads = 16;
   problem.group = Divisor(16);
-  const Tiling tiling{.workers = 132, .item_cost = item_cost};
   const PlanLayout layout = lay_out_plan(problem, std::array{tiling}, {});
   std::vector<uint8_t> memory(layout.plan_bytes());
   const PlanView view = layout.view(memory.data(), kStamp);
@@ -451,8 +452,49 @@ TEST(Planner, GivesEachWorkerOneItemIfTheyArePlenty) {
 TEST(Planner, GivesFewerBlocksToAWorkerWithTwoItems) {
   constexpr int kItemCost = 4;
   constexpr int kShare = ceil_div(70 * (30 + kItemCost), 132);
-  for (const std::vector<int>& blocks : blocks_dealt(std::vector<int32_t>(70, 30 * 64), kItemCost))
+  for (const std::vector<int>& blocks :
+       blocks_dealt(std::vector<int32_t>(70, 30 * 64), {.workers = 132, .item_cost = kItemCost}))
     EXPECT_LE(load_of(blocks, kItemCost), kShare + kItemCost);
+}
+
+constexpr Tiling kDearMerges{.workers = 132, .split_cost = 12, .cut_cost = 5, .least_piece = 3};
+
+TEST(Planner, SplitsAFewShortTilesOnceThatGainsMoreThanTheCutsCost) {
+  const auto longest_item = [](int blocks) {
+    int longest = 0;
+    for (const std::vector<int>& items : blocks_dealt(std::vector<int32_t>(8, blocks * 64), kDearMerges))
+      longest = std::max(longest, load_of(items, 0));
+    return longest;
+  };
+  EXPECT_EQ(longest_item(4), 4);
+  EXPECT_EQ(longest_item(8), 1);
+}
+
+TEST(Planner, MovesWholeTilesIfThatIsNearlyAsEvenAsSplitting) {
+  // Dealt in pairs, the first workers would get two long ones.
+  std::vector<int32_t> lengths(180, 64);
+  std::fill_n(lengths.begin(), 60, 6 * 64);
+  for (const std::vector<int>& blocks : blocks_dealt(lengths, kDearMerges)) {
+    EXPECT_LE(load_of(blocks, 1), 9);
+    EXPECT_TRUE(std::ranges::all_of(blocks, [](int count) { return count == 1 || count == 6; }));
+  }
+}
+
+TEST(Planner, LeavesRoomForAMergeByTheKeysThatATileCanSee) {
+  const auto can_split = [](int queries, int keys, int64_t window = SlidingWindow::kUnbounded) {
+    AttentionProblem problem;
+    problem.batch.requests = problem.heads = 1;
+    problem.batch.tokens = problem.batch.queries = queries;
+    problem.batch.max_keys = keys;
+    problem.mask.window = {window, 0};
+    return lay_out_plan(problem, std::array{kDearMerges}, {}).merge_capacity() > 0;
+  };
+  EXPECT_TRUE(can_split(64, 1 << 17));
+  EXPECT_FALSE(can_split(64, 1 << 17, 127));
+  EXPECT_FALSE(can_split(64, 6 * 64));
+  EXPECT_TRUE(can_split(64, 12 * 64));
+  EXPECT_FALSE(can_split(100 * 64, 1 << 17, 11 * 64));
+  EXPECT_TRUE(can_split(100 * 64, 1 << 17, 11 * 64 + 1));
 }
 
 TEST(Planner, LeavesNoRoomForAMergeThatCannotPay) {

@@ -24,6 +24,7 @@ constexpr bool kAnyScores = true;
 
 /// The usual calls get kernels that are short enough to start warm.
 constexpr Variant kVariants[] = {
+    {kFloat8E4m3, k64, k16Bit, kWindow},
     {kFloat8E4m3, k64},
     {kFloat8E4m3, k128, k16Bit, kWindow},
     {kFloat8E4m3, k128},
@@ -110,6 +111,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .workers = workers,
           .item_cost = problem.is_latent ? 1 : 2,
           .split_cost = 2,
+          .cut_cost = 1,
           .slack_percent = 4,
           .least_piece = problem.is_latent ? 1 : 4,
           .invariant_piece = problem.is_latent && !problem.is_sparse ? 512 : 256,

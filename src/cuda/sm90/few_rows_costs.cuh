@@ -82,9 +82,7 @@ class Costs {
 
 /// That one tile can see.
 inline int most_keys(const core::AttentionProblem& problem) {
-  const core::SlidingWindow& window = problem.mask.window;
-  return core::clamp_to_int(window.left + window.right + problem.batch.most_queries(), 1,
-                            problem.batch.max_keys);
+  return problem.most_keys_seen_by(core::kMaxInt);
 }
 
 /// For one KV head. A ragged request may begin a tile for its last row.

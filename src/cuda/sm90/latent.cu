@@ -230,6 +230,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .workers = target.processors,
           .item_cost = 2,
           .split_cost = 8,
+          .cut_cost = 5,
           .least_piece = 2,
           .invariant_piece = 4096,
           .longest_sum = tile::longest_sum(problem.q.type, kKeys),

@@ -52,6 +52,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .workers = core::greater(target.processors / shape.cluster, 1),
           .item_cost = 1,
           .split_cost = 12,
+          .cut_cost = shape.value_width <= 128 ? 5 : 8,
+          .slack_percent = 1,
           .least_piece = 3,
           .invariant_piece = 12 * shape.block,
           .longest_sum = tile::longest_sum(problem.q.type, shape.block)};

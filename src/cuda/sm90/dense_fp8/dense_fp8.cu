@@ -55,6 +55,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .workers = target.processors,
           .item_cost = 2,
           .split_cost = 16,
+          .cut_cost = shape.value_width <= 128 ? 6 : 10,
+          .slack_percent = 1,
           .least_piece = 4,
           .invariant_piece = 16 * shape.block,
           .longest_sum = tile::BlockSoftmax::kLongestSum};
