@@ -11,10 +11,12 @@ inline constexpr int kFewPieces = 8;
 /// What a kernel tells the planner. Costs are in the time of one block of keys.
 struct Tiling {
   int tile_rows = 64;
-  int key_block = 64;         ///< Pieces are whole blocks. For sparse calls, a multiple of `kListAlignment`.
-  int workers = 1;            ///< How many run at once.
-  int item_cost = 1;          ///< Of starting and finishing an item.
-  int split_cost = 2;         ///< Of writing and merging partial results, if nothing else needs the merge.
+  int key_block = 64;  ///< Pieces are whole blocks. For sparse calls, a multiple of `kListAlignment`.
+  int workers = 1;     ///< How many run at once.
+  int item_cost = 1;   ///< Of starting and finishing an item; at least 1.
+  /// Of writing and merging partial results, if nothing else needs the merge. Half of it bounds the slivers
+  /// that the planner leaves uncut.
+  int split_cost = 2;
   int cut_cost = split_cost;  ///< The same if the merge is launched anyway, as it is after the planner.
   int slack_percent = 0;      ///< Imbalance that costs nothing: others use an idle worker's memory bandwidth.
   /// Blocks below which a piece isn't worth it. The planner goes lower, as far as `kFewPieces` a tile.
