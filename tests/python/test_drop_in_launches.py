@@ -74,6 +74,7 @@ CALLS = {
     "sinks": lambda: gqa(s_aux=normal(8)),
     "chunks": lambda: gqa(attention_chunk=64),
     "causal-by-request": lambda: gqa(dynamic_causal=ints(1, 0)),
+    "fp8-decode": lambda: paged(normal(4, 8, 128).to(E4M3), *normal(2, 8, 64, 2, 128).to(E4M3)),
     "left-padding": padded,
     "qv-h16": lambda: latent(16),
     "qv-h128": lambda: latent(128),

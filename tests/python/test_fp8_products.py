@@ -56,13 +56,6 @@ def test_a_small_call(hopper, shape, splits, out_type):
     check_fp8(hopper, case, out_type=out_type)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
-def test_a_decode_is_widened_for_the_kernel_of_few_rows(hopper, dim):
-    case = dense_case(**FP8, dim=dim, queries=1, keys=[330, 0, 7], q_scale=0.75, k_scale=1.5)
-    assert "few_rows" in foveal.kernel_name(foveal.attention, **put(case, hopper))
-    assert_close(check(hopper, case), expected_of(case))
-
-
 @every_schedule
 def test_workers_take_many_uneven_items_in_a_row(hopper, shape):
     keys = [200, 0, 64, 1, 129, 330, 5]

@@ -52,6 +52,21 @@ def test_any_mix_gets_the_right_result_and_tiles(gpu, route, step):
     assert tallest_tile(foveal.plan(**put(case, gpu))) >= min(rows, 32)
 
 
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.sampled_on_model(2)
+def test_any_mix_of_e4m3_queries(hopper, step):
+    check(hopper, step_case("decode", step, e4m3=True, e4m3_q=True, q_scale=0.75))
+
+
+def test_e4m3_decodes_beside_a_prompt_get_thin_tiles(hopper):
+    lengths = {"queries": [1] * 299 + [70], "keys": [3] * 299 + [70]}
+    case = dense_case(**lengths, heads=4, kv_heads=4, e4m3=True, e4m3_q=True, causal=True)
+    plan = foveal.plan(**put(case, hopper))
+    assert plan.kernel == "sm90/few_rows"
+    assert tallest_tile(plan) == 70
+    check(hopper, case)
+
+
 @pytest.mark.parametrize("decodes", [1, 7, 47, 255])
 @pytest.mark.parametrize("tokens", [100, 1793])
 def test_a_prompt_never_gets_thin_tiles(gpu, decodes, tokens):

@@ -5,10 +5,12 @@ import pytest
 from support import (
     BF16,
     FP16,
+    assert_close,
     assert_exactly,
     assert_same_bits,
     check,
     dense_case,
+    expected_of,
     info_of,
     offsets,
     operation_of,
@@ -209,6 +211,41 @@ def test_codes_under_one_huge_element_of_a_query(hopper, splits):
     case["k"][0, :100, :, 5] = 0
     case["q"][0, 0, 1:3, 5] = [3e3, 1e20]
     check(hopper, case)
+
+
+def check_query_codes(device, out_type=BF16, **shape):
+    """They are exact in the products, so the result has 16-bit accuracy."""
+    case = dense_case(e4m3=True, e4m3_q=True, q_scale=0.75, k_scale=1.5, **shape)
+    assert "few_rows" in kernel_of(device, case)
+    assert_close(check(device, case, out_type=out_type), expected_of(case))
+    sizes = [
+        foveal.workspace_size(foveal.attention, **put(case | queries, device))
+        for queries in ({}, {"q": case["q"].astype(BF16), "q_scale": None})
+    ]
+    assert sizes[0] == sizes[1], "the queries are copied"
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("splits", [None, 2])
+@pytest.mark.parametrize("dim", [48, 64, 112, 128, 144, 256])
+def test_e4m3_queries_are_read_where_they_lie(hopper, dim, splits):
+    out_type = BF16 if dim % 64 == 0 else FP16
+    check_query_codes(hopper, out_type, dim=dim, heads=13, kv_heads=1, keys=[330, 0], splits=splits)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"softcap": 9.0, "dim": 256},
+        {"chunk": 100},
+        {"matrix": "tree"},
+        {"window": (70, 0), "with_sink": True},
+        {"queries": [1, 0, 3] * 15, "keys": [70, 5, 3] * 15, "splits": 1},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_e4m3_queries_with_options(hopper, options):
+    check_query_codes(hopper, **{"queries": 3, "causal": True} | options)
 
 
 @pytest.mark.parametrize("heads", [13, 29])

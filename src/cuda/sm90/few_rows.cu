@@ -89,6 +89,7 @@ __global__ __launch_bounds__(S::kThreads, S::kResidents) void few_rows_kernel(
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
+  if (const char* const reason = query_refusal(problem)) return reason;
   if (find_variant(kVariants, problem) == nullptr)
     return "takes head sizes up to 256, and latent rows of 576 or 512";
   // No other Hopper kernel modifies latent scores, or takes bounds on every kind of row.
@@ -116,7 +117,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .least_piece = problem.is_latent ? 1 : 4,
           .invariant_piece = problem.is_latent && !problem.is_sparse ? 512 : 256,
           .fold_slack_percent = tile_rows == kNarrowRows || !problem.is_latent ? 25 : 0,
-          .longest_sum = tile::longest_sum(problem.q.type, kKeys),
+          .longest_sum = tile::longest_sum(problem.out.type, kKeys),
           .schedule = heads_fill_card ? Schedule::kPerHead : Schedule::kPersistent,
           .takes_even_deals = true};
 }

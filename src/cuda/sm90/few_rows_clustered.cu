@@ -19,6 +19,7 @@ using core::Masking::kWindow;
 
 /// A call that none takes is planned.
 constexpr Variant kClusteredVariants[] = {
+    {kFloat8E4m3, k64},
     {kFloat8E4m3, k128},
     {kFloat8E4m3, k256},
     {kFloat8E4m3, k576, k16Bit, kWindow},
@@ -62,7 +63,7 @@ FOVEAL_DEVICE void copy_queries(const core::AttentionProblem& problem) {
       loader.copy_with_tail(source.row_of(lane_index() & ~1),
                             [&] { return source.row_of(lane_index() | 1); });
     } else {
-      loader.copy(source.row_of(lane_index()), S::kIsLatent ? S::kKeyDim : problem.key_dim);
+      loader.copy(source.row_of(lane_index()), S::query_elements(problem));
     }
   }
   ptx::commit_copies();
@@ -128,6 +129,7 @@ std::optional<ClusterDeal> best_deal(const core::AttentionProblem& problem, cons
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
+  if (const char* const reason = query_refusal(problem)) return reason;
   if (find_variant(kClusteredVariants, problem) == nullptr)
     return "has no variant for this head size and cache";
   if (!problem.is_latent && problem.usual_rows > 2 * kWideRows)

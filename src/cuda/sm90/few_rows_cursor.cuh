@@ -102,7 +102,7 @@ class Cursor {
         loader.copy_with_tail(sweep.queries.row_of(lane),
                               [&] { return sweep.queries.row_of(kTailLane + lane); });
       } else {
-        loader.copy(sweep.queries.row_of(lane), S::kIsLatent ? S::kKeyDim : problem_.key_dim);
+        loader.copy(sweep.queries.row_of(lane), S::query_elements(problem_));
       }
     });
   }

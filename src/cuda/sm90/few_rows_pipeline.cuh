@@ -95,6 +95,14 @@ struct Shape {
 
   using Scores = float[kRows / 2];
   using Sums = float[kValuePanels][kRows / 2];
+
+  static FOVEAL_DEVICE bool are_query_codes(DType type) {
+    return kHoldsCodes && !kIsLatent && type == DType::kFloat8E4m3;
+  }
+  /// That the loaders copy for each query row.
+  static FOVEAL_DEVICE int query_elements(const core::AttentionProblem& problem) {
+    return kIsLatent ? kKeyDim : problem.key_dim >> (are_query_codes(problem.q.type) ? 1 : 0);
+  }
 };
 
 using Header = pipeline::BlockHeader<kKeys>;

@@ -21,13 +21,24 @@ inline constexpr Sizes k512{512, 512, true};
 inline constexpr Sizes k576{576, 512, true};
 
 inline constexpr core::Features kFeatures =
-    core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
-    core::kPlannedFeatures | core::Feature::kSeparateValues | core::Feature::kLatent | core::kLatentFormats |
-    core::Feature::kSplitQueries | core::kListFeatures | core::kScoreFeatures | core::kMaskFeatures;
+    core::Feature::k16BitQueries | core::Feature::kE4m3Queries | core::Feature::kWideCache |
+    core::Feature::kE4m3Cache | core::kPlannedFeatures | core::Feature::kSeparateValues |
+    core::Feature::kLatent | core::kLatentFormats | core::Feature::kSplitQueries | core::kListFeatures |
+    core::kScoreFeatures | core::kMaskFeatures;
 
 /// Beside the codes that it widens, a scorer has no registers for wide tiles.
 constexpr int most_rows(const Variant& variant) {
   return variant.ring_type == DType::kFloat8E4m3 ? kNarrowRows : kWideRows;
+}
+
+/// Few rows only wait for memory, which these kernels read faster than the FP8 ones do.
+inline const char* query_refusal(const core::AttentionProblem& problem) {
+  if (problem.q.type != DType::kFloat8E4m3) return nullptr;
+  if (problem.is_latent || !problem.k.is_e4m3())
+    return "takes e4m3 queries only over separate e4m3 keys and values";
+  if (problem.usual_rows > kNarrowRows || problem.batch_invariant)
+    return "takes e4m3 queries only for up to 16 rows a KV head, and without batch_invariant";
+  return nullptr;
 }
 
 inline bool takes(const Variant& variant, const core::AttentionProblem& problem) {

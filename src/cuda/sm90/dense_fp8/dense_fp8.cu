@@ -18,9 +18,6 @@ constexpr Shape shape_of(int width, int block, dense::Stages stages) {
 constexpr Shape kShapes[] = {shape_of(64, 128, {2, 4, 3}), shape_of(128, 128, {2, 4, 3}),
                              shape_of(256, 64, {1, 4, 3})};
 
-/// Such calls only wait for memory, which the kernel for few rows reads faster.
-constexpr int kMostRowsWidened = 16;
-
 template <size_t kIndex>
 __global__ __launch_bounds__(kShapes[kIndex].threads(),
                              1) void dense_fp8_kernel(const __grid_constant__ dense::Arguments arguments) {
@@ -39,8 +36,6 @@ size_t shape_index(const core::AttentionProblem& problem) {
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
   if (shape_index(problem) == std::size(kShapes)) return "a head size is above 256";
-  if (problem.usual_rows <= kMostRowsWidened && !problem.batch_invariant)
-    return "so few query rows a KV head are quicker widened";
   if (!tile::is_loadable(problem.k) || !tile::is_loadable(problem.v))
     return "cache rows are not aligned multiples of 16 bytes";
   if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
