@@ -26,10 +26,6 @@ FOVEAL_HD float rough_quotient(float dividend, float divisor) {
 #endif
 }
 
-FOVEAL_HD int ceil_quotient(const Divisor& divisor, int count) {
-  return count > 0 ? divisor.quotient(count - 1) + 1 : 0;
-}
-
 /// Turns the scratch's `cost_before` into its `cuts`. `longest` starts as zeros.
 template <bool kUsual, class Executor>
 class LineCutter {

@@ -5,13 +5,12 @@
 //   laid end to end, and cut by cost        [0 1 6 2] [2 3 7] [7 4 5 8]
 //   each list back in the order of dealing  [0 1 6 2] [2 3 7] [4 5 8 7]
 //
-// Dealing makes neighbouring tiles run at the same time, so they share keys in L2. A pair is a late and an
-// early band of rows, so under a causal mask all pairs cost the same and the teams stay in step. Where the
-// teams end up unequal, a `LineCutter` moves the cuts.
+// `dealing.h` says who is dealt what. Where the teams end up unequal, a `LineCutter` moves the cuts.
 //
 // On a GPU each instruction runs once and is fetched cold, so the time is that of the code's length.
 #pragma once
 
+#include "core/dealing.h"
 #include "core/fixed_pieces.h"
 #include "core/line_cutter.h"
 
@@ -64,7 +63,7 @@ class PartPlanner {
                                   [&](int member) { store_whole(list_of(team, member), {}); });
       });
     }
-    Executor::for_each(units_, [&](int number) { deal(number); });
+    is_worth_ranking() ? deal_by_rank() : deal_in_pairs();
     Executor::sum_before(scratch_.cost_before, units_);
     LineCutter<kUsual, Executor>(part_, scratch_, units_, scratch_.tally->longest[index_]).run();
     // Whole warps write the lists, beside those that write the items.
@@ -92,10 +91,12 @@ class PartPlanner {
   FOVEAL_HD int rows_of(const Request& request) const { return request.queries * problem_.group.value(); }
   FOVEAL_HD bool has_fixed_pieces() const { return !kUsual && part_.has_fixed_pieces(); }
 
+  FOVEAL_HD int units_in_band() const { return part_.by_head_members.quotient(problem_.kv_heads); }
+
   /// For all KV heads; 0 if another kernel takes it.
   FOVEAL_HD Count bands_of(const Request& request) const {
     const int rows = taken_rows_.contains(rows_of(request)) ? rows_of(request) : 0;
-    return Count{ceil_quotient(part_.by_band, rows)} * part_.by_head_members.quotient(problem_.kv_heads);
+    return Count{ceil_quotient(part_.by_band, rows)} * units_in_band();
   }
 
   template <class Value>
@@ -177,12 +178,15 @@ class PartPlanner {
     return {lesser(first.begin, last.begin), greater(first.end, last.end)};
   }
 
-  FOVEAL_HD Unit unit_of(int number) const {
-    const int index = last_where(task_.requests, [&](int i) { return scratch_.first_unit[i] <= number; });
+  FOVEAL_HD int request_of(int number) const {
+    return last_where(task_.requests, [&](int i) { return scratch_.first_unit[i] <= number; });
+  }
+
+  /// Of the request `index`, whose units count from 0.
+  FOVEAL_HD Unit unit_of(int index, unsigned within) const {
     const Request request = request_at(index);
     const int rows = rows_of(request);
     const int bands = part_.by_band.quotient(rows - 1) + 1;
-    const auto within = static_cast<unsigned>(number - scratch_.first_unit[index]);
     const auto head_and_piece = static_cast<int>(within / static_cast<unsigned>(bands));
     const int first_row =
         nth_band(static_cast<int>(within) - head_and_piece * bands, bands) * part_.by_band.value();
@@ -203,21 +207,46 @@ class PartPlanner {
         0};
   }
 
-  /// Full rounds go back and forth, which evens out costs that rise or fall with the request.
-  FOVEAL_HD void deal(int number) const {
-    const int teams = part_.teams;
-    const int round = part_.by_teams.quotient(number >> 1);
-    const int within = number - 2 * round * teams;
-    const int pairs = lesser(greater(units_ - (2 * round + 1) * teams, 0), teams);
-    const bool is_paired = within < 2 * pairs;
-    const int seat = is_paired ? within >> 1 : within - pairs;
-    const int team = pairs == teams && (round & 1) == 1 ? teams - 1 - seat : seat;
-    const int position = part_.deal_start(units_, team) + 2 * round + (is_paired ? within & 1 : 0);
-    Unit unit = unit_of(number);
-    unit.deal_end = part_.deal_start(units_, team + 1);
+  FOVEAL_HD int blocks_of(const Unit& unit) const { return ceil_quotient(part_.by_block, unit.keys.size()); }
+
+  FOVEAL_HD void deal(Unit unit, Seat seat) const {
+    const int position = part_.deal_start(units_, seat.team) + seat.turn;
+    unit.deal_end = part_.deal_start(units_, seat.team + 1);
     scratch_.units[position] = unit;
-    scratch_.cost_before[position] =
-        Count{ceil_quotient(part_.by_block, unit.keys.size())} + tiling_.item_cost;
+    scratch_.cost_before[position] = Count{blocks_of(unit)} + tiling_.item_cost;
+  }
+
+  FOVEAL_HD void deal_in_pairs() const {
+    Executor::for_each(units_, [&](int number) {
+      const int index = request_of(number);
+      deal(unit_of(index, static_cast<unsigned>(number - scratch_.first_unit[index])),
+           seat_in_pairs(part_, units_, number));
+    });
+  }
+
+  FOVEAL_HD bool is_worth_ranking() const {
+    return part_.teams < units_ && units_ <= part_.teams * tiling_.ranked_rounds &&
+           units_ <= kMostRankedBands * units_in_band() && !has_fixed_pieces();
+  }
+
+  /// A band costs the same for each head, so only the first head's are compared.
+  FOVEAL_HD void deal_by_rank() const {
+    const auto heads = static_cast<unsigned>(units_in_band());
+    const auto bands = static_cast<int>((static_cast<unsigned>(units_) + heads - 1) / heads);
+    Count* const sizes = scratch_.cost_before;
+    Executor::for_each(bands, [&](int band) {
+      const int number = band * static_cast<int>(heads);
+      const int index = request_of(number);
+      const Unit unit = unit_of(index, static_cast<unsigned>(number - scratch_.first_unit[index]) / heads);
+      scratch_.bands[band] = unit;
+      sizes[band] = lesser(blocks_of(unit), kMaxInt / kMostRankedBands) * kMostRankedBands - band;
+    });
+    order_by_size<Executor>(sizes, bands, scratch_.longest_bands);
+    Executor::for_each(units_, [&](int rank) {
+      Unit unit = scratch_.bands[scratch_.longest_bands[static_cast<unsigned>(rank) / heads]];
+      unit.first_head = static_cast<int16_t>(static_cast<unsigned>(rank) % heads * part_.head_members);
+      deal(unit, seat_by_rank(part_, units_, rank));
+    });
   }
 
   /// A team's item for line position p has index p + team, which leaves room for each cut's second half.

@@ -8,6 +8,13 @@
 
 namespace foveal::core {
 
+/// Ranking compares each band of rows with all others.
+inline constexpr int kMostRankedBands = 256;
+
+FOVEAL_HD int ceil_quotient(const Divisor& divisor, int count) {
+  return count > 0 ? divisor.quotient(count - 1) + 1 : 0;
+}
+
 /// Whether the short planner will do. It counts in 32 bits, and knows no fixed pieces, and of the mask only
 /// its window.
 inline bool is_usual_to_plan(const AttentionProblem& problem, const PlanLayout& layout) {
@@ -118,6 +125,8 @@ struct PlannerScratch {
   Tally* tally;
   RequestMark* lengths;  ///< Of each request, if usual.
   Unit* units;           ///< At each position of the line.
+  Unit* bands;           ///< The first head's unit of each, if they are ranked.
+  int* longest_bands;    ///< Their indices, in that order.
   Cut* cuts;
   Count* cost_before;    ///< Each position of the line.
   Count* first_team;     ///< Of each position, if there are fewer than teams.
@@ -128,7 +137,9 @@ struct PlannerScratch {
       : tally(static_cast<Tally*>(memory)),
         lengths(reinterpret_cast<RequestMark*>(tally + 1)),
         units(reinterpret_cast<Unit*>(lengths + (kUsual ? task.requests : 0))),
-        cuts(reinterpret_cast<Cut*>(units + task.most_units)),
+        bands(units + task.most_units),
+        longest_bands(reinterpret_cast<int*>(bands + kMostRankedBands)),
+        cuts(reinterpret_cast<Cut*>(longest_bands + kMostRankedBands)),
         cost_before(reinterpret_cast<Count*>(cuts + task.most_teams + 1)),
         first_team(cost_before + task.most_units + 1),
         first_unit(first_team + task.most_teams + 1),
@@ -140,7 +151,8 @@ struct PlannerScratch {
       return static_cast<size_t>(std::max(layout.parts[0].*count, layout.parts[1].*count)) + 1;
     };
     return round_up<size_t>(
-        sizeof(Tally) + most(&PartLayout::unit_capacity) * (sizeof(Unit) + sizeof(Count)) +
+        sizeof(Tally) + kMostRankedBands * (sizeof(Unit) + sizeof(int)) +
+            most(&PartLayout::unit_capacity) * (sizeof(Unit) + sizeof(Count)) +
             most(&PartLayout::teams) * (sizeof(Cut) + sizeof(Count)) +
             (static_cast<size_t>(layout.requests) + 1) * (sizeof(RequestMark) + sizeof(int)),
         16);

@@ -40,6 +40,7 @@ class RandomPlan {
               .split_cost = pick({0, 2, 9}),
               .cut_cost = pick({0, 1, 5}),
               .slack_percent = pick({0, 10}),
+              .ranked_rounds = pick({0, 3, 50}),
               .least_piece = pick({1, 1, 4}),
               .invariant_piece = problem.is_sparse ? kListAlignment : pick({1, 32}),
               .fold_slack_percent = pick({0, 25}),
@@ -478,6 +479,23 @@ TEST(Planner, MovesWholeTilesIfThatIsNearlyAsEvenAsSplitting) {
     EXPECT_LE(load_of(blocks, 1), 9);
     EXPECT_TRUE(std::ranges::all_of(blocks, [](int count) { return count == 1 || count == 6; }));
   }
+}
+
+TEST(Planner, DealsAFewTilesEachByTheirLength) {
+  const auto longest_load = [](int tiles, int ranked_rounds) {
+    std::vector<int32_t> lengths(static_cast<size_t>(tiles));
+    for (int index = 0; index < tiles; ++index) lengths[static_cast<size_t>(index)] = 64 * (tiles - index);
+    int longest = 0;
+    for (const std::vector<int>& blocks :
+         blocks_dealt(lengths, {.workers = 10, .cut_cost = 1000, .ranked_rounds = ranked_rounds}))
+      longest = std::max(longest, load_of(blocks, 0));
+    return longest;
+  };
+  EXPECT_EQ(longest_load(14, 4), 14);  // The longest stays alone.
+  EXPECT_EQ(longest_load(20, 4), 21);
+  EXPECT_EQ(longest_load(40, 4), 82);
+  EXPECT_GT(longest_load(14, 0), 14);
+  EXPECT_EQ(longest_load(20, 1), longest_load(20, 0));
 }
 
 TEST(Planner, LeavesRoomForAMergeByTheKeysThatATileCanSee) {

@@ -110,7 +110,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
   return {.tile_rows = tile_rows,
           .key_block = kKeys,
           .workers = workers,
-          .item_cost = problem.is_latent ? 1 : 2,
+          .item_cost = problem.is_latent || tile_rows == kNarrowRows ? 1 : 2,
           .split_cost = 2,
           .cut_cost = 1,
           .slack_percent = 4,

@@ -54,6 +54,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .split_cost = 12,
           .cut_cost = shape.value_width <= 128 ? 5 : 8,
           .slack_percent = 1,
+          .ranked_rounds = 8,
           .least_piece = 3,
           .invariant_piece = 12 * shape.block,
           .longest_sum = tile::longest_sum(problem.q.type, shape.block)};
