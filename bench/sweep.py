@@ -35,6 +35,7 @@ def _beside(
 
 
 _SHORT_PROMPTS = spread(16, 128)
+_FEW_PROMPTS = spread(6, 400)
 # Each request's new tokens, and all that it holds.
 _LOADS = {
     "b1-512": _decodes(1, 512),
@@ -48,8 +49,10 @@ _LOADS = {
     "b48x3-1k": _decodes(48, 1024, 3),
     "b160x4-256": _decodes(160, 256, 4),
     "prompt-256": ([256], [256]),
+    "prompt-1200": ([1200], [1200]),
     "prompt-2k": ([2048], [2048]),
     "prompts-16x128": (_SHORT_PROMPTS, _SHORT_PROMPTS),
+    "prompts-6x400": (_FEW_PROMPTS, _FEW_PROMPTS),
     "chunk-32-of-1k": ([32], [1024]),
     "chunk-32-of-8k": ([32], [8192]),
     "chunk-512-of-16k": ([512], [16384]),

@@ -14,6 +14,8 @@ constexpr int kMostRowsInThinTiles = 64;
 /// A launch of its own costs a short prompt some 16 microseconds. Wide tiles lose as much on decodes of a
 /// thousand keys, once one key of each comes to so many elements for a multiprocessor.
 constexpr int kLeastElementsForTwo = 1000;
+/// A key and a value of fewer elements together take a wide tile no less time.
+constexpr int kLeastKeyElements = 192;
 /// Up to so many tokens that divide evenly among the requests are taken for speculative ones.
 constexpr int kMostSpeculativeTokens = 512;
 /// See `core::ThinRule`.
@@ -62,8 +64,8 @@ bool may_mix(const core::AttentionProblem& problem, const core::PlanOptions& opt
   // With the caller's own cuts, a query has the same bits in a chunk of any length.
   if (problem.batch_invariant) return batch.has_uneven_queries() && !has_cuts(options);
   if (!batch.is_ragged()) return false;
-  const int64_t elements = int64_t{batch.requests} * problem.kv_heads *
-                           (problem.key_dim + (problem.is_latent ? 0 : problem.value_dim));
+  const int each = problem.key_dim + (problem.is_latent ? 0 : problem.value_dim);
+  const int64_t elements = int64_t{batch.requests} * problem.kv_heads * std::max(each, kLeastKeyElements);
   return elements >= int64_t{kLeastElementsForTwo} * target.processors &&
          mean_rows(problem) <= kMostThinRows && !looks_thin(problem);
 }

@@ -50,11 +50,11 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
   return {.tile_rows = shape_for(problem, scores_of(problem))->rows(),
           .key_block = shape.block,
           .workers = core::greater(target.processors / shape.cluster, 1),
-          .item_cost = 1,
+          .item_cost = 2,
           .split_cost = 12,
           .cut_cost = shape.value_width <= 128 ? 5 : 8,
           .slack_percent = 1,
-          .ranked_rounds = 8,
+          .ranked_rounds = ranked_rounds(problem, target),
           .least_piece = 3,
           .invariant_piece = 12 * shape.block,
           .longest_sum = tile::longest_sum(problem.q.type, shape.block)};

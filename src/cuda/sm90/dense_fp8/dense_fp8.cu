@@ -52,7 +52,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .split_cost = 16,
           .cut_cost = shape.value_width <= 128 ? 6 : 10,
           .slack_percent = 1,
-          .ranked_rounds = 8,
+          .ranked_rounds = dense::ranked_rounds(problem, target),
           .least_piece = 4,
           .invariant_piece = 16 * shape.block,
           .longest_sum = tile::BlockSoftmax::kLongestSum};
