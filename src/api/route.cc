@@ -9,6 +9,7 @@ namespace {
 
 /// The tiles of the kernels for decoding have up to so many rows.
 constexpr int kMostThinRows = 32;
+constexpr int kMostThinRowsOfE4m3 = 16;
 /// A request of so many rows costs such a kernel little.
 constexpr int kMostRowsInThinTiles = 64;
 /// A launch of its own costs a short prompt some 16 microseconds. Wide tiles lose as much on decodes of a
@@ -34,6 +35,13 @@ int mean_rows(const core::AttentionProblem& problem) {
 /// Of a ragged call's longest request, if the others have one query each.
 int most_rows(const core::AttentionProblem& problem) {
   return rows_of(problem, int64_t{1} + std::max(problem.batch.tokens - problem.batch.requests, 0));
+}
+
+/// What the second of two kernels is to expect. Unless all requests may be alike, some are under the mean.
+int thin_rows(const core::AttentionProblem& problem) {
+  const bool is_mixed = problem.batch.tokens % problem.batch.requests != 0;
+  if (problem.q.type != DType::kFloat8E4m3 || !is_mixed) return mean_rows(problem);
+  return std::clamp(kMostThinRowsOfE4m3, problem.group.value(), mean_rows(problem));
 }
 
 /// Whether a ragged call has no wide request, for certain or by all odds.
@@ -95,7 +103,7 @@ bool Route::take_two_kernels(core::AttentionProblem problem, const core::PlanOpt
   const bool is_invariant = problem.batch_invariant;
   const bool is_mostly_thin = mean_rows(problem) <= kMostThinRows;
   const std::array rows = {is_invariant ? core::kMaxInt : most_rows(problem),
-                           is_invariant ? problem.group.value() : mean_rows(problem)};
+                           is_invariant ? problem.group.value() : thin_rows(problem)};
   if (rows[1] > kMostThinRows) return false;
   std::array<Stop, 2> stops;
   std::array<core::Tiling, 2> tilings;

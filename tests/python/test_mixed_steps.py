@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 from support import (
+    BF16,
+    FP16,
     assert_close,
     assert_same_bits,
     check,
@@ -58,13 +60,27 @@ def test_any_mix_of_e4m3_queries(hopper, step):
     check(hopper, step_case("decode", step, e4m3=True, e4m3_q=True, q_scale=0.75))
 
 
-def test_e4m3_decodes_beside_a_prompt_get_thin_tiles(hopper):
-    lengths = {"queries": [1] * 299 + [70], "keys": [3] * 299 + [70]}
-    case = dense_case(**lengths, heads=4, kv_heads=4, e4m3=True, e4m3_q=True, causal=True)
+@pytest.mark.parametrize("group", [1, 16])
+def test_e4m3_decodes_beside_a_prompt_get_thin_tiles(hopper, group):
+    decodes = 2 * info_of(hopper).processors + 80
+    lengths = {"queries": [1] * decodes + [70], "keys": [3] * (decodes - 2) + [5000, 900, 2500]}
+    case = dense_case(**lengths, heads=2 * group, kv_heads=2, e4m3=True, e4m3_q=True, causal=True)
     plan = foveal.plan(**put(case, hopper))
     assert plan.kernel == "sm90/few_rows"
-    assert tallest_tile(plan) == 70
-    check(hopper, case)
+    assert tallest_tile(plan) >= 70
+    split = {item.request for item in plan.items if item.keys.start > 0}
+    assert decodes - 2 in split
+    assert decodes in split or group > 1  # Then both kernels feed the merge.
+    check(hopper, case, schedule="auto")
+
+
+@pytest.mark.parametrize("step", ["speculative", "a prompt among long decodes"])
+def test_a_plan_for_e4m3_queries_serves_either_type_of_result(hopper, step):
+    arguments = put(step_case("decode", step, e4m3=True, e4m3_q=True), hopper)
+    arguments["plan"] = foveal.plan(**arguments, schedule="persistent")
+    outs = [put(np.zeros(arguments["q"].shape, dtype), hopper) for dtype in (BF16, FP16)]
+    # A call that planned again would need room for that.
+    assert len({foveal.workspace_size(foveal.attention, **arguments, out=out) for out in outs}) == 1
 
 
 @pytest.mark.parametrize("decodes", [1, 7, 47, 255])

@@ -117,7 +117,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .least_piece = problem.is_latent ? 1 : 4,
           .invariant_piece = problem.is_latent && !problem.is_sparse ? 512 : 256,
           .fold_slack_percent = tile_rows == kNarrowRows || !problem.is_latent ? 25 : 0,
-          .longest_sum = tile::longest_sum(problem.out.type, kKeys),
+          .longest_sum = tile::longest_sum(problem.q.type, kKeys),
           .schedule = heads_fill_card ? Schedule::kPerHead : Schedule::kPersistent,
           .takes_even_deals = true};
 }

@@ -157,7 +157,7 @@ inline std::optional<ClusterDeal> choose_deal(const core::AttentionProblem& prob
   // Lists are mostly full. If half of other requests may be empty, only short ones do without a plan.
   const int long_requests = core::ceil_div(problem.batch.requests, problem.is_sparse ? 1 : 2);
   const int64_t heads = int64_t{long_requests} * problem.kv_heads;
-  const int most_blocks_each = tile::longest_sum(problem.out.type, kKeys) / kKeys;
+  const int most_blocks_each = tile::longest_sum(problem.q.type, kKeys) / kKeys;
   int64_t least_cost = costs.planned(long_requests, blocks);
   std::optional<ClusterDeal> best;
   for (const int rows : {kNarrowRows, kWideRows, kNarrowRows / 2, kNarrowRows / 4}) {
