@@ -124,7 +124,7 @@ class LineCutter {
     const int block = static_cast<int>(rintf(into)) - tiling_.item_cost;
     const auto sliver =
         static_cast<int>(fminf(rough_quotient(static_cast<float>(total), static_cast<float>(16 * active)),
-                               static_cast<float>(tiling_.split_cost >> 1)));
+                               static_cast<float>(tiling_.longest_sliver)));
     if (sliver < block && block < blocks - sliver) return {position, block};
     return {block < blocks - block ? position : position + 1, 0};
   }

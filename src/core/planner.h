@@ -224,8 +224,11 @@ class PartPlanner {
     });
   }
 
+  /// Requests of one band each even out sooner by chance.
   FOVEAL_HD bool is_worth_ranking() const {
-    return part_.teams < units_ && units_ <= part_.teams * tiling_.ranked_rounds &&
+    if (tiling_.ranked_rounds == 0 || units_ <= part_.teams) return false;
+    const bool has_tall_requests = units_ > Count{task_.requests} * units_in_band();
+    return units_ <= part_.teams * (tiling_.ranked_rounds >> (has_tall_requests ? 0 : 1)) &&
            units_ <= kMostRankedBands * units_in_band() && !has_fixed_pieces();
   }
 

@@ -14,12 +14,12 @@ struct Tiling {
   int key_block = 64;  ///< Pieces are whole blocks. For sparse calls, a multiple of `kListAlignment`.
   int workers = 1;     ///< How many run at once.
   int item_cost = 1;   ///< Of starting and finishing an item; at least 1.
-  /// Of writing and merging partial results, if nothing else needs the merge. Half of it bounds the slivers
-  /// that the planner leaves uncut.
+  /// Of writing and merging partial results, if nothing else needs the merge.
   int split_cost = 2;
   int cut_cost = split_cost;  ///< The same if the merge is launched anyway, as it is after the planner.
-  int slack_percent = 0;      ///< Imbalance that costs nothing: others use an idle worker's memory bandwidth.
-  int ranked_rounds = 0;      ///< Up to so many tiles a worker are dealt by their length.
+  int longest_sliver = split_cost / 2;  ///< A cut so near to a tile's end moves there.
+  int slack_percent = 0;  ///< Imbalance that costs nothing: others use an idle worker's memory bandwidth.
+  int ranked_rounds = 0;  ///< Up to so many tiles a worker are dealt by their length.
   /// Blocks below which a piece isn't worth it. The planner goes lower, as far as `kFewPieces` a tile.
   int least_piece = 1;
   int invariant_piece = 1024;  ///< Keys in a piece under `batch_invariant`; must not depend on the batch.

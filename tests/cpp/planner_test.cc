@@ -491,11 +491,11 @@ TEST(Planner, DealsAFewTilesEachByTheirLength) {
       longest = std::max(longest, load_of(blocks, 0));
     return longest;
   };
-  EXPECT_EQ(longest_load(14, 4), 14);  // The longest stays alone.
-  EXPECT_EQ(longest_load(20, 4), 21);
-  EXPECT_EQ(longest_load(40, 4), 82);
+  EXPECT_EQ(longest_load(14, 8), 14);  // The longest stays alone.
+  EXPECT_EQ(longest_load(20, 8), 21);
+  EXPECT_EQ(longest_load(40, 8), 82);
   EXPECT_GT(longest_load(14, 0), 14);
-  EXPECT_EQ(longest_load(20, 1), longest_load(20, 0));
+  EXPECT_EQ(longest_load(20, 2), longest_load(20, 0));
 }
 
 TEST(Planner, LeavesRoomForAMergeByTheKeysThatATileCanSee) {

@@ -58,16 +58,48 @@ class CodeProducts {
 
   /// Makes the queries fp16, with their columns in the order in which a lane gets a key's codes. Returns what
   /// their dot products must be multiplied by.
+  ///
+  /// A bf16 query takes on the exponent of the scores' `scale`. An element is then exact from 2^-23 to 2^9 of
+  /// a base-2 score for a code of 1. Smaller ones err by 2^-31, and larger ones lead to the repair.
   static FOVEAL_DEVICE float convert_queries(typename S::Queries queries, DType type, float scale) {
-    float dot_factor = 1;
-    if (S::are_query_codes(type)) {
-      widen_queries(queries);
-    } else {
-      dot_factor = reorder_queries(queries, type, scale);
+    constexpr int kHeadroom = 7;
+    constexpr int kBias = 127;
+    constexpr int kSteps = S::Queries::kColumnSteps;
+    constexpr int kLanes = kWarpgroupSize / S::kRows;
+    const int exponent =
+        min(static_cast<int>(__float_as_uint(scale) >> 23 & 0xFF) + kHeadroom, 2 * kBias - 1);
+    const float factor = __int_as_float(exponent << 23);
+    const auto convert = [&](uint32_t pair) {
+      const float2 values = ptx::unpack<DType::kBFloat16>(pair);
+      return type == DType::kBFloat16 ? ptx::pack<DType::kFloat16>(values.x * factor, values.y * factor)
+                                      : pair;
+    };
+    const bool are_codes = S::are_query_codes(type);
+    const int row = thread_index() / kLanes;
+    // Codes fill the first half of their row. So a row stays in one warp, which works from its end.
+#pragma unroll 1
+    for (int first_step = (kSteps - 1) / kLanes * kLanes; first_step >= 0; first_step -= kLanes) {
+      const int step = first_step + thread_index() % kLanes;
+      const SharedAddress first = queries.chunk(row, 2 * step);
+      const SharedAddress second = first ^ tile::kChunkBytes;
+      const bool has_step = kSteps % kLanes == 0 || step < kSteps;
+      const auto left =
+          has_step ? ptx::load_shared<uint4>(are_codes ? queries.chunk(row, step) : first) : uint4{};
+      __syncwarp();
+      if (!has_step) continue;
+      if (are_codes) {
+        ptx::store_shared(first, widened_pairs<0>(left));
+        ptx::store_shared(second, widened_pairs<1>(left));
+      } else {
+        const auto right = ptx::load_shared<uint4>(second);
+        ptx::store_shared(first, uint4{convert(left.x), convert(left.z), convert(right.x), convert(right.z)});
+        ptx::store_shared(second,
+                          uint4{convert(left.y), convert(left.w), convert(right.y), convert(right.w)});
+      }
     }
     ptx::fence_async_proxy();
     ptx::sync_threads(kScorers, kWarpgroupSize);
-    return dot_factor;
+    return type == DType::kBFloat16 ? __int_as_float((2 * kBias - exponent) << 23) : 1;
   }
 
   static FOVEAL_DEVICE void multiply_keys(typename S::Scores& scores, typename Shared<S>::Position block,
@@ -117,52 +149,10 @@ class CodeProducts {
  private:
   using Fragment = uint32_t[4];
 
-  /// The codes fill the first half of their row, which lanes of one warp read before they overwrite it.
-  static FOVEAL_DEVICE void widen_queries(typename S::Queries queries) {
-    constexpr int kLanes = kWarpgroupSize / S::kRows;
-    constexpr int kSteps = S::Queries::kColumnSteps;
-    const int row = thread_index() / kLanes;
-#pragma unroll
-    for (int first_step = (kSteps - 1) / kLanes * kLanes; first_step >= 0; first_step -= kLanes) {
-      const int step = first_step + thread_index() % kLanes;
-      const auto codes = ptx::load_shared<uint4>(queries.chunk(row, step));
-      const auto pairs = [&]<int kPair>() {
-        return uint4{ptx::e4m3_to_fp16<kPair>(codes.x), ptx::e4m3_to_fp16<kPair>(codes.y),
-                     ptx::e4m3_to_fp16<kPair>(codes.z), ptx::e4m3_to_fp16<kPair>(codes.w)};
-      };
-      __syncwarp();
-      if (step >= kSteps) continue;
-      const SharedAddress first = queries.chunk(row, 2 * step);
-      ptx::store_shared(first, pairs.template operator()<0>());
-      ptx::store_shared(first ^ tile::kChunkBytes, pairs.template operator()<1>());
-    }
-  }
-
-  /// A bf16 query takes on the exponent of the scores' `scale`. An element is then exact from 2^-23 to 2^9 of
-  /// a base-2 score for a code of 1. Smaller ones err by 2^-31, and larger ones lead to the repair.
-  static FOVEAL_DEVICE float reorder_queries(typename S::Queries queries, DType type, float scale) {
-    constexpr int kHeadroom = 7;
-    constexpr int kBias = 127;
-    const int exponent =
-        min(static_cast<int>(__float_as_uint(scale) >> 23 & 0xFF) + kHeadroom, 2 * kBias - 1);
-    const float factor = __int_as_float(exponent << 23);
-    const auto convert = [&](uint32_t pair) {
-      const float2 values = ptx::unpack<DType::kBFloat16>(pair);
-      return type == DType::kBFloat16 ? ptx::pack<DType::kFloat16>(values.x * factor, values.y * factor)
-                                      : pair;
-    };
-#pragma unroll 1
-    for (int first_step = 0; first_step < S::Queries::kColumnSteps; first_step += kWarpgroupSize / S::kRows) {
-      const int step = first_step + thread_index() / S::kRows;
-      if (step >= S::Queries::kColumnSteps) continue;
-      const SharedAddress first = queries.chunk(thread_index() % S::kRows, 2 * step);
-      const SharedAddress second = first ^ tile::kChunkBytes;
-      const auto left = ptx::load_shared<uint4>(first);
-      const auto right = ptx::load_shared<uint4>(second);
-      ptx::store_shared(first, uint4{convert(left.x), convert(left.z), convert(right.x), convert(right.z)});
-      ptx::store_shared(second, uint4{convert(left.y), convert(left.w), convert(right.y), convert(right.w)});
-    }
-    return type == DType::kBFloat16 ? __int_as_float((2 * kBias - exponent) << 23) : 1;
+  template <int kPair>
+  static FOVEAL_DEVICE uint4 widened_pairs(uint4 codes) {
+    return {ptx::e4m3_to_fp16<kPair>(codes.x), ptx::e4m3_to_fp16<kPair>(codes.y),
+            ptx::e4m3_to_fp16<kPair>(codes.z), ptx::e4m3_to_fp16<kPair>(codes.w)};
   }
 
   /// While one group of steps is multiplied, the next is widened and the one after that is loaded. A load

@@ -87,11 +87,4 @@ inline Arguments arguments_for(const Shape& shape, const core::AttentionProblem&
   return arguments;
 }
 
-/// Tiles that are dealt by length read all heads at once, so only a few workers share each head's keys in L2.
-inline int ranked_rounds(const core::AttentionProblem& problem, const core::Target& target) {
-  constexpr int kLeastSharers = 4;
-  constexpr int kRounds = 8;
-  return problem.kv_heads <= target.processors / kLeastSharers ? kRounds : 0;
-}
-
 }  // namespace foveal::cuda::sm90::dense

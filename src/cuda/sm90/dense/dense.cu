@@ -3,6 +3,7 @@
 
 #include "cuda/backend.h"
 #include "cuda/sm90/dense/arguments.cuh"
+#include "cuda/sm90/dense/costs.cuh"
 #include "cuda/tile/row_loader.cuh"
 #include "cuda/tile/row_store.cuh"
 #include "cuda/tile/soft_cap.cuh"
@@ -52,7 +53,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .workers = core::greater(target.processors / shape.cluster, 1),
           .item_cost = 2,
           .split_cost = 12,
-          .cut_cost = shape.value_width <= 128 ? 5 : 8,
+          .cut_cost = cut_cost(problem, shape),
+          .longest_sliver = 1,
           .slack_percent = 1,
           .ranked_rounds = ranked_rounds(problem, target),
           .least_piece = 3,

@@ -1,5 +1,6 @@
 // Prefill and mixed batches with both products in e4m3. docs/kernels/fp8.md explains it.
 #include "cuda/backend.h"
+#include "cuda/sm90/dense/costs.cuh"
 #include "cuda/sm90/dense_fp8/consumer.cuh"
 
 namespace foveal::cuda::sm90 {
@@ -50,7 +51,8 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .workers = target.processors,
           .item_cost = 2,
           .split_cost = 16,
-          .cut_cost = shape.value_width <= 128 ? 6 : 10,
+          .cut_cost = dense::cut_cost(problem, shape),
+          .longest_sliver = 1,
           .slack_percent = 1,
           .ranked_rounds = dense::ranked_rounds(problem, target),
           .least_piece = 4,

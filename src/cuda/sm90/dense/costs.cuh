@@ -1,0 +1,23 @@
+// What both dense kernels tell the planner. The figures are fitted to random steps on an H200.
+#pragma once
+
+#include "core/kernel.h"
+#include "cuda/sm90/dense/shapes.cuh"
+
+namespace foveal::cuda::sm90::dense {
+
+/// Large tiles leave large partial results. Without a group, tiles wait for memory, and an idle worker leaves
+/// its share of that to the others.
+inline int cut_cost(const core::AttentionProblem& problem, const Shape& shape) {
+  if (shape.value_width > 128) return 8;
+  return shape.consumers > 2 || problem.group.value() == 1 ? 6 : 4;
+}
+
+/// Tiles that are dealt by length read all heads at once, so only a few workers share each head's keys in L2.
+inline int ranked_rounds(const core::AttentionProblem& problem, const core::Target& target) {
+  constexpr int kLeastSharers = 4;
+  constexpr int kRounds = 8;
+  return problem.kv_heads <= target.processors / kLeastSharers ? kRounds : 0;
+}
+
+}  // namespace foveal::cuda::sm90::dense
