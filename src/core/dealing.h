@@ -12,6 +12,10 @@
 
 namespace foveal::core {
 
+/// With more units for each team, pairs are as even. They are so sooner if each request is a single band.
+inline constexpr int kMostRankedRounds = 16;
+inline constexpr int kMostRankedRoundsOfSingleBands = 4;
+
 struct Seat {
   int team;
   int turn;  ///< Among that team's units.

@@ -143,10 +143,20 @@ class PartPlanner {
     return has_fixed_pieces() ? pieces_of(index, request).count() : 1;
   }
 
+  /// The middle query stands for all.
+  FOVEAL_HD void count_shared_keys(const Request& request) const {
+    const int middle = request.queries >> 1;
+    Executor::add(
+        scratch_.tally->shared_keys[index_],
+        lesser(problem_.mask.window.between(request, middle, middle).size(), task_.most_counted_keys));
+  }
+
   FOVEAL_HD void count_units() {
     if (has_fixed_pieces()) reserve_fixed_pieces();
     sum_over_requests(scratch_.first_unit, [&](int index, const Request& request) {
-      return bands_of(request) * count_pieces(index, request);
+      const Count bands = bands_of(request);
+      if (tiling_.ranked_keys > 0 && bands > units_in_band()) count_shared_keys(request);
+      return bands * count_pieces(index, request);
     });
     // Only offsets that decrease can exceed the capacity.
     units_ = static_cast<int>(lesser<Count>(scratch_.first_unit[task_.requests], part_.unit_capacity));
@@ -224,12 +234,12 @@ class PartPlanner {
     });
   }
 
-  /// Requests of one band each even out sooner by chance.
   FOVEAL_HD bool is_worth_ranking() const {
-    if (tiling_.ranked_rounds == 0 || units_ <= part_.teams) return false;
-    const bool has_tall_requests = units_ > Count{task_.requests} * units_in_band();
-    return units_ <= part_.teams * (tiling_.ranked_rounds >> (has_tall_requests ? 0 : 1)) &&
-           units_ <= kMostRankedBands * units_in_band() && !has_fixed_pieces();
+    if (tiling_.ranked_keys == 0 || units_ <= part_.teams || has_fixed_pieces()) return false;
+    const int shared_keys = scratch_.tally->shared_keys[index_];
+    const int rounds = shared_keys > 0 ? kMostRankedRounds : kMostRankedRoundsOfSingleBands;
+    return shared_keys < tiling_.ranked_keys && units_ <= int64_t{part_.teams} * rounds &&
+           units_ <= kMostRankedBands * units_in_band();
   }
 
   /// A band costs the same for each head, so only the first head's are compared.

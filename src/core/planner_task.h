@@ -115,6 +115,7 @@ struct alignas(16) Tally {
   int long_rows;
   int thin_keys;
   int wide_keys;
+  int shared_keys[PlanLayout::kMostParts];  ///< Of the requests with several bands.
   LongestLoads longest[PlanLayout::kMostParts];
 };
 

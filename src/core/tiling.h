@@ -19,7 +19,8 @@ struct Tiling {
   int cut_cost = split_cost;  ///< The same if the merge is launched anyway, as it is after the planner.
   int longest_sliver = split_cost / 2;  ///< A cut so near to a tile's end moves there.
   int slack_percent = 0;  ///< Imbalance that costs nothing: others use an idle worker's memory bandwidth.
-  int ranked_rounds = 0;  ///< Up to so many tiles a worker are dealt by their length.
+  /// A few tiles a worker are dealt by length if they share fewer keys than this, for one KV head.
+  int ranked_keys = 0;
   /// Blocks below which a piece isn't worth it. The planner goes lower, as far as `kFewPieces` a tile.
   int least_piece = 1;
   int invariant_piece = 1024;  ///< Keys in a piece under `batch_invariant`; must not depend on the batch.

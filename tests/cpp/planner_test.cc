@@ -40,7 +40,7 @@ class RandomPlan {
               .split_cost = pick({0, 2, 9}),
               .cut_cost = pick({0, 1, 5}),
               .slack_percent = pick({0, 10}),
-              .ranked_rounds = pick({0, 3, 50}),
+              .ranked_keys = pick({0, 50, kMaxInt}),
               .least_piece = pick({1, 1, 4}),
               .invariant_piece = problem.is_sparse ? kListAlignment : pick({1, 32}),
               .fold_slack_percent = pick({0, 25}),
@@ -482,20 +482,41 @@ TEST(Planner, MovesWholeTilesIfThatIsNearlyAsEvenAsSplitting) {
 }
 
 TEST(Planner, DealsAFewTilesEachByTheirLength) {
-  const auto longest_load = [](int tiles, int ranked_rounds) {
+  const auto longest_load = [](int tiles, int ranked_keys) {
     std::vector<int32_t> lengths(static_cast<size_t>(tiles));
     for (int index = 0; index < tiles; ++index) lengths[static_cast<size_t>(index)] = 64 * (tiles - index);
     int longest = 0;
     for (const std::vector<int>& blocks :
-         blocks_dealt(lengths, {.workers = 10, .cut_cost = 1000, .ranked_rounds = ranked_rounds}))
+         blocks_dealt(lengths, {.workers = 10, .cut_cost = 1000, .ranked_keys = ranked_keys}))
       longest = std::max(longest, load_of(blocks, 0));
     return longest;
   };
-  EXPECT_EQ(longest_load(14, 8), 14);  // The longest stays alone.
-  EXPECT_EQ(longest_load(20, 8), 21);
-  EXPECT_EQ(longest_load(40, 8), 82);
+  EXPECT_EQ(longest_load(14, 1), 14);  // The longest stays alone.
+  EXPECT_EQ(longest_load(20, 1), 21);
+  EXPECT_EQ(longest_load(40, 1), 82);
   EXPECT_GT(longest_load(14, 0), 14);
-  EXPECT_EQ(longest_load(20, 2), longest_load(20, 0));
+  EXPECT_EQ(longest_load(44, 1), longest_load(44, 0));
+}
+
+TEST(Planner, KeepsAHeadsTilesTogetherIfTheyShareManyKeys) {
+  const auto heads_read_first = [](int ranked_keys) {
+    AttentionProblem problem;
+    problem.batch.requests = 1;
+    problem.heads = problem.kv_heads = 4;
+    problem.batch.tokens = problem.batch.queries = problem.batch.max_keys = 13 * 64;
+    problem.mask.window = {SlidingWindow::kUnbounded, 0};
+    const Tiling tiling{.workers = 5, .cut_cost = 1000, .slack_percent = 100, .ranked_keys = ranked_keys};
+    const PlanLayout layout = lay_out_plan(problem, std::array{tiling}, {});
+    std::vector<uint8_t> memory(layout.plan_bytes());
+    const PlanView view = layout.view(memory.data(), kStamp);
+    plan_on_host(problem, layout, memory.data(), kStamp);
+    std::set<int> heads;
+    for (int worker = 0; worker < view.workers; ++worker)
+      heads.insert(view.item(worker, view.items_of(worker).begin).kv_head);
+    return heads.size();
+  };
+  EXPECT_EQ(heads_read_first(400), 1U);
+  EXPECT_EQ(heads_read_first(450), 4U);
 }
 
 TEST(Planner, LeavesRoomForAMergeByTheKeysThatATileCanSee) {

@@ -13,11 +13,15 @@ inline int cut_cost(const core::AttentionProblem& problem, const Shape& shape) {
   return shape.consumers > 2 || problem.group.value() == 1 ? 6 : 4;
 }
 
-/// Tiles that are dealt by length read all heads at once, so only a few workers share each head's keys in L2.
-inline int ranked_rounds(const core::AttentionProblem& problem, const core::Target& target) {
+/// Tiles that are dealt by length read all heads at once. Several workers must still share each head's keys,
+/// and all of those must fit the half of L2 that a multiprocessor is near to.
+inline int ranked_keys(const core::AttentionProblem& problem, const Shape& shape,
+                       const core::Target& target) {
   constexpr int kLeastSharers = 4;
-  constexpr int kRounds = 8;
-  return problem.kv_heads <= target.processors / kLeastSharers ? kRounds : 0;
+  constexpr int kNearBytes = 25 << 20;
+  if (problem.kv_heads > target.processors / kLeastSharers) return 0;
+  return kNearBytes /
+         (problem.kv_heads * shape.cluster * (shape.key_width + shape.value_width) * shape.element_bytes);
 }
 
 }  // namespace foveal::cuda::sm90::dense

@@ -56,7 +56,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .cut_cost = cut_cost(problem, shape),
           .longest_sliver = 1,
           .slack_percent = 1,
-          .ranked_rounds = ranked_rounds(problem, target),
+          .ranked_keys = ranked_keys(problem, shape, target),
           .least_piece = 3,
           .invariant_piece = 12 * shape.block,
           .longest_sum = tile::longest_sum(problem.q.type, shape.block)};

@@ -54,7 +54,7 @@ core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& t
           .cut_cost = dense::cut_cost(problem, shape),
           .longest_sliver = 1,
           .slack_percent = 1,
-          .ranked_rounds = dense::ranked_rounds(problem, target),
+          .ranked_keys = dense::ranked_keys(problem, shape, target),
           .least_piece = 4,
           .invariant_piece = 16 * shape.block,
           .longest_sum = tile::BlockSoftmax::kLongestSum};
