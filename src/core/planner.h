@@ -41,8 +41,8 @@ FOVEAL_RARE_HD Request any_request(const AttentionProblem& problem, int index) {
 /// An executor offers `for_each` and `sum_before`, which end in a barrier, and the atomic `add` and `raise`.
 /// Several may plan side by side, each in its own scratch. Then each writes the members that
 /// `for_each_member` gives it, and of those the units' first pieces that are its `share_of`. Whoever has the
-/// last share writes all else.
-template <bool kUsual, class Executor>
+/// last share writes all else. `kMayRank` may be false if no tiling has `ranked_keys`.
+template <bool kUsual, class Executor, bool kMayRank = true>
 class PartPlanner {
  public:
   FOVEAL_HD PartPlanner(const AttentionProblem& problem, const PlannerTask& task, int part, Range taken_rows,
@@ -89,6 +89,7 @@ class PartPlanner {
 
   FOVEAL_HD Request request_at(int index) const { return request_at(problem_, scratch_, index); }
   FOVEAL_HD int rows_of(const Request& request) const { return request.queries * problem_.group.value(); }
+  FOVEAL_HD bool may_rank() const { return kMayRank && tiling_.ranked_keys > 0; }
   FOVEAL_HD bool has_fixed_pieces() const { return !kUsual && part_.has_fixed_pieces(); }
 
   FOVEAL_HD int units_in_band() const { return part_.by_head_members.quotient(problem_.kv_heads); }
@@ -155,7 +156,7 @@ class PartPlanner {
     if (has_fixed_pieces()) reserve_fixed_pieces();
     sum_over_requests(scratch_.first_unit, [&](int index, const Request& request) {
       const Count bands = bands_of(request);
-      if (tiling_.ranked_keys > 0 && bands > units_in_band()) count_shared_keys(request);
+      if (may_rank() && bands > units_in_band()) count_shared_keys(request);
       return bands * count_pieces(index, request);
     });
     // Only offsets that decrease can exceed the capacity.
@@ -235,7 +236,7 @@ class PartPlanner {
   }
 
   FOVEAL_HD bool is_worth_ranking() const {
-    if (tiling_.ranked_keys == 0 || units_ <= part_.teams || has_fixed_pieces()) return false;
+    if (!may_rank() || units_ <= part_.teams || has_fixed_pieces()) return false;
     const int shared_keys = scratch_.tally->shared_keys[index_];
     const int rounds = shared_keys > 0 ? kMostRankedRounds : kMostRankedRoundsOfSingleBands;
     return shared_keys < tiling_.ranked_keys && units_ <= int64_t{part_.teams} * rounds &&
@@ -385,7 +386,7 @@ FOVEAL_HD int least_wide_rows(const AttentionProblem& problem, const PlannerTask
                                                                                  : 0;
 }
 
-template <bool kUsual, class Executor>
+template <bool kUsual, class Executor, bool kMayRank = true>
 FOVEAL_HD void write_plan(const AttentionProblem& problem, const PlannerTask& task, void* memory) {
   const PlannerScratch<kUsual> scratch(task, memory);
   Executor::for_each(task.requests, [&](int index) {
@@ -399,7 +400,7 @@ FOVEAL_HD void write_plan(const AttentionProblem& problem, const PlannerTask& ta
   FOVEAL_ROLLED
   for (int part = 0; part < task.part_count; ++part) {
     const Range rows = part == 0 ? Range{wide_rows, kMaxInt} : Range{0, wide_rows};
-    PartPlanner<kUsual, Executor>(problem, task, part, rows, scratch).run();
+    PartPlanner<kUsual, Executor, kMayRank>(problem, task, part, rows, scratch).run();
   }
   Executor::for_each(Executor::share_of(1).size(), [&](int /*index*/) {
     const Tally& tally = *scratch.tally;

@@ -82,14 +82,14 @@ struct BlockExecutor {
 };
 
 /// `scratch` is null if it fits in shared memory, as it does for the usual planner.
-template <bool kUsualFormat>
+template <bool kUsualFormat, bool kMayRank = true>
 __global__ __launch_bounds__(kUsualFormat ? kMostThreads : kMostGeneralThreads,
                              1) void plan_kernel(const __grid_constant__ core::AttentionProblem problem,
                                                  const __grid_constant__ core::PlannerTask task,
                                                  void* scratch) {
   ptx::wait_for_previous_kernel();
   // Letting the next kernel in before the end makes the two slower.
-  core::write_plan<kUsualFormat, BlockExecutor>(
+  core::write_plan<kUsualFormat, BlockExecutor, kMayRank>(
       problem, task, kUsualFormat || scratch == nullptr ? &dynamic_shared<WarpSums>() + 1 : scratch);
 }
 
@@ -121,9 +121,12 @@ void plan(const core::AttentionProblem& problem, const core::PlanLayout& layout,
   const auto fits = [&](size_t bytes) { return bytes <= static_cast<size_t>(target.shared_bytes); };
   const size_t usual_bytes = sizeof(WarpSums) + core::PlannerScratch<true>::bytes(layout);
   if (core::is_usual_to_plan(problem, layout) && fits(usual_bytes)) {
-    return launch<plan_kernel<true>>({dim3(blocks, task.most_units > kUnitsOfOneBlock ? kShares : 1),
-                                      threads_for(steps, kMostThreads), usual_bytes},
-                                     target, problem, task, nullptr);
+    const LaunchShape shape{dim3(blocks, task.most_units > kUnitsOfOneBlock ? kShares : 1),
+                            threads_for(steps, kMostThreads), usual_bytes};
+    // Even to jump over the ranking would cost a decode's planner a fetch of cold code.
+    const bool may_rank = layout.parts[0].tiling.ranked_keys > 0 || layout.parts[1].tiling.ranked_keys > 0;
+    return may_rank ? launch<plan_kernel<true>>(shape, target, problem, task, nullptr)
+                    : launch<plan_kernel<true, false>>(shape, target, problem, task, nullptr);
   }
   const size_t bytes = sizeof(WarpSums) + core::PlannerScratch<false>::bytes(layout);
   launch<plan_kernel<false>>({fits(bytes) ? blocks : 1, threads_for(steps, kMostGeneralThreads),
