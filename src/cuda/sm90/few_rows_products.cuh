@@ -3,6 +3,7 @@
 
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/few_rows_pipeline.cuh"
+#include "cuda/tile/dequantize.cuh"
 
 namespace foveal::cuda::sm90::few_rows {
 
@@ -88,8 +89,10 @@ class CodeProducts {
       __syncwarp();
       if (!has_step) continue;
       if (are_codes) {
-        ptx::store_shared(first, widened_pairs<0>(left));
-        ptx::store_shared(second, widened_pairs<1>(left));
+        const uint4 low = tile::widen_e4m3<S::kType>({left.x, left.y});
+        const uint4 high = tile::widen_e4m3<S::kType>({left.z, left.w});
+        ptx::store_shared(first, uint4{low.x, low.z, high.x, high.z});
+        ptx::store_shared(second, uint4{low.y, low.w, high.y, high.w});
       } else {
         const auto right = ptx::load_shared<uint4>(second);
         ptx::store_shared(first, uint4{convert(left.x), convert(left.z), convert(right.x), convert(right.z)});
@@ -148,12 +151,6 @@ class CodeProducts {
 
  private:
   using Fragment = uint32_t[4];
-
-  template <int kPair>
-  static FOVEAL_DEVICE uint4 widened_pairs(uint4 codes) {
-    return {ptx::e4m3_to_fp16<kPair>(codes.x), ptx::e4m3_to_fp16<kPair>(codes.y),
-            ptx::e4m3_to_fp16<kPair>(codes.z), ptx::e4m3_to_fp16<kPair>(codes.w)};
-  }
 
   /// While one group of steps is multiplied, the next is widened and the one after that is loaded. A load
   /// brings two steps.
