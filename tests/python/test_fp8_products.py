@@ -30,6 +30,8 @@ SHAPES = {
     "d64": {"dim": 64, "queries": 21, "causal": True},
     "d128": {"dim": 128, "queries": 37, "causal": True},
     "d256": {"dim": 256, "queries": 19, "causal": True},
+    "d128-capped": {"dim": 128, "queries": 37, "causal": True, "softcap": 1.5},
+    "d256-capped": {"dim": 256, "queries": 19, "causal": True, "softcap": 2.0},
 }
 every_shape = pytest.mark.parametrize("shape", SHAPES)
 every_schedule = pytest.mark.parametrize("shape", ["sparse", "latent", "d128", "d256"])
@@ -80,6 +82,8 @@ def test_workers_take_many_uneven_items_in_a_row(hopper, shape):
         ("d128", {"page_size": 1}),
         ("d128", {"dim": 96, "page_size": 8, "window": (150, 0)}),
         ("d128", {"layout": "padded", "causal": False}),
+        ("d128-capped", {"dim": 48, "window": (150, 0)}),
+        ("d256-capped", {"dim": 144, "page_size": 1}),
         ("d256", {"dim": 192, "v_dim": 128, "layout": "ragged", "queries": [30, 1, 50]}),
     ],
     ids=str,
@@ -101,14 +105,15 @@ def test_a_worker_folds_the_pieces_that_it_takes(hopper, shape, out_type):
     assert_same_bits([part[:1] for part in among], alone)
 
 
-def test_a_prompt_may_be_cut_into_chunks_anywhere(hopper):
-    case = case_of("d128", [300], queries=100, batch_invariant=True)
+@pytest.mark.parametrize("softcap", [None, 4.0])
+def test_a_prompt_may_be_cut_into_chunks_anywhere(hopper, softcap):
+    case = case_of("d128", [300], queries=100, softcap=softcap, batch_invariant=True)
     whole = check_fp8(hopper, case)
     chunk = run(hopper, foveal.attention, **case | {"q": case["q"][:, 13:50], "seqlens_k": ints([250])})
     assert_same_bits(chunk, [part[:, 13:50] for part in whole])
 
 
-@pytest.mark.parametrize("shape", ["latent", "d128"])
+@pytest.mark.parametrize("shape", ["latent", "d128", "d256-capped"])
 def test_nan_in_a_key_that_only_later_rows_see(hopper, shape):
     case = case_of(shape, [40], layout="padded", heads=20 if shape == "latent" else 8, queries=9)
     case["q"] = np.zeros_like(case["q"])
@@ -120,10 +125,21 @@ def test_nan_in_a_key_that_only_later_rows_see(hopper, shape):
 
 
 @pytest.mark.parametrize("q_scale", [1e-30, 1e5, 1e7, 1e12, 1e30])
-@pytest.mark.parametrize("shape", ["sparse", "d64"])
+@pytest.mark.parametrize("shape", ["sparse", "d64", "d128-capped"])
 def test_scores_beyond_fp32(hopper, shape, q_scale):
     changes = {"heads": 33} if shape == "sparse" else {"queries": 9, "heads": 4, "kv_heads": 1}
     check_fp8(hopper, case_of(shape, [3, 0], q_scale=q_scale, **changes))
+
+
+@pytest.mark.parametrize("q_scale", [1, 30], ids=["far below the cap", "around it"])
+@pytest.mark.parametrize("shape", ["d128", "d256"])
+def test_a_models_soft_cap(hopper, shape, q_scale):
+    check_fp8(hopper, case_of(shape, [330, 40], softcap=50.0, q_scale=q_scale))
+
+
+def test_a_cap_too_large_for_the_quick_form_keeps_its_accuracy(hopper):
+    case = case_of("d128", [330, 40], softcap=1e5)
+    assert_close(run(hopper, foveal.attention, **case), expected_of(case))
 
 
 @pytest.mark.parametrize("keys", [1, 3])

@@ -17,8 +17,9 @@ class BlockSoftmax {
 
   /// The tensor cores keep 10 bits fewer than fp32. Under a larger scale, what they cut off a term of 1
   /// decides the weights, even where the terms cancel to a small score. NaN leaves such rows to the repair.
-  static FOVEAL_DEVICE float trusted(float scale) {
-    return scale < core::kHugeScore * 0x1p-10F ? scale : core::not_a_number();
+  /// `earlier` is a factor that the scores have had already.
+  static FOVEAL_DEVICE float trusted(float scale, float earlier = 1) {
+    return scale * earlier < core::kHugeScore * 0x1p-10F ? scale : core::not_a_number();
   }
 
   BlockSoftmax() = default;

@@ -22,7 +22,7 @@ class SoftCap {
   template <int kCount>
   static FOVEAL_DEVICE void apply(float (&scores)[kCount], float factor) {
 #pragma unroll
-    for (float& score : scores) score = of_any(score * factor);
+    for (int i = 0; i < kCount; ++i) scores[i] = of_any(scores[i] * factor);
   }
 
   /// None, if `may_vary` and the warp's scores are all below 0.69 caps. A score's last bits then depend on
@@ -32,13 +32,13 @@ class SoftCap {
     constexpr uint32_t kTwoOrMore = 1U << 30;
     uint32_t bits = may_vary ? 0 : kTwoOrMore;
 #pragma unroll
-    for (float& score : scores) bits |= __float_as_uint(score *= factor);
+    for (int i = 0; i < kCount; ++i) bits |= __float_as_uint(scores[i] *= factor);
     if (__any_sync(kAllLanes, (bits & kTwoOrMore) != 0)) {
 #pragma unroll
-      for (float& score : scores) score = of_any(score);
+      for (int i = 0; i < kCount; ++i) scores[i] = of_any(scores[i]);
     } else {
 #pragma unroll
-      for (float& score : scores) score = of_small(score);
+      for (int i = 0; i < kCount; ++i) scores[i] = of_small(scores[i]);
     }
   }
 

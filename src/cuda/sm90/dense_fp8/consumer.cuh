@@ -12,6 +12,7 @@
 #include "cuda/tile/exact_scores.cuh"
 #include "cuda/tile/leg_fold.cuh"
 #include "cuda/tile/row_loader.cuh"
+#include "cuda/tile/soft_cap.cuh"
 
 namespace foveal::cuda::sm90::dense_fp8 {
 
@@ -64,6 +65,7 @@ class Consumer {
   using Turns = dense::Turns<2>;
   using ColumnsPosition = tile::RingPosition<kColumnStages>;
 
+  static constexpr bool kIsCapped = kShape.scores == dense::Scores::kCapped;
   /// The tensor cores' sums are short, so a score is added up from parts of at most so many columns.
   static constexpr int kScoreColumns = core::lesser(kShape.key_width, 128);
   static constexpr int kScoreParts = kShape.key_width / kScoreColumns;
@@ -134,15 +136,26 @@ class Consumer {
     ptx::wgmma_wait<0>();
     ptx::pin(scores[0]);
     if constexpr (kScoreParts > 1) tile::add_part(scores[0], scores[1]);
-    if (__any_sync(kAllLanes, is_masked)) mask(scores[0], job.tile);
+    modify(scores[0], job, __any_sync(kAllLanes, is_masked));
     shared_.key_barriers.free[block_].arrive_as_warp();
     weigh(scores[0], job, rows);
     block_.advance();
   }
 
-  FOVEAL_DEVICE void mask(Scores& scores, const core::Tile& tile) const {
+  FOVEAL_DEVICE void modify(Scores& scores, const Job& job, bool is_masked) const {
     const auto& note = shared_.notes[block_.stage()];
-    const int first_row = tile.rows.begin + warp_row();
+    int first_row = 0;
+    if (is_masked) {
+      first_row = job.tile.rows.begin + warp_row();
+      score_short_rows_again(scores, job.tile, first_row);
+    }
+    if constexpr (kIsCapped)
+      tile::SoftCap::apply_sparingly(scores, job.cap_factor, !problem_.batch_invariant);
+    if (is_masked) note.mask(scores, problem_.group, first_row);
+  }
+
+  FOVEAL_DEVICE void score_short_rows_again(Scores& scores, const core::Tile& tile, int first_row) const {
+    const auto& note = shared_.notes[block_.stage()];
     uint2 doubtful{};
 #pragma unroll 1
     for (int own = 0; own < tile::QuadLayout::kOwnRows; ++own) {
@@ -156,7 +169,6 @@ class Consumer {
     tile::score_exactly<kShape.key_width / tile::kStepBytes>(
         scores, doubtful, [&](int step) { return queries.fragment(warp_row() % kConsumerRows, step); },
         [&](int first, int step) { return keys.fragment(first, step); });
-    note.mask(scores, problem_.group, first_row);
   }
 
   /// The consumers take turns at the exponentials, which keeps one's products under the other's softmax.
@@ -165,7 +177,8 @@ class Consumer {
   FOVEAL_DEVICE void weigh(Scores& scores, const Job& job, Rows& rows) const {
     const float2 tops = tile::BlockSoftmax::tops_of(scores);
     Turns::wait(index_);
-    rows.softmax.update(scores, tops, tile::BlockSoftmax::trusted(job.scale), rows.rescale);
+    const float scale = tile::BlockSoftmax::trusted(job.scale, kIsCapped ? job.cap_factor : 1);
+    rows.softmax.update(scores, tops, scale, rows.rescale);
 #pragma unroll
     for (int i = 0; i < kValueSteps; ++i) tile::pack_e4m3_weights(rows.weights[i], scores, i);
     Turns::pass(index_ + static_cast<int>(rows.weights[kValueSteps - 1][0] * tile::hidden_zero()));

@@ -1,4 +1,6 @@
 // Prefill and mixed batches with both products in e4m3. docs/kernels/fp8.md explains it.
+#include <algorithm>
+
 #include "cuda/backend.h"
 #include "cuda/sm90/dense/costs.cuh"
 #include "cuda/sm90/dense_fp8/consumer.cuh"
@@ -7,8 +9,11 @@ namespace foveal::cuda::sm90 {
 namespace dense_fp8 {
 namespace {
 
-constexpr Shape shape_of(int width, int block, dense::Stages stages) {
-  return {.key_width = width,
+using enum dense::Scores;
+
+constexpr Shape shape_of(dense::Scores scores, int width, int block, dense::Stages stages) {
+  return {.scores = scores,
+          .key_width = width,
           .value_width = width,
           .block = block,
           .stages = stages,
@@ -16,8 +21,9 @@ constexpr Shape shape_of(int width, int block, dense::Stages stages) {
           .element_bytes = 1};
 }
 
-constexpr Shape kShapes[] = {shape_of(64, 128, {2, 4, 3}), shape_of(128, 128, {2, 4, 3}),
-                             shape_of(256, 64, {1, 4, 3})};
+constexpr Shape kShapes[] = {shape_of(kPlain, 64, 128, {2, 4, 3}), shape_of(kPlain, 128, 128, {2, 4, 3}),
+                             shape_of(kPlain, 256, 64, {1, 4, 3}), shape_of(kCapped, 128, 128, {2, 4, 3}),
+                             shape_of(kCapped, 256, 64, {1, 4, 3})};
 
 template <size_t kIndex>
 __global__ __launch_bounds__(kShapes[kIndex].threads(),
@@ -28,15 +34,16 @@ __global__ __launch_bounds__(kShapes[kIndex].threads(),
 
 /// Of the smallest shape that fits, or past the last.
 size_t shape_index(const core::AttentionProblem& problem) {
-  size_t index = 0;
-  while (index < std::size(kShapes) &&
-         kShapes[index].key_width < core::greater(problem.key_dim, problem.value_dim))
-    ++index;
-  return index;
+  const Shape* const found = std::ranges::find_if(kShapes, [&](const Shape& shape) {
+    return shape.scores == (problem.scores.softcap != 0 ? kCapped : kPlain) &&
+           shape.key_width >= core::greater(problem.key_dim, problem.value_dim);
+  });
+  return static_cast<size_t>(found - kShapes);
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
   if (shape_index(problem) == std::size(kShapes)) return "a head size is above 256";
+  if (problem.scores.softcap > tile::SoftCap::kLargest) return "the soft cap is above 64";
   if (!tile::is_loadable(problem.k) || !tile::is_loadable(problem.v))
     return "cache rows are not aligned multiples of 16 bytes";
   if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
@@ -70,7 +77,7 @@ void run_shape(const core::AttentionProblem& problem, const core::PlanView& plan
 
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
          void* /*scratch*/, const core::Target& target) {
-  constexpr std::array kRuns{run_shape<0>, run_shape<1>, run_shape<2>};
+  constexpr std::array kRuns{run_shape<0>, run_shape<1>, run_shape<2>, run_shape<3>, run_shape<4>};
   kRuns[shape_index(problem)](problem, plan, partials, target);
 }
 
@@ -82,7 +89,7 @@ const core::AttentionKernel kDenseFp8{
      "Prefill and mixed batches in FP8: e4m3 queries and caches, head sizes to 256 in steps of 16",
      DeviceKind::kCuda, 90, 90},
     core::Feature::kE4m3Queries | core::Feature::kE4m3Cache | core::Feature::kSeparateValues |
-        core::kPlannedFeatures,
+        core::Feature::kSoftcap | core::kPlannedFeatures,
     dense_fp8::refusal,
     dense_fp8::tiling,
     nullptr,
