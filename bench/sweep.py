@@ -81,6 +81,15 @@ SWEEP: dict[str, Callable[[], Contest]] = {
         for load in _SOME_LOADS
     },
     **{
+        f"fp8/gemma2-{load}": partial(
+            paged, *_LOADS[load], **_GEOMETRIES["gemma2-9b"], capacity=LONGEST_REQUEST, fp8=True
+        )
+        for load in (*_SOME_LOADS, "prompt-2k")
+    },
+    "fp8/mixed-1793-b255": partial(
+        paged, *_beside([1793], [1793], _decodes(255, 2048)), capacity=LONGEST_REQUEST, fp8=True
+    ),
+    **{
         f"drop-in/{load}": partial(paged, *_LOADS[load], capacity=LONGEST_REQUEST, drop_in=True)
         for load in _SOME_LOADS
     },

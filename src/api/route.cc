@@ -9,6 +9,7 @@ namespace {
 
 /// The tiles of the kernels for decoding have up to so many rows.
 constexpr int kMostThinRows = 32;
+/// Of e4m3 queries those kernels take fewer: see `few_rows::query_refusal`.
 constexpr int kMostThinRowsOfE4m3 = 16;
 /// A request of so many rows costs such a kernel little.
 constexpr int kMostRowsInThinTiles = 64;
@@ -37,11 +38,13 @@ int most_rows(const core::AttentionProblem& problem) {
   return rows_of(problem, int64_t{1} + std::max(problem.batch.tokens - problem.batch.requests, 0));
 }
 
-/// What the second of two kernels is to expect. Unless all requests may be alike, some are under the mean.
+int most_thin_rows(const core::AttentionProblem& problem) {
+  return problem.q.type == DType::kFloat8E4m3 ? kMostThinRowsOfE4m3 : kMostThinRows;
+}
+
+/// What the second of two kernels is to expect.
 int thin_rows(const core::AttentionProblem& problem) {
-  const bool is_mixed = problem.batch.tokens % problem.batch.requests != 0;
-  if (problem.q.type != DType::kFloat8E4m3 || !is_mixed) return mean_rows(problem);
-  return std::clamp(kMostThinRowsOfE4m3, problem.group.value(), mean_rows(problem));
+  return std::clamp(most_thin_rows(problem), problem.group.value(), mean_rows(problem));
 }
 
 /// Whether a ragged call has no wide request, for certain or by all odds.
@@ -101,7 +104,7 @@ Route::Route(const core::AttentionProblem& problem, const core::PlanOptions& opt
 bool Route::take_two_kernels(core::AttentionProblem problem, const core::PlanOptions& options,
                              const core::Target& target) {
   const bool is_invariant = problem.batch_invariant;
-  const bool is_mostly_thin = mean_rows(problem) <= kMostThinRows;
+  const bool is_mostly_thin = mean_rows(problem) <= most_thin_rows(problem);
   const std::array rows = {is_invariant ? core::kMaxInt : most_rows(problem),
                            is_invariant ? problem.group.value() : thin_rows(problem)};
   if (rows[1] > kMostThinRows) return false;

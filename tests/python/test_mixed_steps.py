@@ -60,24 +60,44 @@ def test_any_mix_of_e4m3_queries(hopper, step):
     check(hopper, step_case("decode", step, e4m3=True, e4m3_q=True, q_scale=0.75))
 
 
-@pytest.mark.parametrize("group", [1, 16])
-def test_e4m3_decodes_beside_a_prompt_get_thin_tiles(hopper, group):
-    decodes = 2 * info_of(hopper).processors + 80
-    lengths = {"queries": [1] * decodes + [70], "keys": [3] * (decodes - 2) + [5000, 900, 2500]}
-    case = dense_case(**lengths, heads=2 * group, kv_heads=2, e4m3=True, e4m3_q=True, causal=True)
+def e4m3_step(decodes, tokens, keys, group, **options):
+    """Two long decodes among short ones, and a chunk."""
+    lengths = {"queries": [1] * decodes + [tokens], "keys": [3] * (decodes - 2) + [5000, 900, keys]}
+    return dense_case(**lengths, heads=2 * group, kv_heads=2, e4m3=True, e4m3_q=True, causal=True, **options)
+
+
+def enough_for_two_kernels(device):
+    return 2 * info_of(device).processors + 80
+
+
+def check_thin_decodes(device, case, decodes):
+    """Only the thin kernel gives them 16-bit accuracy."""
+    result = check(device, case, schedule="auto")
+    assert_close([part[:decodes] for part in result], [part[:decodes] for part in expected_of(case)])
+
+
+@pytest.mark.parametrize(("group", "softcap"), [(1, None), (16, None), (2, 2.0)])
+def test_e4m3_decodes_beside_a_prompt_get_thin_tiles(hopper, group, softcap):
+    decodes = enough_for_two_kernels(hopper)
+    case = e4m3_step(decodes, 70, 2500, group, softcap=softcap)
     plan = foveal.plan(**put(case, hopper))
-    assert plan.kernel == "sm90/few_rows"
+    assert plan.kernel == ("sm90/dense_fp8" if group == 16 else "sm90/few_rows")
     assert tallest_tile(plan) >= 70
     split = {item.request for item in plan.items if item.keys.start > 0}
     assert decodes - 2 in split
     assert decodes in split or group > 1  # Then both kernels feed the merge.
-    check(hopper, case, schedule="auto")
+    check_thin_decodes(hopper, case, decodes)
 
 
-@pytest.mark.parametrize("step", ["speculative", "a prompt among long decodes"])
-def test_a_plan_for_e4m3_queries_serves_either_type_of_result(hopper, step):
-    arguments = put(step_case("decode", step, e4m3=True, e4m3_q=True), hopper)
+def test_e4m3_decodes_get_thin_tiles_though_the_tokens_divide_evenly(hopper):
+    decodes = max(enough_for_two_kernels(hopper), 256)
+    check_thin_decodes(hopper, e4m3_step(decodes, decodes + 2, decodes + 2, group=9), decodes)
+
+
+def test_a_plan_for_e4m3_queries_serves_either_type_of_result(hopper):
+    arguments = put(e4m3_step(enough_for_two_kernels(hopper), 70, 70, group=4), hopper)
     arguments["plan"] = foveal.plan(**arguments, schedule="persistent")
+    assert arguments["plan"].kernel == "sm90/few_rows"
     outs = [put(np.zeros(arguments["q"].shape, dtype), hopper) for dtype in (BF16, FP16)]
     # A call that planned again would need room for that.
     assert len({foveal.workspace_size(foveal.attention, **arguments, out=out) for out in outs}) == 1
