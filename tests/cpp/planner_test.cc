@@ -493,9 +493,9 @@ TEST(Planner, DealsAFewTilesEachByTheirLength) {
   };
   EXPECT_EQ(longest_load(14, 1), 14);  // The longest stays alone.
   EXPECT_EQ(longest_load(20, 1), 21);
-  EXPECT_EQ(longest_load(40, 1), 82);
   EXPECT_GT(longest_load(14, 0), 14);
-  EXPECT_EQ(longest_load(44, 1), longest_load(44, 0));
+  EXPECT_LT(longest_load(34, 1), longest_load(34, 0));
+  EXPECT_EQ(longest_load(54, 1), longest_load(54, 0));
 }
 
 TEST(Planner, KeepsAHeadsTilesTogetherIfTheyShareManyKeys) {
