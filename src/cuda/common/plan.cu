@@ -8,7 +8,8 @@
 namespace foveal::cuda {
 namespace {
 
-constexpr int kMostThreads = 1024;
+/// Every warp repeats the steps that all share, so more take longer.
+constexpr int kMostThreads = 640;
 /// The general planner needs more registers.
 constexpr int kMostGeneralThreads = 512;
 
