@@ -122,9 +122,9 @@ class LineCutter {
     const float into = rough_quotient(static_cast<float>(target - int64_t{cost_before[position]} * active),
                                       static_cast<float>(active));
     const int block = static_cast<int>(rintf(into)) - tiling_.item_cost;
-    const auto sliver =
-        static_cast<int>(fminf(rough_quotient(static_cast<float>(total), static_cast<float>(16 * active)),
-                               static_cast<float>(tiling_.longest_sliver)));
+    const float share = rough_quotient(static_cast<float>(total), static_cast<float>(active));
+    const auto sliver = static_cast<int>(fmaxf(fminf(share / 16, static_cast<float>(tiling_.longest_sliver)),
+                                               share * 0.01F * static_cast<float>(tiling_.sliver_percent)));
     if (sliver < block && block < blocks - sliver) return {position, block};
     return {block < blocks - block ? position : position + 1, 0};
   }

@@ -18,6 +18,7 @@ struct Tiling {
   int split_cost = 2;
   int cut_cost = split_cost;  ///< The same if the merge is launched anyway, as it is after the planner.
   int longest_sliver = split_cost / 2;  ///< A cut so near to a tile's end moves there.
+  int sliver_percent = 0;               ///< Or within so much of a worker's share, if that is more.
   int slack_percent = 0;  ///< Imbalance that costs nothing: others use an idle worker's memory bandwidth.
   /// A few tiles a worker are dealt by length if they share fewer keys than this, for one KV head.
   int ranked_keys = 0;

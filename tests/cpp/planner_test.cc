@@ -458,6 +458,18 @@ TEST(Planner, GivesFewerBlocksToAWorkerWithTwoItems) {
     EXPECT_LE(load_of(blocks, kItemCost), kShare + kItemCost);
 }
 
+TEST(Planner, CutsNoSliverOffATile) {
+  // Equal shares would take two blocks off the second.
+  const auto is_cut = [](int longest_sliver, int sliver_percent) {
+    const Tiling tiling{
+        .workers = 2, .cut_cost = 0, .longest_sliver = longest_sliver, .sliver_percent = sliver_percent};
+    return blocks_dealt({207 * 64, 213 * 64}, tiling)[0].size() > 1;
+  };
+  EXPECT_TRUE(is_cut(1, 0));
+  EXPECT_FALSE(is_cut(2, 0));
+  EXPECT_FALSE(is_cut(1, 1));
+}
+
 constexpr Tiling kDearMerges{.workers = 132, .split_cost = 12, .cut_cost = 5, .least_piece = 3};
 
 TEST(Planner, SplitsAFewShortTilesOnceThatGainsMoreThanTheCutsCost) {

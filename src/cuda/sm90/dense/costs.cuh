@@ -6,6 +6,12 @@
 
 namespace foveal::cuda::sm90::dense {
 
+/// Among very many requests most items are decodes, which have few rows to store.
+inline int item_cost(const core::AttentionProblem& problem, const core::Target& target) {
+  constexpr int kManyEach = 8;
+  return int64_t{problem.batch.requests} * problem.kv_heads >= kManyEach * target.processors ? 1 : 2;
+}
+
 /// Large tiles leave large partial results. Without a group, tiles wait for memory, and an idle worker leaves
 /// its share of that to the others.
 inline int cut_cost(const core::AttentionProblem& problem, const Shape& shape) {
