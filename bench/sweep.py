@@ -94,6 +94,20 @@ SWEEP: dict[str, Callable[[], Contest]] = {
         for load in _SOME_LOADS
     },
     **{
+        f"narrow-table/{model}-b{requests}{'-fp8' * fp8}": partial(
+            paged, *_decodes(requests, median), **_GEOMETRIES[model], fp8=fp8
+        )
+        for model, requests, median, fp8 in [
+            ("llama-8b", 14, 512, False),
+            ("llama-70b-tp8", 50, 1024, False),
+            ("qwen3-next", 25, 512, False),
+            ("gpt-oss", 15, 2048, False),
+            ("gemma2-9b", 6, 512, False),
+            ("qwen2-7b", 15, 4096, True),
+            ("gpt-oss", 29, 512, True),
+        ]
+    },
+    **{
         f"mla/h{heads}-{load}": partial(
             mla_decode, _decodes(requests, median)[1], heads, queries, capacity=LONGEST_REQUEST
         )

@@ -116,6 +116,13 @@ def test_a_few_requests_share_the_clusters_by_their_lengths(hopper, shape, is_ra
         assert (len(own) > 3) == (size > 2000)
 
 
+@pytest.mark.parametrize("shape", [{"dim": 64}, {"dim": 128, "e4m3": True}], ids=lambda shape: shape["dim"])
+def test_a_long_request_among_many_is_not_left_to_one_block(hopper, shape):
+    keys = [20_000] + [9] * (info_of(hopper).processors - 1)
+    case = dense_case(keys=keys, heads=4, kv_heads=1, page_size=64, **shape)
+    assert max(len(item.keys) for item in foveal.plan(**put(case, hopper)).items) < 5000
+
+
 @pytest.mark.parametrize("filling", [0, 1, 0xFF])
 def test_further_clusters_take_any_workspace_and_leave_it_fit_for_the_next_call(hopper, filling):
     case = in_a_wide_table(dense_case(keys=[4100], heads=4, kv_heads=1, dim=256, page_size=64))

@@ -125,7 +125,7 @@ std::optional<ClusterDeal> best_deal(const core::AttentionProblem& problem, cons
   visit_shape<kClusteredVariants, true>(problem, kNarrowRows, [&]<class S>() {
     room = &cluster_room<clustered_kernel<S>>(S::kThreads, sizeof(Shared<S>), target);
   });
-  return choose_deal(problem, target, *room, most_rows(*find_variant(kClusteredVariants, problem)));
+  return choose_deal(problem, target, *room, *find_variant(kClusteredVariants, problem));
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {

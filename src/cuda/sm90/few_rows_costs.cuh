@@ -1,6 +1,7 @@
 // Which deal to clusters is the quickest for a call, and whether it beats a plan. Only shapes are known.
 #pragma once
 
+#include <cmath>
 #include <optional>
 
 #include "cuda/cluster_room.cuh"
@@ -13,12 +14,14 @@ namespace foveal::cuda::sm90::few_rows {
 /// Estimates in nanoseconds, from an H200, without the start and end that any call has.
 class Costs {
  public:
-  Costs(const core::AttentionProblem& problem, const core::Target& target)
-      : problem_(problem), processors_(target.processors) {}
+  Costs(const core::AttentionProblem& problem, const core::Target& target, const Variant& variant)
+      : problem_(problem), processors_(target.processors), variant_(variant) {}
 
   /// If clusters of so many `pieces` take `blocks` in each, while `streams` blocks read different keys.
   int64_t clustered(int tile_rows, int pieces, int blocks, int64_t streams) const {
-    return blocks * block(tile_rows, streams * 8 / 7) + merge(tile_rows, pieces);
+    const bool starts_slowly = tile_rows > kNarrowRows && variant_.sizes.key_dim == k64.key_dim;
+    return blocks * block(tile_rows, streams * 8 / 7) + merge(tile_rows, pieces) +
+           (starts_slowly ? kSlowStart : 0);
   }
 
   /// If so many `clusters` share the `blocks` of each of so many `heads`, and fill the card evenly.
@@ -36,9 +39,14 @@ class Costs {
   /// If so many `requests` have `blocks` each.
   int64_t planned(int requests, int blocks) const {
     const int64_t all_blocks = int64_t{requests} * problem_.kv_heads * blocks;
-    if (problem_.usual_rows <= kWideRows)
+    if (problem_.usual_rows <= kWideRows) {
+      // Twins hide each other's waits. A single request seldom fills its table, and is better off without a
+      // plan.
+      const bool gains_by_twins = has_twins(variant_, false) && problem_.batch.requests > 1;
+      const int computing = products(problem_.usual_rows) * (gains_by_twins ? 2 : 3) / 3;
       return (problem_.is_latent ? kLatentPlanAndMerge : kPlanAndMerge) +
-             all_blocks * block(problem_.usual_rows, processors_) / processors_;
+             all_blocks * std::max<int64_t>(computing, reading(processors_)) / processors_;
+    }
     const int64_t wide_blocks = all_blocks * core::ceil_div(problem_.usual_rows, 2 * kWideRows);
     return (problem_.is_latent ? kPlanAndMergeOfWideTiles : 2 * kPlanAndMerge) +
            wide_blocks * block(kWideRows, 1) * 3 / 2 / processors_;
@@ -49,6 +57,7 @@ class Costs {
   static constexpr int kFloatsMerged = 5;  ///< That it reads from its cluster.
   static constexpr int kJoining = 1600;    ///< Of clusters, of which a slow block hides a part.
   static constexpr int kLeastJoining = 700;
+  static constexpr int kSlowStart = 3000;  ///< Of wide tiles at head size 64.
   static constexpr int kPlanAndMerge = 4500;
   static constexpr int kLatentPlanAndMerge = 7500;
   static constexpr int kPlanAndMergeOfWideTiles = 12500;
@@ -58,7 +67,10 @@ class Costs {
   }
 
   int products(int tile_rows) const {
-    return 500 + (problem_.key_dim + problem_.value_dim) * 4 / 5 + (tile_rows > kNarrowRows ? 250 : 0) +
+    // Beyond these rows a plan goes to another kernel, whose modified scores cost as much.
+    const bool modifies_scores = !problem_.scores.is_plain() && problem_.usual_rows <= kWideRows;
+    return 500 + (modifies_scores ? 200 : 0) + (problem_.key_dim + problem_.value_dim) * 4 / 5 +
+           (tile_rows > kNarrowRows ? 250 : 0) +
            (problem_.k.is_packed() || (problem_.k.is_e4m3() && problem_.is_latent) ? 480 : 0);
   }
 
@@ -78,11 +90,23 @@ class Costs {
 
   const core::AttentionProblem& problem_;
   int processors_;
+  const Variant& variant_;
 };
 
 /// That one tile can see.
 inline int most_keys(const core::AttentionProblem& problem) {
   return problem.most_keys_seen_by(core::kMaxInt);
+}
+
+/// How many requests to expect of the longest kind, with the others empty. Lists are mostly full, and windows
+/// often are. Where lengths are free, the longest of many is far above their mean.
+inline int count_long_requests(const core::AttentionProblem& problem) {
+  const int requests = problem.batch.requests;
+  if (problem.is_sparse) return requests;
+  const int half = core::ceil_div(requests, 2);
+  const bool has_lengths = problem.batch.seqlens_k.present() || problem.batch.cu_seqlens_k.present();
+  if (!has_lengths || most_keys(problem) < problem.batch.max_keys) return half;
+  return std::min(half, static_cast<int>(std::ceil(std::sqrt(requests))));
 }
 
 /// For one KV head. A ragged request may begin a tile for its last row.
@@ -148,14 +172,13 @@ inline std::optional<ClusterDeal> deal_by_length(const core::AttentionProblem& p
   return {};
 }
 
-/// The quickest whose clusters all run at once, with tiles of up to `most_rows`. None if a plan is quicker.
+/// The quickest whose clusters all run at once. None if a plan is quicker.
 inline std::optional<ClusterDeal> choose_deal(const core::AttentionProblem& problem,
                                               const core::Target& target, const ClusterRoom& room,
-                                              int most_rows) {
-  const Costs costs(problem, target);
+                                              const Variant& variant) {
+  const Costs costs(problem, target, variant);
   const int blocks = core::ceil_div(most_keys(problem), kKeys);
-  // Lists are mostly full. If half of other requests may be empty, only short ones do without a plan.
-  const int long_requests = core::ceil_div(problem.batch.requests, problem.is_sparse ? 1 : 2);
+  const int long_requests = count_long_requests(problem);
   const int64_t heads = int64_t{long_requests} * problem.kv_heads;
   const int most_blocks_each = tile::longest_sum(problem.q.type, kKeys) / kKeys;
   int64_t least_cost = costs.planned(long_requests, blocks);
@@ -164,7 +187,7 @@ inline std::optional<ClusterDeal> choose_deal(const core::AttentionProblem& prob
     const int64_t tiles = most_tiles(problem, rows);
     int pieces = std::min(blocks, pipeline::kMostPieces);
     while (pieces > 0 && room[pieces] < tiles * problem.kv_heads) --pieces;
-    if (rows > most_rows || pieces == 0) continue;
+    if (rows > most_rows(variant) || pieces == 0) continue;
     const auto consider = [&](Spread spread, int64_t cost) {
       if (cost >= least_cost || core::ceil_div(blocks, spread.blocks()) > most_blocks_each) return;
       least_cost = cost;
