@@ -105,9 +105,16 @@ def test_a_worker_folds_the_pieces_that_it_takes(hopper, shape, out_type):
     assert_same_bits([part[:1] for part in among], alone)
 
 
-@pytest.mark.parametrize("softcap", [None, 4.0])
-def test_a_prompt_may_be_cut_into_chunks_anywhere(hopper, softcap):
-    case = case_of("d128", [300], queries=100, softcap=softcap, batch_invariant=True)
+def test_an_invariant_capped_row_does_not_depend_on_its_neighbours(hopper):
+    case = case_of("d128", [270], queries=40, heads=1, kv_heads=1, softcap=50, batch_invariant=True)
+    quiet = check_fp8(hopper, case)
+    case["q"][:, 1::2] = np.sign(case["q"][:, 1::2].astype(np.float32)) * 64
+    loud = check_fp8(hopper, case)
+    assert_same_bits([part[:, ::2] for part in loud], [part[:, ::2] for part in quiet])
+
+
+def test_a_prompt_may_be_cut_into_chunks_anywhere(hopper):
+    case = case_of("d128", [300], queries=100, batch_invariant=True)
     whole = check_fp8(hopper, case)
     chunk = run(hopper, foveal.attention, **case | {"q": case["q"][:, 13:50], "seqlens_k": ints([250])})
     assert_same_bits(chunk, [part[:, 13:50] for part in whole])
@@ -135,6 +142,17 @@ def test_scores_beyond_fp32(hopper, shape, q_scale):
 @pytest.mark.parametrize("shape", ["d128", "d256"])
 def test_a_models_soft_cap(hopper, shape, q_scale):
     check_fp8(hopper, case_of(shape, [330, 40], softcap=50.0, q_scale=q_scale))
+
+
+@pytest.mark.parametrize("q_scale", [30, 450, 7000])
+def test_large_scores_under_a_small_cap(hopper, q_scale):
+    check_fp8(hopper, case_of("d128-capped", [130, 40], q_scale=q_scale))
+
+
+def test_one_plan_serves_calls_with_and_without_a_cap(hopper):
+    arguments = put(case_of("d64", [330, 40]), hopper)
+    plan = foveal.plan(**arguments)
+    assert foveal.plan(**arguments, softcap=50.0, out=plan).kernel == "sm90/dense_fp8"
 
 
 def test_a_cap_too_large_for_the_quick_form_keeps_its_accuracy(hopper):

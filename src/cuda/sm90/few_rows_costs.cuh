@@ -67,7 +67,7 @@ class Costs {
   }
 
   int products(int tile_rows) const {
-    // Beyond these rows a plan goes to another kernel, whose modified scores cost as much.
+    // Beyond these rows most plans go to the dense kernel, whose estimate leaves that out too.
     const bool modifies_scores = !problem_.scores.is_plain() && problem_.usual_rows <= kWideRows;
     return 500 + (modifies_scores ? 200 : 0) + (problem_.key_dim + problem_.value_dim) * 4 / 5 +
            (tile_rows > kNarrowRows ? 250 : 0) +

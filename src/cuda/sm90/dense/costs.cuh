@@ -6,10 +6,12 @@
 
 namespace foveal::cuda::sm90::dense {
 
-/// Among very many requests most items are decodes, which have few rows to store.
+/// Among very many short requests, most items have few rows to store.
 inline int item_cost(const core::AttentionProblem& problem, const core::Target& target) {
   constexpr int kManyEach = 8;
-  return int64_t{problem.batch.requests} * problem.kv_heads >= kManyEach * target.processors ? 1 : 2;
+  const int64_t requests = problem.batch.requests;
+  const bool are_short = int64_t{problem.batch.tokens} * problem.group.value() <= requests * kConsumerRows;
+  return are_short && requests * problem.kv_heads >= kManyEach * target.processors ? 1 : 2;
 }
 
 /// Large tiles leave large partial results. Without a group, tiles wait for memory, and an idle worker leaves

@@ -177,7 +177,10 @@ class Consumer {
   FOVEAL_DEVICE void weigh(Scores& scores, const Job& job, Rows& rows) const {
     const float2 tops = tile::BlockSoftmax::tops_of(scores);
     Turns::wait(index_);
-    const float scale = tile::BlockSoftmax::trusted(job.scale, kIsCapped ? job.cap_factor : 1);
+    // Under a cap `lse` stays small, so it bears less of the products' error.
+    constexpr float kCappedMargin = 16;
+    const float scale =
+        tile::BlockSoftmax::trusted(job.scale, kIsCapped ? kCappedMargin * job.cap_factor : 1);
     rows.softmax.update(scores, tops, scale, rows.rescale);
 #pragma unroll
     for (int i = 0; i < kValueSteps; ++i) tile::pack_e4m3_weights(rows.weights[i], scores, i);

@@ -33,16 +33,15 @@ __global__ __launch_bounds__(kShapes[kIndex].threads(),
 }
 
 /// Of the smallest shape that fits, or past the last.
-size_t shape_index(const core::AttentionProblem& problem) {
+size_t shape_index(const core::AttentionProblem& problem, dense::Scores scores) {
   const Shape* const found = std::ranges::find_if(kShapes, [&](const Shape& shape) {
-    return shape.scores == (problem.scores.softcap != 0 ? kCapped : kPlain) &&
-           shape.key_width >= core::greater(problem.key_dim, problem.value_dim);
+    return shape.scores == scores && shape.key_width >= core::greater(problem.key_dim, problem.value_dim);
   });
   return static_cast<size_t>(found - kShapes);
 }
 
 const char* refusal(const core::AttentionProblem& problem, const core::Target& target) {
-  if (shape_index(problem) == std::size(kShapes)) return "a head size is above 256";
+  if (shape_index(problem, kPlain) == std::size(kShapes)) return "a head size is above 256";
   if (problem.scores.softcap > tile::SoftCap::kLargest) return "the soft cap is above 64";
   if (!tile::is_loadable(problem.k) || !tile::is_loadable(problem.v))
     return "cache rows are not aligned multiples of 16 bytes";
@@ -51,8 +50,9 @@ const char* refusal(const core::AttentionProblem& problem, const core::Target& t
   return nullptr;
 }
 
+/// The plain shape's, so that one plan fits calls with and without a cap.
 core::Tiling tiling(const core::AttentionProblem& problem, const core::Target& target) {
-  const Shape& shape = kShapes[shape_index(problem)];
+  const Shape& shape = kShapes[shape_index(problem, kPlain)];
   return {.tile_rows = shape.rows(),
           .key_block = shape.block,
           .workers = target.processors,
@@ -79,7 +79,8 @@ void run_shape(const core::AttentionProblem& problem, const core::PlanView& plan
 void run(const core::AttentionProblem& problem, const core::PlanView& plan, const core::Partials& partials,
          void* /*scratch*/, const core::Target& target) {
   constexpr std::array kRuns{run_shape<0>, run_shape<1>, run_shape<2>, run_shape<3>, run_shape<4>};
-  kRuns[shape_index(problem)](problem, plan, partials, target);
+  kRuns[shape_index(problem, problem.scores.softcap != 0 ? kCapped : kPlain)](problem, plan, partials,
+                                                                              target);
 }
 
 }  // namespace
