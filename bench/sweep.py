@@ -6,7 +6,7 @@ from typing import Any
 
 from bench.contest import Contest
 from bench.inputs import LONGEST_REQUEST, spread
-from bench.workloads.dense import mla_decode, paged, prefill
+from bench.workloads.dense import listed_without_rope, mla_decode, paged, prefill
 from bench.workloads.selection import select_decode, select_prefill
 from bench.workloads.sparse import sparse_decode, sparse_prefill
 
@@ -92,6 +92,11 @@ SWEEP: dict[str, Callable[[], Contest]] = {
     **{
         f"drop-in/{load}": partial(paged, *_LOADS[load], capacity=LONGEST_REQUEST, drop_in=True)
         for load in _SOME_LOADS
+    },
+    **{
+        f"drop-in/no-rope-h{heads}-{tokens}": partial(listed_without_rope, tokens, heads)
+        for heads in (16, 64)
+        for tokens in (1, 8, 64, 1024)
     },
     **{
         f"narrow-table/{model}-b{requests}{'-fp8' * fp8}": partial(

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import foveal
 from bench import vllm_kernels
 from bench.contest import Call, Contender, Contest, planned
-from bench.inputs import BF16, ints, normal, offsets, page_table
+from bench.inputs import BF16, ints, lists, normal, offsets, page_table
 from foveal._bench.shapes import LATENT_VALUE_DIM, Dense
 from foveal.compat import flash_attn as drop_in_module
 
@@ -178,6 +178,26 @@ def mla_decode(
     )
     shape = Dense(tuple(new), tuple(held), heads, 1, LATENT_DIM, LATENT_VALUE_DIM)
     return _contest(shape, peers, q, cache, page_table=table, seqlens_k=lengths, causal=True)
+
+
+def listed_without_rope(tokens: int, heads: int, count: int = 2048, among: int = 65536) -> Contest:
+    """vLLM's sparse call for rows of 512: a list is a table of one-row pages, and a key a value's start."""
+    v = normal(among, 1, 1, LATENT_VALUE_DIM)
+    q_v = normal(heads, tokens, LATENT_VALUE_DIM).transpose(0, 1)
+    q = q_v.new_zeros(tokens, heads, LATENT_DIM - LATENT_VALUE_DIM)
+    batch = {
+        "cu_seqlens_q": offsets([1] * tokens),
+        "max_seqlen_q": 1,
+        "seqused_k": ints([count] * tokens),
+        "max_seqlen_k": count,
+        "block_table": lists("random", tokens, among, count),
+    }
+    options = {"q": q, "k": v[..., : q.shape[-1]], "v": v, "q_v": q_v, "causal": True, "fa_version": 3}
+
+    def through(library: Any) -> Call:
+        return partial(library.flash_attn_varlen_func, **batch, **options, softmax_scale=LATENT_DIM**-0.5)
+
+    return Contest(lambda: through(drop_in_module), {"FA3": lambda: through(vllm_kernels.flash_attention())})
 
 
 def prefill(

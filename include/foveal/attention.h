@@ -99,6 +99,9 @@ struct Window {
   OPTION(std::optional<Tensor>, total_keys)       \
   OPTION(std::int64_t, rank)                      \
   OPTION(std::optional<std::int64_t>, ranks)      \
+  OPTION(std::optional<std::int64_t>, key_count)  \
+  OPTION(std::optional<Tensor>, cache_batch_idx)  \
+  OPTION(std::optional<std::int64_t>, tail_start) \
   OPTION(const Plan*, plan)
 
 struct AttentionOptions {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "api/append_call.h"
 #include "api/attention_call.h"
 #include "api/checks.h"
 #include "api/messages.h"
@@ -202,6 +203,19 @@ nb::object read_cache(Arguments& in, Purpose purpose) {
   return finish(call, purpose, in.tensors(), memory);
 }
 
+nb::object append(Arguments& in, Purpose purpose) {
+  const auto v_cache = in.required<Written>("v_cache");
+  const auto written_keys = in.optional<Written>("k_cache");
+  const auto k_cache = written_keys ? std::optional(written_keys->view) : std::nullopt;
+  const auto q = in.required<Tensor>("q");
+  const auto v = in.required<Tensor>("v");
+  api::AppendOptions options;
+  FOVEAL_APPEND_OPTIONS(FOVEAL_READ_OPTION)
+  in.require_all_read();
+  api::AppendCall call(q, v, v_cache.view, k_cache, options);
+  return finish(call, purpose, in.tensors());
+}
+
 std::array<Tensor, 3> index_tensors(Arguments& in) {
   return {in.required<Tensor>("q"), in.required<Tensor>("k"), in.required<Tensor>("weights")};
 }
@@ -292,6 +306,7 @@ void bind_operations(nb::module_& module) {
   }
   define(module, "plan_", "sparse_attention", sparse_attention, Purpose::kPlan);
   define(module, "plan_", "attention", attention, Purpose::kPlan);
+  define(module, "", "append", append, Purpose::kRun);
   define(module, "", "dropout_mask", dropout_mask, Purpose::kRun);
   module.def("is_index_tensor", [](nb::handle object) {
     if (!is_tensor(object)) return false;

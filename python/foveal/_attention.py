@@ -57,7 +57,7 @@ def sparse_attention(
         value_dim: The value's width; `min(D, 512)` by default.
         sink: `[H]`, fp32 or 16-bit: one more logit, which has no value.
         kv_format: The name of a packed format, if `kv` holds bytes.
-        q_scale: Of e4m3 queries: a number, or fp32 of one element. Their result is bf16, or fp16 if `out` is.
+        q_scale: Of the queries: a number, or fp32 of one element. e4m3 ones give bf16, or fp16 if `out` is.
         kv_scale: The same, of a plain e4m3 cache.
         extra_kv: A second cache under the same softmax, with `extra_indices`, `extra_lengths` and
             `extra_kv_format`.
@@ -83,11 +83,14 @@ def attention(
     v: Tensor | None = None,
     *,
     q_tail: Tensor | None = None,
+    tail_start: int | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
+    key_count: int | None = None,
     page_table: Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
     q_offset: int | Tensor | None = None,
     scale: float | None = None,
     causal: bool = False,
@@ -125,11 +128,14 @@ def attention(
     Args:
         q: `[B, Sq, H, D]`, or `[T, H, D]` with `cu_seqlens_q`, `[B + 1]`.
         k: `[B, Sk, Hkv, D]`; `[Tk, Hkv, D]` with `cu_seqlens_k`; or `[pages, page, Hkv, D]` with
-            `page_table`, `[B, P]`, and `seqlens_k`. Head `h` reads KV head `h // (H // Hkv)`.
+            `page_table`, `[B, P]`, and lengths. Head `h` reads KV head `h // (H // Hkv)`.
         v: Like `k`, of any width. Without it, the value is the key's first `value_dim` elements.
         q_tail: The queries' last columns, if `q` holds only the first: `q.shape[:-1] + (Dt,)`.
+        tail_start: Makes `q_tail` add to the columns of `q` from this one on, in place of following them.
         seqlens_q: `[B]`: only a request's first so many queries exist. The others give 0 and -inf.
-        seqlens_k: `[B]`: how many keys each request has.
+        seqlens_k: `[B]`: how many keys each request has. With `page_table`, `cu_seqlens_k` may say that.
+        key_count: One number in place of `seqlens_k`.
+        cache_batch_idx: `[B]`: each request's row of padded keys, or of `page_table`. A negative one is none.
         q_offset: The position of a request's first query: a number or `[B]`. By default `Sk - Sq`.
         scale: Multiplies the dot products; `D ** -0.5` by default.
         causal: The query at position `p` sees the keys up to `p`.
@@ -148,7 +154,7 @@ def attention(
         seed: A number, or an int64 tensor of one element.
         value_dim: Without `v`, the value's width; `min(D, 512)` by default.
         kv_format: The name of a packed format, if `k` holds bytes.
-        q_scale: Of e4m3 queries: a number, `[Hkv]` or `[B, Hkv]`. Their result is bf16, or fp16 if `out` is.
+        q_scale: Of the queries: a number, `[Hkv]` or `[B, Hkv]`. e4m3 ones give bf16, or fp16 if `out` is.
         k_scale: The same of an e4m3 cache, like `v_scale`. Without `v`, it is also the default of `v_scale`.
         splits: Cuts each request's keys into so many pieces. By default the planner decides.
         split_size: Cuts them into pieces of so many keys instead.

@@ -161,12 +161,14 @@ def _keys_of_requests(k: Tensor, queries: Tensor, shard: dict[str, Any]) -> Tens
     if lengths is None and shard.get("cu_seqlens_k") is not None:
         lengths = shard["cu_seqlens_k"].diff()
     if lengths is None:
-        return torch.full_like(queries, k.shape[-3])
+        count = shard.get("key_count")
+        lengths = torch.full_like(queries, k.shape[-3] if count is None else count)
     if lengths.shape != queries.shape:
         raise ValueError(
             f"the keys' lengths have shape {list(lengths.shape)}; expected {list(queries.shape)}"
         )
-    return lengths.long().clamp(min=0)
+    rows = shard.get("cache_batch_idx")
+    return (lengths if rows is None else lengths * (rows >= 0)).long().clamp(min=0)
 
 
 def _locate_shard(sizes: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:

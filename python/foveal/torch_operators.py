@@ -27,7 +27,7 @@ _MEMORY = ("plan", "out", "workspace")  # Only the overload `into` takes these.
 _ADDED_LATER = (
     "q_scale", "kv_scale", "seqlens_q", "key_ranges", "mask", "heads_first", "empty_lse", "lse_with_sink",
     "base", "q_tail", "chunk", "key_starts", "causal_flags", "total_keys", "rank", "ranks", "columns",
-    "from_starts",
+    "from_starts", "tail_start", "key_count", "cache_batch_idx",
 )  # fmt: skip
 
 _Function = Callable[..., Any]
@@ -195,11 +195,12 @@ def _attention_results(
     q: Tensor,
     statistics: int,
     q_tail: Tensor | None = None,
+    tail_start: int | None = None,
     value_dim: int | None = None,
     heads_first: bool = False,
     **_: Any,
 ) -> tuple[Tensor, ...]:
-    key_dim = q.shape[-1] + (0 if q_tail is None else q_tail.shape[-1])
+    key_dim = q.shape[-1] + (0 if q_tail is None or tail_start is not None else q_tail.shape[-1])
     width = min(key_dim, _LATENT_VALUE_DIM) if value_dim is None else value_dim
     rows = q.shape[:-1]
     out = q.new_empty((*rows, width), dtype=torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype)

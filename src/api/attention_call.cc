@@ -12,8 +12,9 @@
 namespace foveal::api {
 namespace {
 
-const Tensor* with_columns(const std::optional<Tensor>& tail) {
-  return tail && tail->rank() > 0 && tail->shape[-1] > 0 ? &*tail : nullptr;
+QueryTail tail_of(const Tensor& q, const std::optional<Tensor>& tail, std::optional<int64_t> start = {}) {
+  if (!tail || q.rank() == 0 || tail->rank() == 0 || tail->shape[-1] == 0) return {};
+  return {&*tail, start.value_or(q.shape[-1])};
 }
 
 /// A call that leaves the splits open takes its plan's.
@@ -52,7 +53,7 @@ PlannedCall::PlannedCall(const Tensor& q, const Tensor& k, const std::optional<T
                          const AttentionOptions& options)
     : Call("q", q),
       q_(q),
-      q_tail_(with_columns(options.q_tail)),
+      q_tail_(tail_of(q, options.q_tail, options.tail_start)),
       problem_(dense_problem(*this, q, k, v, options)) {
   read_plan_options(options.splits, options.split_size, options.plan);
 }
@@ -61,7 +62,7 @@ PlannedCall::PlannedCall(const Tensor& q, const Tensor& kv, const Tensor& indice
                          const SparseAttentionOptions& options)
     : Call("q", q),
       q_(q),
-      q_tail_(with_columns(options.q_tail)),
+      q_tail_(tail_of(q, options.q_tail)),
       problem_(sparse_problem(*this, q, kv, indices, options)) {
   read_plan_options(options.splits, {}, options.plan);
 }
@@ -91,22 +92,26 @@ bool PlannedCall::has_work() const {
 Dims PlannedCall::out_shape() const { return leading(q_.shape, q_.rank() - 1, {problem_.value_dim}); }
 
 bool PlannedCall::try_split_queries() {
-  if (q_.shape[-1] != core::kTailColumn || q_tail_->shape[-1] != core::kTailWidth || needs_copy(q_) ||
-      needs_copy(*q_tail_) || !has_work())
+  const Tensor& tail = *q_tail_.rows;
+  if (q_.shape[-1] != core::kTailColumn || tail.shape[-1] != core::kTailWidth || needs_copy(q_) ||
+      needs_copy(tail) || q_tail_.start % core::kTailColumn != 0 || !has_work())
     return false;
   problem_.q = query_layout(q_, q_.dtype);
-  problem_.q_tail = query_layout(*q_tail_, q_.dtype);
-  problem_.q_tail.data -= int64_t{core::kTailColumn} * core::element_bytes(q_.dtype);
+  problem_.q_tail = query_layout(tail, q_.dtype);
+  problem_.q_tail.data -= q_tail_.start * core::element_bytes(q_.dtype);
   problem_.is_q_split = true;
-  problem_.is_q_split = Route::exists(problem_, options_, target());
+  problem_.adds_tail = has_added_tail();
+  if (!Route::exists(problem_, options_, target())) problem_.is_q_split = problem_.adds_tail = false;
   return problem_.is_q_split;
 }
 
 void PlannedCall::lay_out_rows(const Tensor& out) {
   problem_.out = token_rows("out", out, q_.rank() - 2, true);
-  if (q_tail_ != nullptr && try_split_queries()) return;
+  if (q_tail_.rows != nullptr && try_split_queries()) return;
   problem_.q = query_layout(q_, q_.dtype, q_tail_);
-  if (q_.dtype != DType::kFloat8E4m3 || !has_work() || Route::exists(problem_, options_, target())) return;
+  if (q_.dtype != DType::kFloat8E4m3 || !has_work()) return;
+  // A sum would lose most of its bits in e4m3.
+  if (!has_added_tail() && Route::exists(problem_, options_, target())) return;
   const DType type = unquantised_type(problem_).value_or(out.dtype);
   problem_.q = query_layout(q_, type, q_tail_);
   // A GPU's 16-bit kernels write the type of their queries.

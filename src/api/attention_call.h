@@ -30,13 +30,14 @@ class PlannedCall : public Call {
   void choose_route();
 
   const Tensor& q_;
-  const Tensor* q_tail_;  ///< Null unless it has columns.
+  QueryTail q_tail_;
   core::AttentionProblem problem_;
   core::PlanOptions options_;
   const PlanState* given_plan_ = nullptr;
   Route route_;
 
  private:
+  bool has_added_tail() const { return q_tail_.rows != nullptr && q_tail_.start < q_.shape[-1]; }
   /// Whether a kernel takes `q` and its tail where they lie. The problem then has their rows.
   bool try_split_queries();
   void read_plan_options(std::optional<int64_t> splits, std::optional<int64_t> split_size, const Plan* plan);

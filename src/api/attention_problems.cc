@@ -22,7 +22,7 @@ constexpr auto kOptionsOfAllKernels = std::to_array<std::string_view>(
      "lengths",      "extra_indices", "extra_lengths", "kv_format", "extra_kv_format", "value_dim",
      "scale",        "q_scale",       "k_scale",       "v_scale",   "kv_scale",        "seed",
      "splits",       "split_size",    "heads_first",   "empty_lse", "lse_with_sink",   "base",
-     "rank",         "ranks",         "plan"});
+     "rank",         "ranks",         "key_count",     "plan"});
 
 #define FOVEAL_REQUIRE_FEATURE(type, name)                                                                   \
   static_assert(                                                                                             \
@@ -35,23 +35,30 @@ void require_type_or_e4m3(const char* name, const Tensor& tensor) {
   if (tensor.dtype != DType::kFloat8E4m3) require_query_type(name, tensor);
 }
 
-int tail_width(Call& call, const Tensor& q, const Tensor& tail) {
+/// Returns the width of whole queries.
+int read_tail(Call& call, const Tensor& q, const Tensor& tail, std::optional<int64_t> start) {
   require_type("q_tail", call.input("q_tail", tail).dtype, {q.dtype});
   const Dims rows = leading(q.shape, q.rank() - 1);
   if (tail.rank() != q.rank() || leading(tail.shape, q.rank() - 1) != rows)
     fail("q_tail: got shape ", tail.shape, "; expected ", rows, " like q, and then its own columns");
-  return require_between("q_tail", tail.shape[-1], 0, kMaxHeadSize - q.shape[-1], " elements a head");
+  const auto width = static_cast<int>(q.shape[-1]);
+  const int own =
+      require_between("q_tail", tail.shape[-1], 0, start ? width : kMaxHeadSize - width, " elements a head");
+  if (start) require_between("tail_start", *start, 0, width - own);
+  return start ? width : width + own;
 }
 
 /// What the two calls share before their caches are known.
 template <class Options>
-core::AttentionProblem start_problem(Call& call, const Tensor& q, const Options& options) {
+core::AttentionProblem start_problem(Call& call, const Tensor& q, const Options& options,
+                                     std::optional<int64_t> tail_start = {}) {
   core::AttentionProblem problem;
   problem.batch.tokens = count_query_tokens(q);
   require_type_or_e4m3("q", q);
   problem.heads = static_cast<int>(q.shape[-2]);
+  if (tail_start && !options.q_tail) fail("q_tail: got none; expected a tensor, since tail_start is given");
   problem.key_dim =
-      static_cast<int>(q.shape[-1]) + (options.q_tail ? tail_width(call, q, *options.q_tail) : 0);
+      options.q_tail ? read_tail(call, q, *options.q_tail, tail_start) : static_cast<int>(q.shape[-1]);
   problem.scores.scale = require_finite("scale", options.scale.value_or(1 / std::sqrt(problem.key_dim)));
   if (options.sink) problem.sink = make_sinks(call, *options.sink, problem.heads);
   problem.batch_invariant = options.batch_invariant;
@@ -60,14 +67,6 @@ core::AttentionProblem start_problem(Call& call, const Tensor& q, const Options&
   if (const std::optional<double> empty = options.empty_lse)
     problem.empty_lse = std::isinf(*empty) ? static_cast<float>(*empty) : require_finite("empty_lse", *empty);
   return problem;
-}
-
-core::HeadValues query_scale(Call& call, const Tensor& q, const NumberOrTensor<double>& scale,
-                             std::optional<int> kv_heads = {}, std::optional<int> requests = {}) {
-  if (q.dtype != DType::kFloat8E4m3 && !std::holds_alternative<std::monostate>(scale)) {
-    fail("q_scale: got a scale for queries of ", q.dtype, "; expected one only for float8_e4m3fn");
-  }
-  return e4m3_scale(call, "q_scale", scale, kv_heads, requests);
 }
 
 core::KvCache key_cache(const char* name, const Tensor& cache, CacheAxes axes, KvFormat format,
@@ -112,7 +111,10 @@ void read_values(core::AttentionProblem& problem, const Tensor& k, const Tensor&
 CacheAxes dense_axes(const Tensor& k, const AttentionOptions& options) {
   if (options.page_table) {
     require_rank("k", k, 3, 4, "[pages, page, Hkv, D], since page_table is given");
-    if (!options.seqlens_k) fail("seqlens_k: got none; expected [B], since page_table is given");
+    if (options.seqlens_k && options.cu_seqlens_k)
+      fail("cu_seqlens_k: got it together with page_table and seqlens_k; expected one of the two");
+    if (!options.seqlens_k && !options.cu_seqlens_k && !options.key_count)
+      fail("seqlens_k: got none; expected [B], since page_table is given");
   } else if (options.cu_seqlens_k) {
     require_rank("k", k, 3, 3, "[Tk, Hkv, D], since cu_seqlens_k is given");
     return {.has_pages = false, .has_heads = true};
@@ -121,6 +123,16 @@ CacheAxes dense_axes(const Tensor& k, const AttentionOptions& options) {
                  "[B, Sk, Hkv, D], or [Tk, Hkv, D] with cu_seqlens_k");
   }
   return {.has_pages = true, .has_heads = k.rank() == 4};
+}
+
+void read_key_count(const AttentionOptions& options, core::Batch& batch) {
+  if (options.seqlens_k || options.cu_seqlens_k)
+    fail("key_count: got it together with seqlens_k or cu_seqlens_k; expected one of them");
+  if (*options.key_count > batch.max_keys) {
+    fail("key_count: got ", *options.key_count, "; expected at most ", batch.max_keys, ", which the ",
+         options.page_table ? "page table" : "cache", " holds for a request");
+  }
+  batch.max_keys = core::clamp_to_int(*options.key_count, 0, batch.max_keys);
 }
 
 void read_q_offset(Call& call, const NumberOrTensor<int64_t>& q_offset, core::Batch& batch) {
@@ -268,7 +280,7 @@ void read_extra_cache(Call& call, const Tensor& q, const SparseAttentionOptions&
 
 core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& k,
                                      const std::optional<Tensor>& v, const AttentionOptions& options) {
-  core::AttentionProblem problem = start_problem(call, q, options);
+  core::AttentionProblem problem = start_problem(call, q, options, options.tail_start);
   problem.lse_with_sink = options.lse_with_sink && options.sink;
   if (!options.cu_seqlens_q) require_rank("q", q, 4, 4, "[B, Sq, H, D], or [T, H, D] with cu_seqlens_q");
   const CacheAxes axes = dense_axes(call.input("k", k), options);
@@ -288,7 +300,11 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
 
   core::Batch& batch = problem.batch;
   batch = make_batch(call, q, k, axes,
-                     {options.cu_seqlens_q, options.cu_seqlens_k, options.seqlens_k, options.page_table});
+                     {options.cu_seqlens_q, options.cu_seqlens_k, options.seqlens_k, options.page_table,
+                      options.cache_batch_idx ? &*options.cache_batch_idx : nullptr});
+  if (options.cache_batch_idx)
+    problem.cache_rows() = request_indices("cache_batch_idx", *options.cache_batch_idx);
+  if (options.key_count) read_key_count(options, batch);
   read_q_offset(call, options.q_offset, batch);
   if (options.seqlens_q) batch.seqlens_q = by_request(call, "seqlens_q", *options.seqlens_q, batch.requests);
   batch.note_if_plain();
@@ -305,7 +321,7 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
     problem.scores.alibi_slopes =
         head_values(call, "alibi_slopes", *options.alibi_slopes, problem.heads, batch.requests);
   }
-  problem.scores.q_scale = query_scale(call, q, options.q_scale, problem.kv_heads, batch.requests);
+  problem.scores.q_scale = e4m3_scale(call, "q_scale", options.q_scale, problem.kv_heads, batch.requests);
   problem.scores.k_scale =
       cache_scale(call, "k_scale", options.k_scale, problem.k, problem.kv_heads, batch.requests);
   problem.v_scale =
@@ -324,7 +340,7 @@ core::AttentionProblem sparse_problem(Call& call, const Tensor& q, const Tensor&
   problem.group = core::Divisor(problem.heads);
   problem.k = sparse_cache(call, "kv", kv, options.kv_format, q, problem.key_dim);
   read_values_from_keys(problem, options.value_dim);
-  problem.scores.q_scale = query_scale(call, q, options.q_scale);
+  problem.scores.q_scale = e4m3_scale(call, "q_scale", options.q_scale);
   problem.scores.k_scale = problem.v_scale = cache_scale(call, "kv_scale", options.kv_scale, problem.k);
   problem.lists = index_lists(call, {"indices", "lengths"}, indices, options.lengths, q);
   problem.batch.requests = problem.batch.tokens;

@@ -68,6 +68,7 @@ constexpr Backend kCpuBackend = {
           for (const core::CacheProblem& problem : problems) cpu::write_cache(problem, target);
         },
     .read_cache = cpu::read_cache,
+    .append = cpu::append,
     .dropout_mask = cpu::dropout_mask,
 };
 
@@ -83,6 +84,7 @@ constexpr Backend kCudaBackend = {
     .merge = cuda::merge,
     .write_cache = cuda::write_cache,
     .read_cache = cuda::read_cache,
+    .append = cuda::append,
     .dropout_mask = cuda::dropout_mask,
 };
 #endif

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "core/append.h"
 #include "core/kernel.h"
 #include "core/list_sharing.h"
 #include "core/plan_layout.h"
@@ -40,6 +41,7 @@ struct Backend {
   void (*merge)(const core::MergeProblem&, void* scratch, const core::Target&);
   void (*write_cache)(std::span<const core::CacheProblem>, const core::Target&);
   void (*read_cache)(const core::CacheProblem&, const core::Target&);
+  void (*append)(const core::AppendProblem&, const core::Target&);
   void (*dropout_mask)(const core::DropoutMaskProblem&, const core::Target&);
 };
 

@@ -119,11 +119,11 @@ size_t Call::reserve(size_t bytes) {
   return offset;
 }
 
-core::TokenRows Call::place_queries(const Tensor& q, std::optional<DType> widened_to, const Tensor* tail) {
+core::TokenRows Call::place_queries(const Tensor& q, std::optional<DType> widened_to, const QueryTail& tail) {
   const core::TokenRows rows = query_layout(q, widened_to.value_or(q.dtype), tail);
-  if (rows.data == q.data || (rows.type == q.dtype && tail == nullptr && !needs_copy(q))) return rows;
+  if (rows.data == q.data || (rows.type == q.dtype && tail.rows == nullptr && !needs_copy(q))) return rows;
   const int token_axes = q.rank() - 2;
-  for (const Tensor* part : {&q, tail}) {
+  for (const Tensor* part : {&q, tail.rows}) {
     if (part == nullptr) continue;
     query_copies_.push_back(
         {.to = rows,
@@ -131,8 +131,10 @@ core::TokenRows Call::place_queries(const Tensor& q, std::optional<DType> widene
          .column_stride = part->shape[-1] > 1 ? part->strides[-1] * core::element_bytes(q.dtype) : 0,
          .tokens = require_count("q", q.shape, token_axes, "tokens"),
          .heads = static_cast<int>(q.shape[-2]),
-         .width = static_cast<int>(part->shape[-1])});
+         .width = static_cast<int>(part->shape[-1]),
+         .adds = !query_copies_.empty() && tail.start < q.shape[-1]});
   }
+  tail_start_ = tail.start;
   query_offset_ = reserve(static_cast<size_t>(query_copies_[0].rows() * rows.head_stride));
   return rows;
 }
@@ -143,7 +145,7 @@ void Call::fetch_queries(core::TokenRows& rows, uint8_t* workspace) {
   for (uint8_t* start = rows.data; core::RowCopy copy : query_copies_) {
     copy.to.data = start;
     backend().copy_rows(copy, target_);
-    start += int64_t{copy.width} * core::element_bytes(rows.type);
+    start += tail_start_ * core::element_bytes(rows.type);
   }
 }
 

@@ -10,6 +10,7 @@
 #include "api/backend.h"
 #include "api/contents.h"
 #include "api/device.h"
+#include "api/views.h"
 #include "foveal/context.h"
 #include "foveal/tensor.h"
 
@@ -65,7 +66,7 @@ class Call {
   /// Rows that every kernel takes: `q` itself, or a copy, which `fetch_queries` makes in the workspace. A
   /// `tail` is joined to it there.
   core::TokenRows place_queries(const Tensor& q, std::optional<DType> widened_to = {},
-                                const Tensor* tail = nullptr);
+                                const QueryTail& tail = {});
   void fetch_queries(core::TokenRows& rows, uint8_t* workspace);
 
   /// Sets each element of the tensor, whose last axis is contiguous, to these bits.
@@ -95,6 +96,7 @@ class Call {
   const char* kernel_name_ = "none";
   std::vector<core::RowCopy> query_copies_;  ///< Of each part of the rows, in order.
   size_t query_offset_ = 0;
+  int64_t tail_start_ = 0;
 };
 
 }  // namespace foveal::api

@@ -23,17 +23,37 @@ void check_offsets(const char* name, const core::IndexArray& offsets, int reques
   }
 }
 
-/// Leaves `batch` readable on the host.
-void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& copies) {
+void check_keys(const core::Batch& batch, const core::IndexArray& cache_rows, int request) {
+  const int64_t row = cache_rows.present() ? cache_rows(request) : 0;
+  if (row < 0) return;
+  const core::IndexArray& offsets = batch.cu_seqlens_k;
+  const int64_t step = offsets.present() ? offsets(request + 1) - offsets(request) : batch.max_keys;
+  const int64_t length = batch.seqlens_k.present() ? batch.seqlens_k(request) : step;
+  if (const int64_t room = std::min<int64_t>(step, batch.max_keys); length > room) {
+    const bool has_table = batch.has_cache_rows ? batch.has_indirect_table : batch.page_table.present();
+    fail(batch.seqlens_k.present() ? "seqlens_k" : "cu_seqlens_k", ": got length ", length, " for request ",
+         request, "; expected at most ", room, ", which its ", has_table ? "page table" : "cache", " holds");
+  }
+  if (cache_rows.present() && row >= batch.cache_row_count && length > 0) {
+    fail("cache_batch_idx: got ", row, " for request ", request, "; expected one of the ",
+         batch.cache_row_count, " rows of ", batch.has_indirect_table ? "page_table" : "the cache");
+  }
+}
+
+/// Leaves `batch` readable on the host, where `cache_rows` must be.
+void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& copies,
+                 const core::IndexArray& cache_rows = {}) {
   copies.fetch(batch.cu_seqlens_q, int64_t{batch.requests} + 1);
   copies.fetch(batch.cu_seqlens_k, int64_t{batch.requests} + 1);
   copies.fetch(batch.seqlens_q, batch.requests);
   copies.fetch(batch.seqlens_k, batch.requests);
   copies.fetch(batch.q_offsets, batch.requests);
-  copies.fetch(batch.page_table, batch.requests, batch.max_keys / cache.page_size.value());
+  copies.fetch(batch.page_table, batch.has_indirect_table ? batch.cache_row_count : batch.requests,
+               core::ceil_div(batch.max_keys, cache.page_size.value()));
 
   check_offsets("cu_seqlens_q", batch.cu_seqlens_q, batch.requests, batch.tokens);
-  check_offsets("cu_seqlens_k", batch.cu_seqlens_k, batch.requests, batch.max_keys);
+  check_offsets("cu_seqlens_k", batch.cu_seqlens_k, batch.requests,
+                batch.page_table.present() ? core::kMaxInt : batch.max_keys);
   for (int request = 0; request < batch.requests && batch.seqlens_q.present(); ++request) {
     const core::IndexArray& offsets = batch.cu_seqlens_q;
     const int64_t room = offsets.present() ? offsets(request + 1) - offsets(request) : batch.queries;
@@ -42,15 +62,7 @@ void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& cop
            "; expected at most ", room, ", which q holds");
     }
   }
-  for (int request = 0; request < batch.requests && batch.seqlens_k.present(); ++request) {
-    const core::IndexArray& offsets = batch.cu_seqlens_k;
-    const int64_t room = offsets.present() ? offsets(request + 1) - offsets(request) : batch.max_keys;
-    if (batch.seqlens_k(request) > room) {
-      fail("seqlens_k: got length ", batch.seqlens_k(request), " for request ", request,
-           "; expected at most ", room, ", which its ", batch.page_table.present() ? "page table" : "cache",
-           " holds");
-    }
-  }
+  for (int request = 0; request < batch.requests; ++request) check_keys(batch, cache_rows, request);
   for (int request = 0; request < batch.requests && batch.q_offsets.present(); ++request) {
     const int64_t offset = batch.q_offsets(request);
     if (offset < -kFarthestPosition || offset > kFarthestPosition) {
@@ -61,12 +73,12 @@ void check_batch(core::Batch& batch, const core::KvCache& cache, HostCopies& cop
 
 /// `is_read(keys)` is asked only of the keys of a page that doesn't exist.
 template <class IsRead>
-void check_pages(const core::Batch& batch, const core::KvCache& cache, int request, core::Range keys,
-                 const IsRead& is_read) {
+void check_pages(const core::Batch& batch, const core::KvCache& cache, int request, int table_row,
+                 core::Range keys, const IsRead& is_read) {
   if (keys.empty()) return;
   for (int entry = cache.page_size.quotient(keys.begin); entry <= cache.page_size.quotient(keys.end - 1);
        ++entry) {
-    const int64_t page = batch.page_table(request, entry);
+    const int64_t page = batch.page_table(table_row, entry);
     const int first = entry * cache.page_size.value();
     if ((page < 0 || page >= cache.pages) &&
         is_read(keys.intersect({first, first + cache.page_size.value()}))) {
@@ -124,7 +136,8 @@ void check_visible_pages(const core::AttentionProblem& problem, const core::Requ
   std::sort(ranges.begin(), ranges.end(), [](core::Range a, core::Range b) { return a.begin < b.begin; });
   for (int checked = 0; const core::Range range : ranges) {
     if (range.empty()) continue;
-    check_pages(problem.batch, problem.k, request.index, range.intersect({checked, core::kMaxInt}),
+    check_pages(problem.batch, problem.k, request.index, problem.table_row(request),
+                range.intersect({checked, core::kMaxInt}),
                 [&](core::Range keys) { return matrix_allows(problem, request, keys); });
     checked = std::max(checked, range.end);
   }
@@ -153,7 +166,7 @@ void fetch_key_scales(core::KvCache& scales, HostCopies& copies) {
 void check_index_keys(const core::IndexProblem& problem, const core::Request& request, int index,
                       core::Range keys) {
   if (problem.batch.page_table.present())
-    check_pages(problem.batch, problem.k, index, keys, [](core::Range) { return true; });
+    check_pages(problem.batch, problem.k, index, index, keys, [](core::Range) { return true; });
   for (int key = keys.begin; key < keys.end && problem.k_scale.data != nullptr; ++key) {
     const float scale =
         *reinterpret_cast<const float*>(problem.k_scale.row(problem.batch.place(problem.k, request, key)));
@@ -230,11 +243,12 @@ void check_contents(core::AttentionProblem problem, HostCopies& copies) {
                       problem.extra_lists.count, copies);
     return;
   }
-  check_batch(batch, problem.k, copies);
+  copies.fetch(problem.cache_rows(), batch.requests);
+  check_batch(batch, problem.k, copies, problem.cache_rows());
   if (batch.page_table.present()) fetch_mask(problem, copies);
   copies.fetch(problem.v_scale, batch.requests, problem.kv_heads);
   for (int index = 0; index < batch.requests; ++index) {
-    const core::Request request = batch.request(index);
+    const core::Request request = problem.dense_request(index);
     if (request.queries == 0 || request.keys == 0) continue;
     check_scales("q_scale", problem.scores.q_scale, index, problem.kv_heads);
     check_scales("k_scale", problem.scores.k_scale, index, problem.kv_heads);

@@ -31,6 +31,18 @@ void read_queries(Call& call, const Tensor& q, const std::optional<Tensor>& offs
   batch.requests = require_between("cu_seqlens_q", offsets->shape[0] - 1, 0, kMaxRequests, " requests");
 }
 
+void read_page_table(Call& call, const Tensor& table, core::Batch& batch) {
+  batch.has_indirect_table = batch.has_cache_rows;
+  if (call.input("page_table", table).rank() != 2 ||
+      (!batch.has_indirect_table && table.shape[0] != batch.requests)) {
+    fail("page_table: got shape ", table.shape, "; expected [",
+         batch.has_indirect_table ? "rows" : text(batch.requests), ", P]");
+  }
+  batch.page_table = request_indices("page_table", table);
+  batch.cache_row_count = require_count("page_table", table.shape, 1, "rows");
+  batch.max_keys = require_count("page_table", {table.shape[1], batch.max_keys}, 2, "keys a request");
+}
+
 }  // namespace
 
 int count_query_tokens(const Tensor& q) {
@@ -45,21 +57,23 @@ core::Batch make_batch(Call& call, const Tensor& q, const Tensor& k, CacheAxes a
   core::Batch batch;
   read_queries(call, q, tensors.cu_seqlens_q, batch);
   batch.max_keys = static_cast<int>(axes.page_size(k));
-  if (tensors.page_table) {
-    const Tensor& table = call.input("page_table", *tensors.page_table);
-    if (table.rank() != 2 || table.shape[0] != batch.requests) {
-      fail("page_table: got shape ", table.shape, "; expected [", batch.requests, ", P]");
-    }
-    batch.page_table = request_indices("page_table", table);
-    batch.max_keys = require_count("page_table", {table.shape[1], batch.max_keys}, 2, "keys a request");
-  } else if (tensors.cu_seqlens_k) {
+  batch.has_cache_rows = tensors.cache_batch_idx != nullptr;
+  const core::IndexArray rows =
+      batch.has_cache_rows ? by_request(call, "cache_batch_idx", *tensors.cache_batch_idx, batch.requests)
+                           : core::IndexArray{};
+  if (tensors.cu_seqlens_k)
     batch.cu_seqlens_k = by_request(call, "cu_seqlens_k", *tensors.cu_seqlens_k, int64_t{batch.requests} + 1);
-  } else if (const int64_t requests = axes.has_pages ? k.shape[0] : 1; requests != batch.requests) {
+  if (tensors.page_table) {
+    read_page_table(call, *tensors.page_table, batch);
+  } else if (batch.has_cache_rows) {
+    if (tensors.cu_seqlens_k)
+      fail("cache_batch_idx: got it together with ragged keys; expected padded keys or a page_table");
+    batch.page_table = rows;  // Each row of the keys is one long page.
+    batch.cache_row_count = require_count("k", k.shape, 1, "rows");
+  } else if (const int64_t requests = axes.has_pages ? k.shape[0] : 1;
+             !tensors.cu_seqlens_k && requests != batch.requests) {
     fail("k: got shape ", k.shape, ", a batch of ", requests, "; expected a batch of ", batch.requests,
          " like q, or cu_seqlens_k, or a page_table");
-  }
-  if (tensors.page_table && tensors.cu_seqlens_k) {
-    fail("cu_seqlens_k: got it together with page_table; expected seqlens_k for a paged cache");
   }
   if (tensors.seqlens_k) batch.seqlens_k = by_request(call, "seqlens_k", *tensors.seqlens_k, batch.requests);
   return batch;

@@ -22,6 +22,7 @@ struct BatchTensors {
   const std::optional<Tensor>& cu_seqlens_k;
   const std::optional<Tensor>& seqlens_k;
   const std::optional<Tensor>& page_table;
+  const Tensor* cache_batch_idx = nullptr;
 };
 
 /// A `q` of three axes without offsets is one request, and so is a `k` without pages or offsets.

@@ -20,6 +20,8 @@ core::IndexArray by_token(Call& call, const char* name, const std::optional<Tens
 CacheAxes index_axes(const Tensor& k, const IndexOptions& options) {
   if (options.page_table) {
     require_rank("k", k, 3, 4, "[pages, page, D], since page_table is given");
+    if (options.cu_seqlens_k)
+      fail("cu_seqlens_k: got it together with page_table; expected seqlens_k for a paged cache");
     if (!options.seqlens_k && !options.lengths)
       fail("seqlens_k: got none; expected [B], since page_table is given");
   } else if (options.cu_seqlens_k) {

@@ -111,9 +111,11 @@ bool needs_copy(const Tensor& q) {
          !token_rows("q", q, q.rank() - 2, true).is_aligned(kVectorBytes);
 }
 
-core::TokenRows query_layout(const Tensor& q, DType type, const Tensor* tail) {
-  if (tail != nullptr)
-    return scratch_rows(leading(q.shape, q.rank() - 1, {q.shape[-1] + tail->shape[-1]}), type);
+core::TokenRows query_layout(const Tensor& q, DType type, const QueryTail& tail) {
+  if (tail.rows != nullptr) {
+    const int64_t width = std::max(q.shape[-1], tail.start + tail.rows->shape[-1]);
+    return scratch_rows(leading(q.shape, q.rank() - 1, {width}), type);
+  }
   return type != q.dtype || needs_copy(q) ? scratch_rows(q.shape, type)
                                           : token_rows("q", q, q.rank() - 2, true);
 }

@@ -21,11 +21,17 @@ core::IndexArray token_indices(const char* name, const Tensor& tensor, int token
 /// Indexed by its own axes, of which it has one or two.
 core::IndexArray request_indices(const char* name, const Tensor& tensor);
 
+/// The queries' second part.
+struct QueryTail {
+  const Tensor* rows = nullptr;  ///< Null unless it has columns.
+  int64_t start = 0;  ///< Its first column in a whole query. Where it overlaps the first part, they add.
+};
+
 /// Whether kernels cannot take the queries as they lie.
 bool needs_copy(const Tensor& q);
 /// The rows that kernels get, in `type`: those of `q`, or of a copy that has no memory yet. With a `tail`
 /// they are always a copy.
-core::TokenRows query_layout(const Tensor& q, DType type, const Tensor* tail = nullptr);
+core::TokenRows query_layout(const Tensor& q, DType type, const QueryTail& tail = {});
 /// Aligned rows for the tokens and heads of `shape`, without memory.
 core::TokenRows scratch_rows(const Dims& shape, DType type);
 

@@ -76,6 +76,8 @@ struct Queries {
   /// split.
   TokenRows q_tail;
   bool is_q_split = false;
+  /// Whether, instead, `q_tail` has `kTailWidth` columns that add to the first ones of `q`, in its type.
+  bool adds_tail = false;
   /// If sparse and not null: how many tokens each list has. Another kernel takes the others.
   const uint8_t* token_counts = nullptr;
   /// Of a KV head, in the requests that the kernel is to expect. Kernels choose their tiles by this alone.
@@ -103,6 +105,10 @@ struct KeySource {
   KvCache extra;  ///< The cache of `extra_lists`.
   IndexLists lists;
   IndexLists extra_lists;
+
+  /// If `Batch::has_cache_rows`. They take the place of lists, since longer arguments slow every small call.
+  FOVEAL_HD const IndexArray& cache_rows() const { return lists.indices; }
+  IndexArray& cache_rows() { return lists.indices; }
 
   FOVEAL_HD bool has_extra_cache() const { return extra_lists.count > 0; }
   bool any_cache(bool (KvCache::*test)() const) const {
@@ -155,9 +161,29 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return kMasking != Masking::kNone && !is_sparse;
   }
 
+  FOVEAL_HD Request dense_request(int index) const {
+    Request request = batch.request(index);
+    if (batch.has_cache_rows) [[unlikely]] {
+      if (static_cast<uint64_t>(cache_rows()(request.index)) >= static_cast<uint64_t>(batch.cache_row_count))
+        request.keys = 0;
+    }
+    return request;
+  }
+
+  /// For a request without keys it may be no row.
+  FOVEAL_HD int table_row(const Request& request) const {
+    if (batch.has_indirect_table) [[unlikely]]
+      return cache_rows().fetch(request.index).low;
+    return request.index;
+  }
+
+  FOVEAL_HD Place dense_place(const Request& request, int key) const {
+    return batch.place(k, request, key, batch.fetch_entry(k, table_row(request), key));
+  }
+
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Request request(int index) const {
-    if (is_dense<kMasking>()) return batch.request(index);
+    if (is_dense<kMasking>()) return dense_request(index);
     const int outer = q.batch_tokens.quotient(index);
     const int inner = q.batch_tokens.remainder(index);
     const int extra_keys = extra_lists.length(outer, inner);
@@ -180,7 +206,7 @@ struct AttentionProblem : Queries, KeySource, Outputs {
   /// For `0 <= key < request.keys`. `query` matters only to shared lists. GPU kernels use
   /// `pipeline::KeySpan`.
   FOVEAL_HD Place place(const Request& request, int key, int query = 0) const {
-    if (!is_sparse) return batch.place(k, request, key);
+    if (!is_sparse) return dense_place(request, key);
     const bool is_second = key >= request.extra_begin;
     if (!is_second && key >= request.main_keys) return {};
     const int64_t entry =

@@ -32,6 +32,11 @@ struct Batch {
   IndexArray q_offsets{};
   bool is_plain = false;      ///< Only ever true after `note_if_plain`.
   bool has_q_offset = false;  ///< Whether the number below replaces the default.
+  /// Whether an array names each request's row: of padded keys, and then it is the page table, or of the
+  /// table.
+  bool has_cache_rows = false;
+  bool has_indirect_table = false;  ///< The latter.
+  int cache_row_count = 0;
   int64_t q_offset = 0;
 
   FOVEAL_HD bool is_ragged() const { return cu_seqlens_q.present(); }
@@ -52,7 +57,8 @@ struct Batch {
       return !array.present() || (!array.is_int64 && array.strides[0] == sizeof(int32_t));
     };
     is_plain = is_plain_array(cu_seqlens_q) && is_plain_array(cu_seqlens_k) && is_plain_array(seqlens_k) &&
-               !has_q_offset && !seqlens_q.present() && !q_offsets.present();
+               !has_q_offset && !seqlens_q.present() && !q_offsets.present() && !has_cache_rows &&
+               !(cu_seqlens_k.present() && page_table.present());
   }
 
   /// `request` in a quarter of the code, if `is_plain`: a copy shows the compiler what is absent.
@@ -81,9 +87,10 @@ struct Batch {
     if (cu_seqlens_k.present() && is_real) {
       const IndexEntry first_key = cu_seqlens_k.fetch(index);
       const IndexEntry end_key = cu_seqlens_k.fetch(index + 1);
-      request.first_key = cu_seqlens_k.clamped(first_key, 0, max_keys);
-      request.keys = lesser(request.keys,
-                            cu_seqlens_k.clamped(end_key, request.first_key, max_keys) - request.first_key);
+      const int limit = page_table.present() ? kMaxInt : max_keys;  // Of pages they give only the lengths.
+      const int first = cu_seqlens_k.clamped(first_key, 0, limit);
+      request.first_key = page_table.present() ? 0 : first;
+      request.keys = lesser(request.keys, cu_seqlens_k.clamped(end_key, first, limit) - first);
     }
     if (seqlens_q.present() && is_real) [[unlikely]] {
       const int used = seqlens_q.clamped(seqlens_q.fetch(index), 0, request.queries);
@@ -97,21 +104,20 @@ struct Batch {
   }
 
   /// For `0 <= key < request.keys`, like the two below.
-  FOVEAL_HD IndexEntry fetch_entry(const KvCache& cache, const Request& request, int key) const {
-    return page_table.present() ? page_table.fetch(request.index, cache.page_size.quotient(key))
-                                : IndexEntry{};
+  FOVEAL_HD IndexEntry fetch_entry(const KvCache& cache, int table_row, int key) const {
+    return page_table.present() ? page_table.fetch(table_row, cache.page_size.quotient(key)) : IndexEntry{};
   }
 
   FOVEAL_HD Place place(const KvCache& cache, const Request& request, int key, IndexEntry entry) const {
-    if (cu_seqlens_k.present()) return {0, request.first_key + key};
-    if (!page_table.present()) return {request.index, key};
+    if (!page_table.present())
+      return cu_seqlens_k.present() ? Place{0, request.first_key + key} : Place{request.index, key};
     const int64_t page = page_table.value(entry);
     if (static_cast<uint64_t>(page) >= static_cast<uint64_t>(cache.pages)) return {};
     return {static_cast<int>(page), cache.page_size.remainder(key)};
   }
 
   FOVEAL_HD Place place(const KvCache& cache, const Request& request, int key) const {
-    return place(cache, request, key, fetch_entry(cache, request, key));
+    return place(cache, request, key, fetch_entry(cache, request.index, key));
   }
 
  private:

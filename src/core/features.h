@@ -16,6 +16,7 @@ namespace foveal::core {
   FEATURE(kFp32Queries, "fp32 queries", p.q.type == DType::kFloat32)                   \
   FEATURE(kE4m3Queries, "e4m3 queries", p.q.type == DType::kFloat8E4m3)                \
   FEATURE(kSplitQueries, "q_tail", p.is_q_split)                                       \
+  FEATURE(kAddedTail, "tail_start", p.adds_tail)                                       \
   FEATURE(kWideCache, "a cache that is not quantised", p.any_cache(&KvCache::is_wide)) \
   FEATURE(kE4m3Cache, "an e4m3 cache", p.any_cache(&KvCache::is_e4m3))                 \
   FEATURE(kSeparateValues, "v", !p.is_latent)                                          \
@@ -24,6 +25,7 @@ namespace foveal::core {
   FEATURE(kExtraCache, "extra_kv", p.has_extra_cache())                                \
   FEATURE(kSharedLists, "lists that tokens share", p.has_shared_lists)                 \
   FEATURE(kPageTable, "page_table", p.batch.page_table.present())                      \
+  FEATURE(kIndirectTable, "cache_batch_idx", p.batch.has_indirect_table)               \
   FEATURE(kWindow, "window", !p.mask.window.is_unbounded())                            \
   FEATURE(kChunks, "chunk", p.mask.bounds.has_chunks)                                  \
   FEATURE(kKeyStarts, "key_starts", p.mask.bounds.starts.present())                    \
@@ -104,8 +106,8 @@ constexpr Features formats_between(int least_width, int most_width) {
 // What a kernel gets by using a shared part.
 inline constexpr Features kLatentFormats = formats_between(512, 576);
 inline constexpr Features kAllFormats = formats_between(1, kMaxInt);
-inline constexpr Features kPlannedFeatures =
-    Feature::kPageTable | Feature::kWindow | Feature::kSink | Feature::kBatchInvariant;
+inline constexpr Features kPlannedFeatures = Feature::kPageTable | Feature::kIndirectTable |
+                                             Feature::kWindow | Feature::kSink | Feature::kBatchInvariant;
 inline constexpr Features kListFeatures = Feature::kIndices | Feature::kExtraCache;
 inline constexpr Features kBoundFeatures =
     Feature::kChunks | Feature::kKeyStarts | Feature::kCausalFlags | Feature::kShard;

@@ -120,7 +120,7 @@ std::optional<Range> common_keys(const AttentionProblem& problem, int key_block)
         &problem.lists.lengths, &problem.extra_lists.lengths}) {
     if (array->present()) return {};
   }
-  if (problem.token_counts != nullptr || problem.mask.narrows_window()) return {};
+  if (problem.token_counts != nullptr || batch.has_cache_rows || problem.mask.narrows_window()) return {};
   const Request request = problem.request(0);
   const Range of_any = problem.mask.window.keys_of(request);
   const Range of_all = problem.mask.window.between(request, request.queries - 1, 0);

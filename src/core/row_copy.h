@@ -15,6 +15,7 @@ struct RowCopy {
   int heads = 0;
   int width = 0;
   float for_minus_infinity = -kInfinity;  ///< What that becomes. A row with another value is converted.
+  bool adds = false;                      ///< To what the rows hold.
 
   FOVEAL_HD int64_t rows() const { return int64_t{tokens} * heads; }
 
@@ -22,7 +23,7 @@ struct RowCopy {
   FOVEAL_HD void write(int64_t row, int first, int step) const {
     const auto token = static_cast<int>(row / heads);
     const auto head = static_cast<int>(row % heads);
-    if (from.data != nullptr && (from.type != to.type || for_minus_infinity != -kInfinity))
+    if (from.data != nullptr && (from.type != to.type || for_minus_infinity != -kInfinity || adds))
       return convert(token, head, first, step);
     const int bytes = element_bytes(to.type);
     if (bytes == 4) write_as<uint32_t>(token, head, first, step);
@@ -36,8 +37,9 @@ struct RowCopy {
     uint8_t* const target = to.row(token, head);
     for (int64_t column = first; column < width; column += step) {
       const float value = load_element(source + column * column_stride, 0, from.type);
+      const float converted = value == -kInfinity ? for_minus_infinity : saturated(value, to.type);
       store_element(target, column, to.type,
-                    value == -kInfinity ? for_minus_infinity : saturated(value, to.type));
+                    adds ? load_element(target, column, to.type) + value : converted);
     }
   }
 

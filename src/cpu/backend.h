@@ -1,6 +1,7 @@
 // What the CPU back end offers to dispatch.
 #pragma once
 
+#include "core/append.h"
 #include "core/kernel.h"
 #include "core/utility_problems.h"
 
@@ -23,6 +24,7 @@ void top_k(const core::TopKProblem& problem, void* scratch, const core::Target& 
 void merge(const core::MergeProblem& problem, const core::Target& target);
 void write_cache(const core::CacheProblem& problem, const core::Target& target);
 void read_cache(const core::CacheProblem& problem, const core::Target& target);
+void append(const core::AppendProblem& problem, const core::Target& target);
 void dropout_mask(const core::DropoutMaskProblem& problem, const core::Target& target);
 
 }  // namespace foveal::cpu

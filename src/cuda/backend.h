@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "core/append.h"
 #include "core/kernel.h"
 #include "core/utility_problems.h"
 
@@ -42,6 +43,7 @@ void top_k(const core::TopKProblem& problem, void* scratch, const core::Target& 
 size_t merge_scratch_bytes(const core::MergeProblem& problem);
 void merge(const core::MergeProblem& problem, void* scratch, const core::Target& target);
 void read_cache(const core::CacheProblem& problem, const core::Target& target);
+void append(const core::AppendProblem& problem, const core::Target& target);
 void dropout_mask(const core::DropoutMaskProblem& problem, const core::Target& target);
 
 }  // namespace foveal::cuda

@@ -1,5 +1,7 @@
 """`flash_attn_with_kvcache` as it appends to a cache, rotates and skips left padding."""
 
+import re
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -221,8 +223,8 @@ def test_an_append_that_cannot_be_made_stores_nothing(device, name, change, is_c
     assert torch.equal(torch.stack([k_cache, v_cache]), expected)
 
     monkeypatch.delenv("FOVEAL_CHECK")
-    if device == "cpu":  # As on a GPU.
-        monkeypatch.setattr("foveal.compat._append._checks_contents", lambda _: False)
+    if device == "cpu":  # It always checks.
+        return
     out, lse = call()
     expected[0, 0, 3:5], expected[1, 0, 3:5] = rotated(k[0], angles, [3, 4], True), v[0]
     assert torch.equal(torch.stack([k_cache, v_cache]), expected)
@@ -251,3 +253,40 @@ def test_left_padding_in_pages(device):
     first, second = (caches[:, pages].flatten(1, 2) for pages in (table[0], table[1, :2]))
     assert torch.equal(first[:, 22:], new[:, 0])
     assert_attends(result, [(q[0], *first[:, 11:]), (q[1], *second[:, :11])], causal=True)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_keys_that_are_a_part_of_the_values_are_written_last(device, is_compiled):
+    q, qv, cache = (
+        normal(device, 1, 2, HEADS, 16),
+        normal(device, 1, 2, HEADS, DIM),
+        normal(device, 1, 9, 1, DIM),
+    )
+    k, v, expected = normal(device, 1, 2, 1, 16), normal(device, 1, 2, 1, DIM), cache.clone()
+    expected[:, 5:7] = torch.cat([k, v[..., 16:]], -1)
+
+    def attend(cache):
+        return flash_attn.flash_attn_with_kvcache(
+            q, cache[..., :16], cache, k, v, qv=qv, cache_seqlens=5, softmax_scale=0.1
+        )
+
+    # Finding out that two tensors share memory breaks the graph.
+    out = (torch.compile(attend, backend="aot_eager") if is_compiled else attend)(cache)
+    assert torch.equal(cache, expected)
+    rows = expected[:, :7]
+    assert torch.equal(out, flash_attn.flash_attn_func(q, rows[..., :16], rows, qv=qv, softmax_scale=0.1))
+
+
+def test_inductor_appends_in_place(device):
+    q, (k, v) = normal(device, 2, 1, HEADS, DIM), normal(device, 2, 2, 1, KV_HEADS, DIM)
+    caches = [normal(device, 3, 16, KV_HEADS, DIM) for _ in range(2)]
+    copies, rotary = [cache.clone() for cache in caches], tables(torch.rand(16, 8, device=device))
+    lengths = ints(device, [9, 0])
+    torch.compiler.reset()
+    function = torch.compile(flash_attn.flash_attn_with_kvcache, fullgraph=True)
+    function(q, *caches, k, v, *rotary, lengths)
+    with torch.profiler.profile() as profile:
+        out = function(q, *caches, k, v, *rotary, lengths)
+    assert torch.equal(out, flash_attn.flash_attn_with_kvcache(q, *copies, k, v, *rotary, lengths))
+    assert all(map(torch.equal, caches, copies))
+    assert not [event.name for event in profile.events() if re.search("fused|copy_", event.name)]

@@ -147,7 +147,7 @@ def test_e4m3_queries_give_bf16(device):
         ({"mask": np.ones((3, 2, 5), bool)}, ValueError, "mask: got shape"),
         ({"mask": np.ones((3, 2, 1, 5), FP16)}, TypeError, "mask: got float16"),
         ({"mask": np.ones((3, 2, 1, 5), np.uint8)}, TypeError, "mask: got uint8"),
-        ({"q_scale": 2.0}, ValueError, "q_scale: got a scale for queries of bfloat16"),
+        ({"q_scale": -2.0}, ValueError, "q_scale: got -2"),
         ({"e4m3_q": True, "q_scale": np.zeros(2, FP32)}, ValueError, "q_scale: got 0"),
         ({"e4m3_q": True, "out": np.zeros((3, 2, 8, 128), E4M3)}, TypeError, "out: .*bfloat16 or float16"),
     ],

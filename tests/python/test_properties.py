@@ -218,7 +218,7 @@ def dense_calls(draw, device, latent, masked):
         arguments["e4m3"] = True
         arguments |= {name: fp32_arrays(draw, shapes, 0.5, 1.25) for name in ("k_scale", "v_scale")}
     arguments["e4m3_q"] = draw(st.booleans() if "e4m3" in arguments else one_of(*[False] * 5, True))
-    if arguments["e4m3_q"]:
+    if arguments["e4m3_q"] or draw(one_of(False, False, False, True)):
         arguments["q_scale"] = fp32_arrays(draw, shapes, 0.5, 1.25)
     if masked:
         arguments |= masks_by_query(draw, arguments)

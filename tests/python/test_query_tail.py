@@ -3,14 +3,17 @@
 import numpy as np
 import pytest
 from support import (
+    BF16,
     FP16,
     assert_same_bits,
     check,
     is_hopper,
+    normal,
     operation_of,
     put,
     relaid,
     route_case,
+    run,
     sparse_case,
 )
 
@@ -78,6 +81,79 @@ def test_shared_lists_read_the_halves(hopper):
     case = sparse_case(tokens=4, count=512, invalid=0, slots=1024)
     case["indices"][:] = np.flatnonzero(np.arange(1024) % 4)[:512]
     check(hopper, split(case), times=4 * processors)
+
+
+def added(case, start=0, width=64):
+    tail = normal(np.random.default_rng(1), (*case["q"].shape[:-1], width), case["q"].dtype)
+    return case | {"q": relaid(case["q"], "head_major"), "q_tail": tail, "tail_start": start}
+
+
+def summed(case):
+    q, start = case["q"].copy(), case["tail_start"]
+    q[..., start : start + case["q_tail"].shape[-1]] += case["q_tail"]
+    return case | {"q": q, "q_tail": None, "tail_start": None}
+
+
+# One for each way in which a kernel adds a tail.
+ADDING_CASES = {
+    "clustered": ("latent-few", {"heads": 5}),
+    "clustered-wide": ("latent-many", {}),
+    "few": ("latent-few", {"splits": 2, "queries": 1, "page_size": 1}),
+    "few-wide": ("latent-few", {"splits": 1, "heads": 13, "dtype": FP16}),
+    "few-legs": ("latent-few", {"batch_invariant": True, "queries": 1, "keys": (2100,) * 8}),
+    "few-packed": ("latent-few", {"splits": 1, "kv_format": "v4_fp8"}),
+    "many": ("latent-many", {"splits": 1, "queries": [1, 3, 2], "heads": 40}),
+    "many-fp16": ("latent-many", {"splits": 2, "dtype": FP16}),
+    "many-codes": ("latent-many", {"splits": 1, "e4m3": True}),
+}
+
+
+@pytest.mark.on_blackwell
+@pytest.mark.parametrize("name", ADDING_CASES)
+def test_an_added_tail_gives_the_bits_of_the_sum(device, name):
+    route, changes = ADDING_CASES[name]
+    case = added(route_case(route, dim=512, **changes))
+    assert_same_bits(check(device, case), check(device, summed(case)))
+    if device != "cpu" and is_hopper(device):
+        sizes = {
+            foveal.workspace_size(foveal.attention, **put(each, device)) for each in (case, summed(case))
+        }
+        assert len(sizes) == 1, "the parts were added in the workspace"
+
+
+@pytest.mark.parametrize(
+    ("route", "start", "width"), [("latent-few", 0, 64), ("decode", 121, 7), ("prefill", 0, 128)]
+)
+def test_any_other_tail_is_added_in_the_workspace(device, route, start, width):
+    case = added(route_case(route), start, width)
+    assert_same_bits(check(device, case), check(device, summed(case)))
+
+
+def test_e4m3_parts_are_widened_before_they_are_added(device):
+    case = added(route_case("latent-many", dim=512, **FP8))
+    wide = case | {name: case[name].astype(BF16) for name in ("q", "q_tail")}
+    assert_same_bits(run(device, foveal.attention, **case), check(device, summed(wide)))
+
+
+@pytest.mark.parametrize("splits", [None, 1])
+@pytest.mark.parametrize("heads", [16, 64])
+def test_a_row_that_is_repaired_keeps_its_added_tail(device, heads, splits):
+    case = added(route_case("latent-few", keys=(20,), dim=512, queries=1, heads=heads, splits=splits))
+    case["q_tail"][0, 0, 3] *= 2.0**100
+    check(device, case)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"tail_start": 65}, "tail_start: got 65; expected 0 to 64"),
+        ({"tail_start": -1}, "tail_start: got -1"),
+        ({"q_tail": None}, "q_tail: got none"),
+    ],
+)
+def test_bad_added_tails(change, message):
+    with pytest.raises(ValueError, match=message):
+        foveal.attention(**added(route_case("decode")) | change)
 
 
 def test_traced_code_knows_the_width_of_the_result(torch):

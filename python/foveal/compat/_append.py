@@ -1,4 +1,4 @@
-"""Appending new keys and values to a cache, and the rotary embedding that goes with it.
+"""Appending new keys and values to a cache, and the rotary embedding that goes with it, in one launch.
 
 What can't be appended raises wherever Foveal checks contents, in compiled code too. Elsewhere finding out
 would synchronise, so there the request stores nothing and its result is NaN.
@@ -7,168 +7,77 @@ would synchronise, so there the request stores nothing and its result is NaN.
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import foveal
-from foveal._torch_batches import paged_slots, token_places
+from foveal import _core
 from foveal._tracing import is_traced
-from foveal.compat._conventions import refuse, require_axes, widened
-from foveal.compat._flash_call import Call
+from foveal.compat._conventions import is_e4m3, refuse
+from foveal.compat._flash_call import Call, with_contiguous_rows
+
+_Arguments = dict[str, Any]
 
 
-class Rotary(NamedTuple):
-    cos: Tensor  # [positions, pairs], like `sin`.
-    sin: Tensor
-    interleaved: bool
-    first_positions: Tensor  # Of each request's new tokens.
+def append(call: Call, k_cache: Tensor | None, given: _Arguments, *, interleaved: bool) -> None:
+    """Writes the new rows in `given`, lays the call's keys out, and gives it its new queries and lengths."""
+    options, v_cache, read_keys = call.options, call.v, call.k
+    assert v_cache is not None
+    is_turned = given["rotary_cos"] is not None or given["rotary_sin"] is not None
+    if is_turned and call.only_qv:
+        raise ValueError("rotary_cos is given and only_qv is set; expected keys to rotate")
+    refuse(f"{call.function} with rotary_cos", dynamic_causal=is_turned and call.is_causal is not None)
+    arguments = {name: value for name, value in given.items() if value is not None}
+    for name in ("k", "v", "rotary_cos", "rotary_sin"):
+        if isinstance(rows := arguments.get(name), Tensor):
+            is_wide_table = rows.dtype == torch.float64 and name.startswith("rotary")
+            arguments[name] = with_contiguous_rows(rows.float() if is_wide_table else rows)
+    arguments.update(
+        {name: options[name] for name in ("cu_seqlens_q", "page_table", "cache_batch_idx")},
+        q=with_contiguous_rows(call.q),
+        query_type=_turned_type(call) if is_turned else call.q.dtype,
+        rotary_interleaved=bool(interleaved),
+        queries_advance=bool(options["causal"]) or options["window"] is not None or call.chunk > 0,
+    )
 
-    def check(self, dim: int) -> None:
-        require_axes("rotary_cos", self.cos, "positions, pairs")
-        if self.sin.shape != self.cos.shape:
-            raise ValueError(f"rotary_sin has shape {list(self.sin.shape)}; expected {list(self.cos.shape)}")
-        if 2 * self.cos.shape[1] > dim or self.cos.shape[0] == 0:
-            raise ValueError(
-                f"rotary_cos has shape {list(self.cos.shape)}; expected positions of at most {dim // 2} pairs"
-            )
-
-    def overruns(self, tokens: Tensor) -> Tensor:
-        """Whether each request, with so many tokens to rotate, leaves the tables."""
-        first = self.first_positions.long()
-        is_outside = (tokens > 0) & ((first < 0) | (first + tokens > self.cos.shape[0]))
-        return _reported(is_outside, "has new tokens at positions that rotary_cos lacks")
-
-    def apply(self, rows: Tensor, cu_seqlens: Tensor | None, *, advances: bool = True) -> Tensor:
-        """Rotates the start of each row. Without `advances`, a request's tokens share one position."""
-        places = token_places(rows, cu_seqlens)
-        position = self.first_positions[places.request].long()
-        if advances:
-            position = position + places.position
-        known, pairs = self.cos.shape
-        position = position.clamp(0, known - 1)  # The rows that this alters are never used.
-        cos, sin = self.cos[position].float().unsqueeze(-2), self.sin[position].float().unsqueeze(-2)
-
-        first = slice(0, 2 * pairs, 2) if self.interleaved else slice(0, pairs)
-        second = slice(1, 2 * pairs, 2) if self.interleaved else slice(pairs, 2 * pairs)
-        x, y = rows[..., first], rows[..., second]
-        rotated = rows.clone()
-        rotated[..., first] = x * cos - y * sin
-        rotated[..., second] = x * sin + y * cos
-        return rotated
+    call.q = torch.empty_like(arguments["q"], dtype=arguments["query_type"])  # Stands in until the append.
+    is_copied = call.lay_out_keys(is_cache=True, is_joined_later=True)
+    attention = {"q": call.queries(), "k": call.k, "v": call.v, **options}
+    if is_traced(call.q):
+        results = _recorded(v_cache, k_cache, arguments, attention)
+    else:
+        _check(v_cache, k_cache, arguments, attention)
+        results = _core.append((v_cache, k_cache), arguments)
+    call.q, options["seqlens_k"], cache_rows = results
+    if options["cache_batch_idx"] is not None:
+        options["cache_batch_idx"] = cache_rows
+    if is_copied:
+        call.k[..., : v_cache.shape[-1]], call.k[..., v_cache.shape[-1] :] = v_cache, read_keys
 
 
-def choose_requests(call: Call, chosen: Tensor) -> None:
-    """`cache_batch_idx`. A request's part of an unpaged cache is one long page."""
-    table, lengths = call.table_or_requests(), call.options["seqlens_k"]
-    is_missing = (chosen >= table.shape[0]) & (lengths >= 0)
-    call.spoilt = _reported(is_missing, "has a cache_batch_idx beyond the cache")
-    is_live = (chosen >= 0) & ~call.spoilt
-    call.options.update(
-        page_table=table[chosen.clamp(0, table.shape[0] - 1)], seqlens_k=torch.where(is_live, lengths, -1)
+def _turned_type(call: Call) -> torch.dtype:
+    """Turned e4m3 queries would lose most of their bits in their own type."""
+    if not is_e4m3(call.q):
+        return call.q.dtype
+    out = call.options["out"]
+    return torch.float16 if isinstance(out, Tensor) and out.dtype == torch.float16 else torch.bfloat16
+
+
+def _check(v_cache: Tensor, k_cache: Tensor | None, arguments: _Arguments, attention: _Arguments) -> None:
+    """Raises what `foveal.attention` would after the append, before anything is written."""
+    if _checks_contents(arguments["q"]):
+        lengths = _core.append((v_cache, k_cache), arguments | {"is_trial": True})[1]
+        foveal.plan(**attention | {"seqlens_k": lengths})  # Planning checks the lengths and the table.
+    foveal.workspace_size(
+        foveal.attention, **attention | {"seqlens_k": None, "key_count": _most_keys(attention)}
     )
 
 
-def prepare(
-    call: Call, new_rows: dict[str, tuple[Tensor, Tensor]], offsets: Tensor | None, rotary: Rotary | None
-) -> tuple[list[tuple[Tensor, Tensor]], Tensor]:
-    """Lengthens and rotates the call. Returns each cache with the rows to write to it, and their slots."""
-    lengths, table = call.options["seqlens_k"].long(), call.table_or_requests()
-    if offsets is not None and offsets.shape != (lengths.shape[0] + 1,):
-        raise ValueError(
-            f"cu_seqlens_k_new has shape {list(offsets.shape)}; expected [{lengths.shape[0] + 1}]"
-        )
-    first = new_rows.get("k", new_rows["v"])[1]
-    require_axes("k", first, "batch, keys, heads, dim" if offsets is None else "tokens, heads, dim")
-    tokens = (lengths.shape[0], first.shape[1]) if offsets is None else (first.shape[0],)
-    for name, (cache, each) in new_rows.items():
-        _check_new_rows(name, each, cache, tokens)
-    rows = {name: widened(each) for name, (_, each) in new_rows.items()}
-
-    is_live, page_size = lengths >= 0, call.k.shape[1]
-    counts = _token_counts(first, offsets, is_live)
-    is_full = lengths + counts > table.shape[1] * page_size
-    spoilt = _reported(is_full, "outgrows the cache: cache_seqlens leaves no room for its new keys")
-    if offsets is not None:
-        spoilt = spoilt | _bad_offsets(offsets, first.shape[0])
-    if rotary is not None:
-        refuse(f"{call.function} with rotary_cos", dynamic_causal=call.is_causal is not None)
-        call.widen_queries()
-        rotary.check(min(call.q.shape[-1], first.shape[-1]))
-        advances = bool(call.options["causal"]) or call.options["window"] is not None or call.chunk > 0
-        queries = _token_counts(call.q, call.options["cu_seqlens_q"], is_live)
-        spoilt = spoilt | rotary.overruns(
-            torch.maximum(counts, queries if advances else queries.clamp(max=1))
-        )
-        rows["k"] = rotary.apply(rows["k"], offsets)
-        call.q = rotary.apply(call.q, call.options["cu_seqlens_q"], advances=advances)
-
-    counts = counts * ~spoilt
-    call.options["seqlens_k"] = (lengths + counts) * ~spoilt
-    call.spoilt = spoilt if call.spoilt is None else spoilt | call.spoilt
-    slots = _new_slots(first, offsets, lengths, counts, table, page_size)
-    return [(cache, rows[name]) for name, (cache, _) in new_rows.items()], slots
-
-
-def _check_new_rows(name: str, rows: Tensor, cache: Tensor, tokens: tuple[int, ...]) -> None:
-    expected = (*tokens, *cache.shape[2:])
-    if rows.shape != expected:
-        raise ValueError(f"{name} has shape {list(rows.shape)}; expected {list(expected)}")
-    if rows.dtype != cache.dtype or rows.device != cache.device:
-        raise TypeError(
-            f"{name} is {rows.dtype} on {rows.device}; expected the cache's {cache.dtype} on {cache.device}"
-        )
-    if cache.stride(-1) != 1 and cache.shape[-1] > 1:
-        raise ValueError(f"{name}_cache has a strided last axis; expected a contiguous one, to append to")
-
-
-def _token_counts(rows: Tensor, cu_seqlens: Tensor | None, is_live: Tensor) -> Tensor:
-    """How many of `rows` each request has. One that isn't live has none."""
-    return is_live.long() * (rows.shape[1] if cu_seqlens is None else cu_seqlens.diff())
-
-
-def _bad_offsets(cu_seqlens: Tensor, tokens: int) -> Tensor:
-    """Whether each request's new tokens lie outside the tensors that should hold them."""
-    first, end = cu_seqlens[:-1], cu_seqlens[1:]
-    is_bad = (first < 0) | (end < first) | (end > tokens)
-    return _reported(is_bad, "has offsets in cu_seqlens_k_new that decrease or leave k")
-
-
-def _new_slots(
-    rows: Tensor, cu_seqlens: Tensor | None, lengths: Tensor, counts: Tensor, table: Tensor, page_size: int
-) -> Tensor:
-    """The slots of `rows`, of which each request's first `counts` follow its `lengths` keys; else -1."""
-    places = token_places(rows, cu_seqlens)
-    slots = paged_slots(table, page_size, places.request, lengths[places.request] + places.position)
-    is_stored = places.is_live & (places.position >= 0) & (places.position < counts[places.request])
-    return torch.where(is_stored, slots, -1)
-
-
-def write(writes: list[tuple[Tensor, Tensor]], slots: Tensor) -> None:
-    rows = [(each if each.stride(-1) == 1 else each.contiguous()).flatten(0, -3) for _, each in writes]
-    foveal.write_cache([cache for cache, _ in writes], rows, slots.flatten())
-
-
-def _reported(is_bad: Tensor, fault: str) -> Tensor:
-    """Returns `is_bad`, `[B]`, after raising for the first such request if contents are checked."""
-    if is_traced(is_bad):
-        return _report_operator(is_bad, fault)  # type: ignore[no-any-return]
-    if _checks_contents(is_bad) and is_bad.any():
-        raise ValueError(f"request {int(is_bad.nonzero()[0])} {fault}")
-    return is_bad
-
-
-def after_checking(slots: Tensor, **arguments: Any) -> Tensor:
-    """Returns `slots`, after raising what `foveal.attention(**arguments)` would once they were written."""
-    if not is_traced(slots):
-        foveal.workspace_size(foveal.attention, **arguments)
-        if _checks_contents(slots):  # Planning checks the lengths and the table too.
-            foveal.plan(**arguments)
-        return slots
-    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
-    numbers = [arguments.get(name) for name in _CHECKED_NUMBERS]
-    return _check_operator(slots, " ".join(tensors), list(tensors.values()), *numbers)  # type: ignore[no-any-return]
+def _most_keys(attention: _Arguments) -> int:
+    table = attention.get("page_table")
+    return int(attention["k"].shape[1] * (1 if table is None else table.shape[1]))
 
 
 def _checks_contents(tensor: Tensor) -> bool:
@@ -177,34 +86,67 @@ def _checks_contents(tensor: Tensor) -> bool:
     return os.environ.get("FOVEAL_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
 
 
-# Compiled code keeps these two checks, ahead of the writes, because the slots are made from their results.
+# An operator takes its tensors as a list, and of the other arguments these.
+_APPEND_NUMBERS = ("cache_seqlens", "query_type", "rotary_interleaved", "queries_advance")
+_ATTENTION_NUMBERS = ("scale", "softcap", "causal", "window", "value_dim", "splits", "chunk", "tail_start")
+_APPEND_SCHEMA = (
+    "str names, Tensor[] tensors, SymInt? length, ScalarType type, bool interleaved, bool advance"
+)
+_ATTENTION_SCHEMA = (
+    "str others, Tensor[] rest, float? scale, float? softcap, bool causal, SymInt[]? window, "
+    "SymInt? value_dim, SymInt? splits, SymInt? chunk, SymInt? tail_start"
+)
 
 
-@torch.library.custom_op("foveal_compat::report", mutates_args=())
-def _report_operator(is_bad: Tensor, fault: str) -> Tensor:
-    return _reported(is_bad, fault).clone()
+def _flattened(arguments: _Arguments, numbers: tuple[str, ...]) -> tuple[Any, ...]:
+    tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+    values = [None if name in tensors else arguments.get(name) for name in numbers]
+    return " ".join(tensors), list(tensors.values()), *values
 
 
-_CHECKED_NUMBERS = ("scale", "softcap", "causal", "window", "value_dim", "splits", "chunk")
+def _by_name(flat: tuple[Any, ...], numbers: tuple[str, ...]) -> _Arguments:
+    names, tensors, *values = flat
+    return dict(zip(numbers, values, strict=True)) | dict(zip(names.split(), tensors, strict=True))
 
 
-@torch.library.custom_op("foveal_compat::check_attention", mutates_args=())
-def _check_operator(
-    slots: Tensor,
-    names: str,
-    tensors: list[Tensor],
-    scale: float | None,
-    softcap: float | None,
-    causal: bool,
-    window: list[int] | None,
-    value_dim: int | None,
-    splits: int | None,
-    chunk: int | None,
-) -> Tensor:
-    values = scale, softcap, causal, window, value_dim, splits, chunk
-    numbers = dict(zip(_CHECKED_NUMBERS, values, strict=True))
-    return after_checking(slots, **dict(zip(names.split(), tensors, strict=True)), **numbers).clone()
+def _recorded(v_cache: Tensor, k_cache: Tensor | None, arguments: _Arguments, attention: _Arguments) -> Any:
+    """The check is an operator of its own, as one that both read and wrote a cache would get a copy of it."""
+    flat = _flattened(arguments, _APPEND_NUMBERS)
+    proof = _check_operator(v_cache, k_cache, *flat, *_flattened(attention, _ATTENTION_NUMBERS))
+    return _append_operator(proof, v_cache, k_cache, *flat)
 
 
-_report_operator.register_fake(lambda is_bad, _: torch.empty_like(is_bad))
-_check_operator.register_fake(lambda slots, *_: torch.empty_like(slots))
+@torch.library.custom_op(
+    "foveal_compat::check_append",
+    mutates_args=(),
+    schema=f"(Tensor v_cache, Tensor? k_cache, {_APPEND_SCHEMA}, {_ATTENTION_SCHEMA}) -> Tensor",
+)
+def _check_operator(v_cache: Tensor, k_cache: Tensor | None, *flat: Any) -> Tensor:
+    """Its empty result keeps it in the graph, ahead of the append."""
+    count = 2 + len(_APPEND_NUMBERS)
+    _check(
+        v_cache, k_cache, _by_name(flat[:count], _APPEND_NUMBERS), _by_name(flat[count:], _ATTENTION_NUMBERS)
+    )
+    return v_cache.new_empty(0)
+
+
+@torch.library.custom_op(
+    "foveal_compat::append",
+    mutates_args=("v_cache", "k_cache"),
+    schema=f"(Tensor proof, Tensor(a!) v_cache, Tensor(b!)? k_cache, {_APPEND_SCHEMA}) "
+    "-> (Tensor, Tensor, Tensor)",
+)
+def _append_operator(_: Tensor, v_cache: Tensor, k_cache: Tensor | None, *flat: Any) -> Any:
+    return _core.append((v_cache, k_cache), _by_name(flat, _APPEND_NUMBERS))
+
+
+def _append_results(_: Tensor, __: Tensor, ___: Tensor | None, *flat: Any) -> tuple[Tensor, ...]:
+    given = _by_name(flat, _APPEND_NUMBERS)
+    q, offsets = given["q"], given.get("cu_seqlens_q")
+    requests = q.shape[0] if offsets is None else offsets.shape[0] - 1
+    lengths = q.new_empty(requests, dtype=torch.int32)
+    return q.new_empty(q.shape, dtype=given["query_type"]), lengths, torch.empty_like(lengths)
+
+
+_check_operator.register_fake(lambda v_cache, *_: v_cache.new_empty(0))
+_append_operator.register_fake(_append_results)

@@ -33,17 +33,3 @@ def require_axes(name: str, tensor: Tensor | None, axes: str) -> Tensor:
 
 def is_e4m3(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float8_e4m3fn
-
-
-def widened(tensor: Tensor, out: Tensor | None = None) -> Tensor:
-    """e4m3 in the type of `out`, by default bf16. Both 16-bit types hold each of its values exactly."""
-    if not is_e4m3(tensor):
-        return tensor
-    return tensor.half() if isinstance(out, Tensor) and out.dtype == torch.float16 else tensor.bfloat16()
-
-
-def product(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """Of two scales, where None is 1."""
-    if first is None or second is None:
-        return second if first is None else first
-    return first * second

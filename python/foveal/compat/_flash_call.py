@@ -13,15 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import foveal
 from foveal._step_plans import StepPlans
-from foveal._torch_batches import dropout_seed, token_places
+from foveal._torch_batches import dropout_seed
 from foveal._tracing import is_traced
-from foveal.compat._conventions import (
-    is_e4m3,
-    product,
-    refuse,
-    require_axes,
-    widened,
-)
+from foveal.compat._conventions import is_e4m3, refuse, require_axes
 
 # These steer FlashAttention's kernels and leave its result alone.
 _HINTS = frozenset({"scheduler_metadata", "pack_gqa", "sm_margin"})
@@ -92,7 +86,6 @@ class Call:
             sink = sink.float()
         self.options: dict[str, Any] = {"out": out, "sink": sink, "cu_seqlens_q": cu_seqlens_q}
         self.requests = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
-        self.spoilt: Tensor | None = None  # Which requests get NaN.
 
         # Engines pass descales with 16-bit tensors too, where they mean nothing.
         q_descale, k_descale = take("q_descale", None), take("k_descale", None)
@@ -106,8 +99,6 @@ class Call:
             )
         elif is_e4m3(q):
             raise TypeError(f"q is {q.dtype} and the keys are {self.k.dtype}; expected e4m3 keys too")
-        if qv is not None and qv.dtype != q.dtype:
-            self.widen_queries()
 
         self.chunk: int = take("attention_chunk", None) or 0
         if not isinstance(self.chunk, int) or self.chunk < 0:
@@ -132,13 +123,6 @@ class Call:
                 raise ValueError(
                     f"{name} has shape {list(tensor.shape)}; expected [{self.requests}], one a request"
                 )
-
-    def widen_queries(self) -> None:
-        """For arithmetic on e4m3 queries, whose result would lose most of its bits in their own type."""
-        self.q = widened(self.q, self.options["out"])
-        self.qv = None if self.qv is None else widened(self.qv, self.options["out"])
-        if (q_scale := self.options.pop("q_scale", None)) is not None:
-            self.options["k_scale"] = product(q_scale, self.options["k_scale"])
 
     def set_scores(
         self,
@@ -175,13 +159,16 @@ class Call:
         if splits is not None and splits > 0:
             self.options.update(splits=splits, batch_invariant=splits == 1)
 
-    def lay_out_keys(self, *, is_cache: bool) -> bool:
-        """Puts the keys and values in a form that Foveal reads. True if that took a copy."""
+    def lay_out_keys(self, *, is_cache: bool, is_joined_later: bool = False) -> bool:
+        """Puts the keys and values in a form that Foveal reads. True if that took a copy.
+
+        With `is_joined_later`, a copy of both in one tensor is left for the caller to fill.
+        """
         k, v = self.k, self.v
         assert v is not None
         if self.only_qv or self.qv is not None:
             self.v, self.options["value_dim"] = None, v.shape[-1]
-            self.k = v if self.qv is None else self._latent_rows(self.qv, k, v)
+            self.k = v if self.qv is None else self._latent_rows(self.qv, k, v, is_joined_later)
         is_joined = self.qv is not None and self.k.shape[-1] > v.shape[-1] and _offset_in(k, v) != v.shape[-1]
         is_strided = _is_strided(self.k) or (self.v is not None and _is_strided(self.v))
         if is_cache and is_joined:
@@ -191,11 +178,11 @@ class Call:
         elif is_cache and is_strided:
             self._warn_of_copy("a strided last axis", "its rows are contiguous")
         if is_strided:
-            self.k = self.k.contiguous() if _is_strided(self.k) else self.k
-            self.v = self.v.contiguous() if self.v is not None and _is_strided(self.v) else self.v
+            self.k = with_contiguous_rows(self.k)
+            self.v = None if self.v is None else with_contiguous_rows(self.v)
         return is_joined or is_strided
 
-    def _latent_rows(self, qv: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _latent_rows(self, qv: Tensor, k: Tensor, v: Tensor, is_joined_later: bool) -> Tensor:
         """q.k + qv.v is latent attention of (qv, q) over rows of (v, k)."""
         width, expected = k.shape[-1], (*self.q.shape[:-1], v.shape[-1])
         if qv.shape != expected:
@@ -209,24 +196,16 @@ class Call:
         if offset is not None and 0 <= offset <= v.shape[-1] - width:  # The keys are a part of the values.
             if self.options["scale"] is None:
                 self.options["scale"] = (width + v.shape[-1]) ** -0.5
-            self.widen_queries()
-            self.q = qv.to(self.q.dtype) + torch.nn.functional.pad(
-                self.q, (offset, v.shape[-1] - width - offset)
-            )
+            self.options["tail_start"] = offset
             return v
-        self.q, self.options["q_tail"] = qv.clone() if qv is self.options["out"] else qv, self.q
         if offset == v.shape[-1]:
             return v.as_strided((*v.shape[:-1], v.shape[-1] + width), v.stride())
-        return torch.cat([v, k], dim=-1)
+        return v.new_empty((*v.shape[:-1], v.shape[-1] + width)) if is_joined_later else torch.cat([v, k], -1)
 
     def _warn_of_copy(self, cause: str, remedy: str) -> None:
         if not torch.compiler.is_compiling():
             message = f"{self.function}: with {cause}, each call copies the whole cache, unless {remedy}"
             warnings.warn(message, stacklevel=4)
-
-    def table_or_requests(self) -> Tensor:
-        table: Tensor | None = self.options["page_table"]
-        return torch.arange(self.k.shape[0], device=self.k.device)[:, None] if table is None else table
 
     def skip_left_padding(self, padding: Tensor) -> None:
         self.options["key_starts"] = padding if padding.dtype in _INDEX_TYPES else padding.long()
@@ -254,23 +233,30 @@ class Call:
         else:
             options.update(total_keys=totals, rank=rank, ranks=ranks)
 
+    def queries(self) -> Tensor:
+        """Foveal's `q`. With `qv` that is it, and FlashAttention's `q` is set as its tail."""
+        if self.qv is None:
+            return self.q
+        if self.qv.dtype != self.q.dtype:
+            dtype = self.qv.dtype if is_e4m3(self.q) else self.q.dtype
+            self.q, self.qv = self.q.to(dtype), self.qv.to(dtype)
+        if self.qv is self.options["out"]:
+            self.qv = self.qv.clone()
+        self.options["q_tail"] = self.q
+        return self.qv
+
     def run(self, returns_lse: bool, returns_probabilities: bool = False) -> Any:
         attention: Callable[..., tuple[Tensor, Tensor]] = foveal.attention
-        if isinstance(self.metadata, Tensor) and not is_traced(self.q):
+        # A plan would serve only one `key_count`.
+        if isinstance(self.metadata, Tensor) and "key_count" not in self.options and not is_traced(self.q):
             attention = _PLANS_BY_METADATA.setdefault(self.metadata, StepPlans()).attention
         returns_lse = returns_lse or returns_probabilities
         heads_first = returns_lse and not (self.version == 4 and self.is_vllms_qv)
         if returns_lse:
             empty_lse = math.inf if self.version == 2 else None
             self.options.update(heads_first=heads_first, empty_lse=empty_lse, lse_with_sink=True)
-        out, lse = attention(self.q, self.k, self.v, **self.options)
-        if self.spoilt is not None:
-            places = token_places(out, self.options["cu_seqlens_q"])
-            is_spoilt = (self.spoilt[places.request] & places.is_live)[..., None]
-            out.masked_fill_(is_spoilt[..., None], math.nan)
-            lse = (
-                lse.masked_fill(is_spoilt.mT if heads_first else is_spoilt, math.nan) if returns_lse else lse
-            )
+        q = self.queries()
+        out, lse = attention(q, self.k, self.v, **self.options)
         if not returns_lse:
             return out
         return (out, lse, out.new_empty(0)) if returns_probabilities and self.version == 2 else (out, lse)
@@ -278,6 +264,10 @@ class Call:
 
 def _is_strided(rows: Tensor) -> bool:
     return rows.stride(-1) != 1 and rows.shape[-1] > 1
+
+
+def with_contiguous_rows(rows: Tensor) -> Tensor:
+    return rows.contiguous() if _is_strided(rows) else rows
 
 
 def _offset_in(k: Tensor, v: Tensor) -> int | None:

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 import foveal
-from foveal.compat import _append
+from foveal.compat._append import append
 from foveal.compat._conventions import require_axes
 from foveal.compat._flash_call import Call, begin_step, either, refuse_unknown
 
@@ -117,13 +117,12 @@ def flash_attn_varlen_func(
         if cu_seqlens_k is None and seqused_k is None:
             raise ValueError("cu_seqlens_k and seqused_k are both None; expected one of them")
     table = either(block_table=block_table, page_table=page_table)
-    if table is not None and cu_seqlens_k is not None:
-        seqused_k = cu_seqlens_k.diff() if seqused_k is None else seqused_k
+    if table is not None and seqused_k is not None:
         cu_seqlens_k = None
 
     axes = (
         _PADDED if cu_seqlens_q is None else _RAGGED,
-        _CACHE if cu_seqlens_k is None else "keys, heads, dim",
+        _CACHE if cu_seqlens_k is None or table is not None else "keys, heads, dim",
     )
     call = Call("flash_attn_varlen_func", {"q": q, "k": k, "v": v}, axes, keywords, cu_seqlens_q)
     call.set_scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
@@ -135,7 +134,7 @@ def flash_attn_varlen_func(
         seqlens_k=seqused_k,
         page_table=table,
     )
-    call.lay_out_keys(is_cache=seqused_k is not None)
+    call.lay_out_keys(is_cache=seqused_k is not None or table is not None)
     if cp_world_size not in (1, None) or cp_rank:
         call.attend_to_shard(cp_world_size, cp_rank, cp_tot_seqused_k, max_seqlen_q)
     return call.run(return_softmax_lse, return_attn_probs)
@@ -191,47 +190,35 @@ def flash_attn_with_kvcache(
     table = either(block_table=block_table, page_table=page_table)
     if table is not None:
         require_axes("page_table", table, "batch, pages")
-    if cache_seqlens is None and (table is not None or cache_batch_idx is not None):
-        cache_seqlens = call.k.shape[1] * (1 if table is None else table.shape[-1])
-    if isinstance(cache_seqlens, (int, torch.SymInt)):
-        cache_seqlens = torch.full((requests,), cache_seqlens, dtype=torch.int32, device=call.q.device)
+    lengths = None if isinstance(cache_seqlens, (int, torch.SymInt)) else cache_seqlens
     call.require_one_a_request(
-        cache_seqlens=cache_seqlens,
+        cache_seqlens=lengths,
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
         rotary_seqlens=rotary_seqlens,
     )
-    call.options.update(seqlens_k=cache_seqlens, page_table=table)
-    if cache_batch_idx is not None:
-        _append.choose_requests(call, cache_batch_idx)
-    elif table is None:
+    keys = None if k is None else k_cache  # Under `only_qv` they are written, but not read.
+    if cache_batch_idx is None and table is None:
         call.k, call.v = (
             _first_requests(name, x, requests) for name, x in (("k_cache", call.k), ("v_cache", v_cache))
         )
-    elif table.shape[0] != requests:
+        keys = None if keys is None else _first_requests("k_cache", keys, requests)
+    elif cache_batch_idx is None and table is not None and table.shape[0] != requests:
         raise ValueError(f"page_table has shape {list(table.shape)}; expected {requests} rows, one a request")
-
-    writes: list[tuple[Tensor, Tensor]] = []
-    if v is not None:
-        rotary = None
-        if rotary_cos is not None or rotary_sin is not None:
-            if rotary_cos is None or rotary_sin is None or call.only_qv:
-                raise ValueError(
-                    "rotary_cos or rotary_sin is None, or only_qv is set; expected both, and keys"
-                )
-            first_positions = call.options["seqlens_k"] if rotary_seqlens is None else rotary_seqlens
-            rotary = _append.Rotary(rotary_cos, rotary_sin, rotary_interleaved, first_positions)
-        new_rows = {"v": (v_cache, v)} | ({} if k is None or k_cache is None else {"k": (k_cache, k)})
-        writes, slots = _append.prepare(call, new_rows, cu_seqlens_k_new, rotary)
-    if call.lay_out_keys(is_cache=True) and writes:
-        writes.append((call.k, torch.cat([rows for _, rows in writes], dim=-1)))
+    call.options.update(seqlens_k=lengths, page_table=table, cache_batch_idx=cache_batch_idx)
     if cache_leftpad is not None:
         call.skip_left_padding(cache_leftpad)
-    if writes:
-        slots = _append.after_checking(slots, q=call.q, k=call.k, v=call.v, **call.options)
-        may_overlap = call.qv is not None or k_cache is v_cache  # The keys may be a part of the values.
-        for together in [[each] for each in writes] if may_overlap else [writes]:
-            _append.write(together, slots)
+
+    if is_appending:
+        new_rows = {"k": k, "v": v, "cu_seqlens_k_new": cu_seqlens_k_new, "cache_seqlens": cache_seqlens}
+        rotary = {"rotary_cos": rotary_cos, "rotary_sin": rotary_sin, "rotary_seqlens": rotary_seqlens}
+        append(call, keys, new_rows | rotary, interleaved=rotary_interleaved)
+        return call.run(return_softmax_lse)
+    if lengths is None and cache_seqlens is not None:
+        call.options["key_count"] = cache_seqlens
+    elif lengths is None and table is not None:
+        call.options["key_count"] = call.k.shape[1] * table.shape[1]
+    call.lay_out_keys(is_cache=True)
     return call.run(return_softmax_lse)
 
 
@@ -274,7 +261,9 @@ def flash_attn_combine(
     elif out is not None and out_dtype not in (None, out.dtype):
         raise TypeError(f"out is {out.dtype}; expected out_dtype, {out_dtype}")
     parts = out_partial if out_partial.stride(-1) == 1 else out_partial.contiguous()
-    result, lse = foveal.merge(parts, lse_partial.contiguous(), out=out)
+    result, lse = foveal.merge(
+        parts, lse_partial if lse_partial.ndim <= 4 else lse_partial.contiguous(), out=out
+    )
     return result, lse if return_lse else None
 
 

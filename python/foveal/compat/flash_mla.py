@@ -13,7 +13,7 @@ import foveal
 from foveal._step_plans import StepPlans
 from foveal._tracing import is_traced
 from foveal.compat import _mla_formats
-from foveal.compat._conventions import is_e4m3, product, refuse, require_axes
+from foveal.compat._conventions import is_e4m3, refuse, require_axes
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -153,10 +153,9 @@ def flash_mla_with_kvcache(
     descale_q, descale_k = _one_element("descale_q", descale_q), _one_element("descale_k", descale_k)
     if kv_format is not None or not is_e4m3(cache):
         refuse("flash_mla_with_kvcache, except over a plain e4m3 cache", descale_k=descale_k is not None)
-    if is_e4m3(q):
-        options["q_scale"], descale_q = descale_q, None
-    elif indices is not None or kv_format is not None or not is_e4m3(cache):
+    if not is_e4m3(q) and (indices is not None or kv_format is not None or not is_e4m3(cache)):
         refuse("flash_mla_with_kvcache, except for e4m3 queries", descale_q=descale_q is not None)
+    options["q_scale"] = descale_q
 
     if indices is None:
         refuse(
@@ -168,10 +167,7 @@ def flash_mla_with_kvcache(
         )
         if block_table is None or cache_seqlens is None:
             raise ValueError("block_table or cache_seqlens is None; expected both, since indices is None")
-        if descale_q is not None or descale_k is not None:
-            options.update(
-                k_scale=product(descale_q, descale_k), v_scale=1.0 if descale_k is None else descale_k
-            )
+        options["k_scale"] = descale_k
         return plans.attention(
             q, cache, page_table=block_table, seqlens_k=cache_seqlens, causal=causal, **options
         )

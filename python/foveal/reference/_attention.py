@@ -50,6 +50,12 @@ def _whole_queries(q: Tensor, tail: Tensor) -> Array:
     return to_numpy(q) if tail is None else np.concatenate([to_numpy(q), to_numpy(tail)], axis=-1)
 
 
+def _summed_queries(q: Tensor, tail: Tensor, start: int, dtype: Any) -> Array:
+    whole, addend = floats(q).copy(), floats(tail)
+    whole[..., start : start + addend.shape[-1]] += addend
+    return whole.astype(dtype)
+
+
 def _one_scale(scale: Tensor) -> float:
     return 1.0 if scale is None else floats(scale).item()
 
@@ -135,11 +141,14 @@ def attention(
     v: Tensor = None,
     *,
     q_tail: Tensor = None,
+    tail_start: int | None = None,
     cu_seqlens_q: Tensor = None,
     cu_seqlens_k: Tensor = None,
     seqlens_q: Tensor = None,
     seqlens_k: Tensor = None,
+    key_count: int | None = None,
     page_table: Tensor = None,
+    cache_batch_idx: Tensor = None,
     q_offset: Tensor = None,
     scale: float | None = None,
     causal: bool = False,
@@ -174,22 +183,25 @@ def attention(
 ) -> tuple[Array, Array]:
     """`(out, lse)`: each query attends to the keys of its request that it sees."""
     del splits, split_size, batch_invariant, plan, workspace
-    q = _whole_queries(q, q_tail)
+    is_flat = cu_seqlens_k is not None and page_table is None
+    key_cache = Cache(k, kv_format, flat=is_flat)
+    value_cache = None if v is None else Cache(v, flat=is_flat)
+    dtype = _working_type(to_numpy(q), out, [key_cache])
+    q = _whole_queries(q, q_tail) if tail_start is None else _summed_queries(q, q_tail, tail_start, dtype)
     heads, key_dim = q.shape[-2:]
-    key_cache = Cache(k, kv_format, flat=cu_seqlens_k is not None)
-    value_cache = None if v is None else Cache(v, flat=cu_seqlens_k is not None)
     scale = key_dim**-0.5 if scale is None else scale
     if value_dim is None:
         value_dim = min(key_dim, _LATENT_VALUE_DIM) if value_cache is None else value_cache.tensor.shape[-1]
     if v is None and v_scale is None:
         v_scale = k_scale  # The value is a part of the key.
-    dtype = _working_type(q, out, [key_cache])
     bounds = Bounds(chunk, key_starts, causal_flags, total_keys if causal else None, rank, ranks)
     masks = Mask(q_offset, causal and total_keys is None, window, bounds, key_ranges, mask)
 
     tokens = q.reshape(-1, heads, key_dim)
     result, lse = np.zeros((len(tokens), heads, value_dim)), np.full((len(tokens), heads), -np.inf)
-    for request in requests_of(q, key_cache, cu_seqlens_q, cu_seqlens_k, seqlens_k, page_table, seqlens_q):
+    lengths = seqlens_k if key_count is None else key_count
+    batch = cu_seqlens_q, cu_seqlens_k, lengths, page_table, seqlens_q, cache_batch_idx
+    for request in requests_of(q, key_cache, *batch):
         number = request.number
         # No other key is read: it may hold anything, and so may its entry in the page table.
         keys = masks.keys_seen(request, heads)

@@ -43,26 +43,31 @@ def requests_of(
     seqlens_k: Tensor,
     page_table: Tensor,
     seqlens_q: Tensor = None,
+    cache_batch_idx: Tensor = None,
 ) -> Iterator[Request]:
     if cu_seqlens_q is not None:
         token_offsets = integers(cu_seqlens_q)
     else:
         token_offsets = np.arange(q.shape[0] + 1) * q.shape[1] if q.ndim == 4 else np.array([0, len(q)])
-    key_offsets, lengths, table, query_counts = (
+    key_offsets, lengths, table, query_counts, cache_rows = (
         None if tensor is None else integers(tensor)
-        for tensor in (cu_seqlens_k, seqlens_k, page_table, seqlens_q)
+        for tensor in (cu_seqlens_k, seqlens_k, page_table, seqlens_q, cache_batch_idx)
     )
+    if table is not None and key_offsets is not None:
+        lengths = np.diff(key_offsets)
     for number in range(len(token_offsets) - 1):
-        first_row = 0
-        if table is not None:
-            pages, keys = table[number], table.shape[1] * cache.page_size
+        first_row, cache_row = 0, number if cache_rows is None else int(cache_rows[number])
+        if cache_rows is not None and not 0 <= cache_row < len(cache.tensor if table is None else table):
+            pages, keys = np.array([]), 0
+        elif table is not None:
+            pages, keys = table[cache_row], table.shape[1] * cache.page_size
         elif key_offsets is not None:
             first_row = int(key_offsets[number])
             pages, keys = np.array([0]), int(key_offsets[number + 1]) - first_row
         else:
-            pages, keys = np.array([number]), cache.page_size
+            pages, keys = np.array([cache_row]), cache.page_size
         if lengths is not None:
-            keys = min(max(int(lengths[number]), 0), keys)
+            keys = min(max(int(lengths[number] if lengths.ndim else lengths), 0), keys)
         first_token, end_token = token_offsets[number : number + 2].tolist()
         queries = end_token - first_token
         if query_counts is not None:

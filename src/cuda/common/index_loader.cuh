@@ -98,7 +98,7 @@ class Loader {
   FOVEAL_DEVICE void load_keys(const core::Request& request, int blocks, unsigned end, bool whole_chunks,
                                const KeyAt& key_at) {
     const auto fetch_entry = [&](unsigned key) {
-      return key < end ? problem_.batch.fetch_entry(problem_.k, request, static_cast<int>(key))
+      return key < end ? problem_.batch.fetch_entry(problem_.k, request.index, static_cast<int>(key))
                        : core::IndexEntry{};
     };
     unsigned index = thread_;

@@ -92,6 +92,9 @@ class Octet {
     }
   }
 
+  /// Its first 16 bytes.
+  FOVEAL_DEVICE uint4 pairs() const { return low_; }
+
   FOVEAL_DEVICE void widen(DType type, float* values) const {
     const uint32_t words[kOctet] = {low_.x, low_.y, low_.z, low_.w, high_.x, high_.y, high_.z, high_.w};
 #pragma unroll

@@ -29,8 +29,9 @@ class EarlyReads {
     regions_[2] =
         region_of(batch.seqlens_k.present() ? batch.seqlens_k : batch.cu_seqlens_k, {batch.requests});
     const Region row = region_of(batch.page_table, {1, problem.k.page_size.quotient(batch.max_keys)});
-    regions_[3] = {row.data, std::min(row.bytes, kTableBytes / batch.requests), batch.page_table.strides[0],
-                   core::Divisor(batch.requests)};
+    if (!batch.has_indirect_table)
+      regions_[3] = {row.data, std::min(row.bytes, kTableBytes / batch.requests), batch.page_table.strides[0],
+                     core::Divisor(batch.requests)};
     regions_[4] = region_of(problem.mask, batch.tokens);
   }
 

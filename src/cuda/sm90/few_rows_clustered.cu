@@ -27,6 +27,7 @@ constexpr Variant kClusteredVariants[] = {
     {kBFloat16, k64},
     {kBFloat16, k128},
     {kBFloat16, k256},
+    {kBFloat16, k512, k16Bit, kWindow},
     {kBFloat16, k512, kUsualFormat, kWindow},
     {kBFloat16, k512, kAll},
     {kBFloat16, k576, k16Bit, kWindow},
@@ -93,6 +94,7 @@ __global__ __launch_bounds__(S::kThreads, S::kResidents) void clustered_kernel(
   if (threadIdx.x == kWarpgroupSize) shared<S>().init();
   ptx::wait_for_previous_kernel();
 
+  __builtin_assume(!problem.batch.has_indirect_table);
   const PieceFinder<S> finder(problem, gathers, deal);
   if (S::kIsLatent && threadIdx.x < kWarpgroupSize && deal.has_only_full_lists)
     gathers.early_reads.prefetch();
@@ -209,7 +211,7 @@ const core::AttentionKernel kFewRowsClustered{
              "to 256",
              DeviceKind::kCuda, 90, 90},
     .features = few_rows::kFeatures.without(core::Feature::kBatchInvariant | core::Feature::kDropout |
-                                            core::kBoundFeatures),
+                                            core::Feature::kIndirectTable | core::kBoundFeatures),
     .refusal = few_rows::refusal,
     .tiling = few_rows::tiling,
     .scratch_bytes = few_rows::scratch_bytes,

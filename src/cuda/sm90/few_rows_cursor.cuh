@@ -131,7 +131,8 @@ class Cursor {
 
   /// Whether its buffer still holds the same ones, as it does for most legs of a run.
   FOVEAL_DEVICE bool has_queries(const core::Tile& tile) const {
-    if (S::kHoldsCodes) return false;  // The scorer has converted them.
+    if (S::kHoldsCodes || (S::kMayAddTail && problem_.adds_tail))
+      return false;  // The scorer has changed them.
     const core::Tile& earlier = shared<S>().tiles[max(tile_ - S::kQueryBuffers, 0)];
     return (tile_ >= S::kQueryBuffers) & tile.leg.follows &
            (earlier.request.first_token == tile.request.first_token) & (earlier.kv_head == tile.kv_head) &

@@ -24,6 +24,9 @@ struct Variant {
   bool takes_any_scores = masking == core::Masking::kAll;  ///< And values short of the full width.
 
   constexpr bool is_usual() const { return !takes_any_scores; }
+  constexpr bool may_add_tail() const {
+    return sizes.key_dim == core::kTailColumn && repertoire != tile::Repertoire::kUsualFormat;
+  }
   constexpr bool takes_dropout() const { return masking == core::Masking::kAll; }
 };
 
@@ -47,6 +50,7 @@ struct Shape {
   static constexpr int kValuePanels = kValueDim / tile::kPanelColumns;
   static constexpr bool kIsLatent = kVariant.sizes.is_latent;
   static constexpr bool kHasTail = kKeyDim > core::kTailColumn;
+  static constexpr bool kMayAddTail = kVariant.may_add_tail();
   static constexpr auto kRepertoire = kVariant.repertoire;
   static constexpr bool kIsUsual = kVariant.is_usual();
   static constexpr bool kTakesDropout = kVariant.takes_dropout() && !kOneTile;

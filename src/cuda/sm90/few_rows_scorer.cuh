@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/sm90/few_rows_products.cuh"
+#include "cuda/tile/added_tail.cuh"
 #include "cuda/tile/general_scores.cuh"
 #include "cuda/tile/row_ending.cuh"
 
@@ -27,6 +28,8 @@ class Scorer {
       if (!S::kHasOneTile) shared<S>().keys_ready.wait(position_, "keys_ready");
       dot_factor = Products<S>::convert_queries(queries, problem_.q.type, plain_scale);
     }
+    if (S::kMayAddTail && problem_.adds_tail) [[unlikely]]
+      add_tail(tile, queries);
     const float scale = is_scaled_late() ? plain_scale * dot_factor : 1;
 
     Softmax softmax;
@@ -70,6 +73,15 @@ class Scorer {
     uint32_t listed;
     uint32_t some_readers;
   };
+
+  FOVEAL_DEVICE void add_tail(const core::Tile& tile, typename S::Queries queries) const {
+    constexpr int kWarpRows = S::kRows * kWarpSize / kWarpgroupSize;
+    const tile::AddedTail<S::kType, kWarpRows> tail(problem_, tile, kWarpRows * warp_in_group());
+    if (!S::kHasOneTile) shared<S>().keys_ready.wait(position_, "keys_ready");
+    tail.add_to(queries, kWarpRows * warp_in_group());
+    ptx::fence_async_proxy();
+    ptx::sync_threads(kScorers, kWarpgroupSize);
+  }
 
   /// The last block's release sets off a burst of copies. The fence comes first, or it would queue behind
   /// them.

@@ -23,8 +23,8 @@ inline constexpr Sizes k576{576, 512, true};
 inline constexpr core::Features kFeatures =
     core::Feature::k16BitQueries | core::Feature::kE4m3Queries | core::Feature::kWideCache |
     core::Feature::kE4m3Cache | core::kPlannedFeatures | core::Feature::kSeparateValues |
-    core::Feature::kLatent | core::kLatentFormats | core::Feature::kSplitQueries | core::kListFeatures |
-    core::kScoreFeatures | core::kMaskFeatures;
+    core::Feature::kLatent | core::kLatentFormats | core::Feature::kSplitQueries | core::Feature::kAddedTail |
+    core::kListFeatures | core::kScoreFeatures | core::kMaskFeatures;
 
 /// Beside the codes that it widens, a scorer has no registers for wide tiles.
 constexpr int most_rows(const Variant& variant) {
@@ -48,6 +48,7 @@ inline bool takes(const Variant& variant, const core::AttentionProblem& problem)
   if (sizes.is_latent != problem.is_latent || !holds_keys || problem.value_dim > sizes.value_dim)
     return false;
   if (problem.dropout.enabled() && !variant.takes_dropout()) return false;
+  if (problem.adds_tail && !variant.may_add_tail()) return false;
   const bool is_usual = problem.scores.is_plain() && problem.value_dim == sizes.value_dim;
   if (!core::includes(variant.masking, problem.masking()) || (variant.is_usual() && !is_usual)) return false;
 

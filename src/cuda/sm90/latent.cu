@@ -166,6 +166,8 @@ void run_as(const core::AttentionProblem& problem, const pipeline::Gathers& gath
 }
 
 using enum core::Masking;
+constexpr bool kAlone = false;
+constexpr bool kAddingTail = true;
 /// A call gets the first that takes it. Packed caches are mostly for sparse attention, and trees of draft
 /// tokens for bf16. The kernels for all formats have no registers for bounds.
 constexpr Variant kVariants[] = {
@@ -177,22 +179,23 @@ constexpr Variant kVariants[] = {
     {DType::kBFloat16, 576, kNone, Repertoire::kUsualFormat},
     {DType::kBFloat16, 576, kBooleans, Repertoire::kAll},
     {DType::kBFloat16, 512, kWindow, Repertoire::k16Bit},
+    {DType::kBFloat16, 512, kWindow, Repertoire::k16Bit, kAlone, kAddingTail},
     {DType::kBFloat16, 512, kNone, Repertoire::kUsualFormat},
-    {DType::kBFloat16, 512, kBooleans, Repertoire::kAll},
+    {DType::kBFloat16, 512, kBooleans, Repertoire::kAll, kAlone, kAddingTail},
     {DType::kFloat16, 576, kWindow, Repertoire::k16Bit},
     {DType::kFloat16, 576, kBounds, Repertoire::k16Bit},
     {DType::kFloat16, 576, kNone, Repertoire::kUsualFormat},
     {DType::kFloat16, 576, kBooleans, Repertoire::kAll},
     {DType::kFloat16, 512, kWindow, Repertoire::k16Bit},
     {DType::kFloat16, 512, kNone, Repertoire::kUsualFormat},
-    {DType::kFloat16, 512, kBooleans, Repertoire::kAll},
+    {DType::kFloat16, 512, kBooleans, Repertoire::kAll, kAlone, kAddingTail},
 };
 
 size_t variant_for(const core::AttentionProblem& problem, const pipeline::Gathers& gathers, bool is_paired) {
   const auto takes = [&](const Variant& variant) {
     return variant.type == problem.q.type && variant.key_dim == problem.key_dim &&
            core::includes(variant.masking, problem.masking()) && variant.repertoire >= gathers.repertoire() &&
-           variant.is_paired == is_paired;
+           variant.is_paired == is_paired && (variant.may_add_tail || !problem.adds_tail);
   };
   return std::ranges::find_if(kVariants, takes) - kVariants;
 }
@@ -257,7 +260,8 @@ const core::AttentionKernel kLatent{
      DeviceKind::kCuda, 90, 90},
     core::Feature::k16BitQueries | core::Feature::kWideCache | core::Feature::kE4m3Cache |
         core::kPlannedFeatures | core::Feature::kLatent | core::kLatentFormats | core::kListFeatures |
-        core::kRowBitFeatures | core::Feature::kSharedLists | core::Feature::kSplitQueries,
+        core::kRowBitFeatures | core::Feature::kSharedLists | core::Feature::kSplitQueries |
+        core::Feature::kAddedTail,
     latent::refusal,
     latent::tiling,
     nullptr,

@@ -51,6 +51,7 @@ struct Variant {
   core::Masking masking;
   Repertoire repertoire;
   bool is_paired = false;  ///< Whether two blocks of a cluster share their rows, which are all packed.
+  bool may_add_tail = false;
 };
 
 template <Variant kVariant>
@@ -60,6 +61,7 @@ struct Shape {
   static constexpr core::Masking kMasking = kVariant.masking;
   static constexpr Repertoire kRepertoire = kVariant.repertoire;
   static constexpr bool kIsPaired = kVariant.is_paired;
+  static constexpr bool kMayAddTail = kVariant.may_add_tail;
 };
 
 template <class S>

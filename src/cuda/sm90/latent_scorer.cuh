@@ -3,6 +3,7 @@
 
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/sm90/latent_pair.cuh"
+#include "cuda/tile/added_tail.cuh"
 #include "cuda/tile/mask.cuh"
 #include "cuda/tile/row_ending.cuh"
 
@@ -22,7 +23,7 @@ class Scorer {
       const core::Tile& tile = shared().tiles[index];
       if constexpr (Shared<S>::kHasBounds) note_visible_keys(tile);
       Queries queries;
-      take_queries(queries, final_factors);
+      take_queries(tile, queries, final_factors);
       tile::Softmax<S::kType> softmax;
       const float scale = problem_.scores.plain_scale(tile.request.index, tile.kv_head);
       bool has_keys = score_tile(tile, queries, scale, softmax);
@@ -75,7 +76,7 @@ class Scorer {
     __syncwarp();
   }
 
-  FOVEAL_DEVICE void take_queries(Queries& queries, const float (&final_factors)[2]) {
+  FOVEAL_DEVICE void take_queries(const core::Tile& tile, Queries& queries, const float (&final_factors)[2]) {
     Partner<S>::pass(position_);
     Partner<S>::pass(position_ + 1);
     const bool in_second = warp_index() * tile::kWarpRows >= kQueryRowsPerBuffer;
@@ -83,10 +84,19 @@ class Scorer {
       release(position_);
       shared().keys_ready.wait(position_ + 1, "keys_ready (queries)");
     };
-    shared().keys_ready.wait(position_, "keys_ready (queries)");
-    if (in_second) move_to_second();
+    const auto wait_for_own = [&] {
+      shared().keys_ready.wait(position_, "keys_ready (queries)");
+      if (in_second) move_to_second();
+    };
     const auto source = shared().keys(position_ + in_second);
     const int first_row = warp_index() * tile::kWarpRows % kQueryRowsPerBuffer;
+    if (S::kMayAddTail && problem_.adds_tail) [[unlikely]] {
+      const tile::AddedTail<S::kType, tile::kWarpRows> tail(problem_, tile, fresh_first_row());
+      wait_for_own();
+      tail.add_to(source, first_row);
+    } else {
+      wait_for_own();
+    }
     const SharedAddress to_tail =
         query_tail().line(warp_index() * tile::kWarpRows, 0) - source.line(first_row, kWeightsPanel);
 #pragma unroll

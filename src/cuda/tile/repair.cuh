@@ -40,6 +40,19 @@ FOVEAL_RARE_DEVICE float row_element(const uint8_t* row, int column, DType type)
   return core::load_element(row, column, type);
 }
 
+/// Apart, since the registers of the loop that calls it would else unsettle those of whole kernels.
+FOVEAL_RARE_DEVICE float query_element(const core::Queries& queries, int token, int head, int column) {
+  const auto of = [&](const core::TokenRows& rows) {
+    return core::load_element(rows.row(token, head), column, rows.type);
+  };
+  const float own = of(column < core::kTailColumn ? queries.q : queries.q_tail);
+  if (!queries.adds_tail || column >= core::kTailWidth) return own;
+  const float sum = own + of(queries.q_tail);
+  return queries.q.type == DType::kBFloat16
+             ? ptx::unpack<DType::kBFloat16>(ptx::pack<DType::kBFloat16>(sum, 0)).x
+             : ptx::unpack<DType::kFloat16>(ptx::pack<DType::kFloat16>(sum, 0)).x;
+}
+
 /// One query row, by a warp. A lane scores every 32nd key, and sums every 32nd column.
 class Fp64Row {
  public:
@@ -137,7 +150,7 @@ class Fp64Row {
     double dot = key_dim > 0 ? 0 : core::not_a_number();
 #pragma unroll 1
     for (int column = 0; column < key_dim; ++column) {
-      dot += static_cast<double>(element(column < core::kTailColumn ? problem_.q : problem_.q_tail, column)) *
+      dot += static_cast<double>(query_element(problem_, own_.token, own_.head, column)) *
              cache_element(cache, problem_.out.type, place, kv_head_, column);
     }
     return core::Fp64Softmax::score(problem_, request_, kv_head_, own_, key, dot);

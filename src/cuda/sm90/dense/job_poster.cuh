@@ -53,7 +53,7 @@ class JobPoster {
       job.readable = job.readable.intersect(
           problem_.mask.bounds.between(job.mask.bounds, 0, job.tile.request.queries - 1));
     }
-    describe(job);
+    describe(job, kIsUsual ? job.tile.request.index : problem_.table_row(job.tile.request));
     shared_.job_barriers.ready[position()].arrive();
     position().advance();
   }
@@ -105,13 +105,13 @@ class JobPoster {
     __syncwarp();
   }
 
-  FOVEAL_DEVICE void describe(Job& job) const {
+  FOVEAL_DEVICE void describe(Job& job, int table_row) const {
     const core::Tile& tile = job.tile;
     const core::SlidingWindow& window = problem_.mask.window;
     job.staged = {};
     if (arguments_.staged != nullptr && !tile.keys.empty())
       job.staged = arguments_.staged[tile.request.index];
-    job.pages = problem_.batch.page_table.address(tile.request.index);
+    job.pages = problem_.batch.page_table.address(table_row);
     job.first_key = tile.keys.begin - arguments_.key_alignment.remainder(tile.keys.begin);
     job.blocks = core::greater(core::ceil_div(tile.keys.end - job.first_key, kShape.block), 1);
     job.short_consumers = 0;

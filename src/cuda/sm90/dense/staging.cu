@@ -65,7 +65,7 @@ FOVEAL_DEVICE void record(const StagingArguments& arguments, const core::Request
   if (problem.batch.page_table.present() && !keys.empty()) {
     for (int page = page_size.quotient(keys.begin) + thread_index(); page <= page_size.quotient(keys.end - 1);
          page += kThreads) {
-      has_holes |= !problem.batch.place(problem.k, request, page * page_size.value()).exists();
+      has_holes |= !problem.dense_place(request, page * page_size.value()).exists();
     }
   }
   if (__syncthreads_or(has_holes) != 0) staged = {};
@@ -76,9 +76,8 @@ template <DType kType>
 FOVEAL_DEVICE void stage_piece(const StagingArguments& arguments, const core::Request& request, int key,
                                int row, int head, int column) {
   const core::AttentionProblem& problem = arguments.problem;
-  const core::Place place = problem.mask.window.keys_of(request).contains(key)
-                                ? problem.batch.place(problem.k, request, key)
-                                : core::Place{};
+  const core::Place place =
+      problem.mask.window.keys_of(request).contains(key) ? problem.dense_place(request, key) : core::Place{};
   uint4 pieces[2] = {};
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
@@ -115,7 +114,7 @@ __global__ __launch_bounds__(kThreads,
   for (int first = 0, taken = 0; first < batch.requests; first += kThreads) {
     const int count = core::lesser(batch.requests - first, kThreads);
     const core::Request own =
-        thread_index() < count ? batch.request(first + thread_index()) : core::Request{};
+        thread_index() < count ? arguments.problem.dense_request(first + thread_index()) : core::Request{};
     const core::Range keys = wanted_keys(arguments, own);
     const auto [before, total] = scan(keys.size());
     const int end = core::lesser(taken + total, arguments.capacity);
