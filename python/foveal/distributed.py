@@ -167,8 +167,10 @@ def _keys_of_requests(k: Tensor, queries: Tensor, shard: dict[str, Any]) -> Tens
         raise ValueError(
             f"the keys' lengths have shape {list(lengths.shape)}; expected {list(queries.shape)}"
         )
-    rows = shard.get("cache_batch_idx")
-    return (lengths if rows is None else lengths * (rows >= 0)).long().clamp(min=0)
+    if (rows := shard.get("cache_batch_idx")) is not None:
+        table = shard.get("page_table")
+        lengths = lengths * ((rows >= 0) & (rows < len(k if table is None else table)))
+    return lengths.long().clamp(min=0)
 
 
 def _locate_shard(sizes: Tensor, group: dist.ProcessGroup | None) -> tuple[Tensor, Tensor]:

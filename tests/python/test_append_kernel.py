@@ -92,8 +92,9 @@ def test_every_byte_lands_where_it_belongs(device, rng, interleaved, dim, pairs,
         {"cu_seqlens_k_new": ints([0, 3, 3, 12, 14])},
     ],
 )
-def test_unchecked_a_fault_spoils_only_its_request(gpu, rng, fault):
-    caches, call = ragged_call(rng)
+@pytest.mark.parametrize("dtype", [BF16, E4M3])
+def test_unchecked_a_fault_spoils_only_its_request(gpu, rng, fault, dtype):
+    caches, call = ragged_call(rng, dtype=dtype)
     *stored, q, lengths, rows = appended(gpu, caches, **call | fault)
     *expected, good_q, _, _ = appended(gpu, caches, **call | {"cache_seqlens": ints([14, 2, 0, -1])})
     assert_same_bits((*stored, q[:12]), (*expected, good_q[:12]))

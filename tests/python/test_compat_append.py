@@ -290,3 +290,17 @@ def test_inductor_appends_in_place(device):
     assert torch.equal(out, flash_attn.flash_attn_with_kvcache(q, *copies, k, v, *rotary, lengths))
     assert all(map(torch.equal, caches, copies))
     assert not [event.name for event in profile.events() if re.search("fused|copy_", event.name)]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float16])
+def test_an_append_keeps_the_type_of_its_queries(device, dtype, is_compiled):
+    q, k, v, k_cache, v_cache = (
+        normal(device, 1, tokens, heads, DIM).to(dtype)
+        for tokens, heads in [(1, HEADS), *[(1, KV_HEADS)] * 2, *[(16, KV_HEADS)] * 2]
+    )
+    function = flash_attn.flash_attn_with_kvcache
+    out = (compiled(function) if is_compiled else function)(q, k_cache, v_cache, k, v, cache_seqlens=3)
+    assert torch.equal(k_cache[:, 3:4].float(), k.float())
+    assert torch.equal(v_cache[:, 3:4].float(), v.float())
+    assert torch.equal(out, function(q, k_cache, v_cache, cache_seqlens=ints(device, [4])))

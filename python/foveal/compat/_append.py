@@ -37,7 +37,7 @@ def append(call: Call, k_cache: Tensor | None, given: _Arguments, *, interleaved
     arguments.update(
         {name: options[name] for name in ("cu_seqlens_q", "page_table", "cache_batch_idx")},
         q=with_contiguous_rows(call.q),
-        query_type=_turned_type(call) if is_turned else call.q.dtype,
+        query_type=_turned_type(call) if is_turned else None,
         rotary_interleaved=bool(interleaved),
         queries_advance=bool(options["causal"]) or options["window"] is not None or call.chunk > 0,
     )
@@ -90,7 +90,7 @@ def _checks_contents(tensor: Tensor) -> bool:
 _APPEND_NUMBERS = ("cache_seqlens", "query_type", "rotary_interleaved", "queries_advance")
 _ATTENTION_NUMBERS = ("scale", "softcap", "causal", "window", "value_dim", "splits", "chunk", "tail_start")
 _APPEND_SCHEMA = (
-    "str names, Tensor[] tensors, SymInt? length, ScalarType type, bool interleaved, bool advance"
+    "str names, Tensor[] tensors, SymInt? length, ScalarType? type, bool interleaved, bool advance"
 )
 _ATTENTION_SCHEMA = (
     "str others, Tensor[] rest, float? scale, float? softcap, bool causal, SymInt[]? window, "
@@ -145,7 +145,7 @@ def _append_results(_: Tensor, __: Tensor, ___: Tensor | None, *flat: Any) -> tu
     q, offsets = given["q"], given.get("cu_seqlens_q")
     requests = q.shape[0] if offsets is None else offsets.shape[0] - 1
     lengths = q.new_empty(requests, dtype=torch.int32)
-    return q.new_empty(q.shape, dtype=given["query_type"]), lengths, torch.empty_like(lengths)
+    return q.new_empty(q.shape, dtype=given["query_type"] or q.dtype), lengths, torch.empty_like(lengths)
 
 
 _check_operator.register_fake(lambda v_cache, *_: v_cache.new_empty(0))
