@@ -100,7 +100,7 @@ ADDING_CASES = {
     "clustered-wide": ("latent-many", {}),
     "few": ("latent-few", {"splits": 2, "queries": 1, "page_size": 1}),
     "few-wide": ("latent-few", {"splits": 1, "heads": 13, "dtype": FP16}),
-    "few-legs": ("latent-few", {"batch_invariant": True, "queries": 1, "keys": (2100,) * 8}),
+    "few-legs": ("latent-few", {"split_size": 1, "queries": 1, "keys": (1100,)}),
     "few-packed": ("latent-few", {"splits": 1, "kv_format": "v4_fp8"}),
     "many": ("latent-many", {"splits": 1, "queries": [1, 3, 2], "heads": 40}),
     "many-fp16": ("latent-many", {"splits": 2, "dtype": FP16}),
