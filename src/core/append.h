@@ -18,8 +18,9 @@ struct RequestTokens {
     const IndexEntry first = offsets.fetch_or(begin, true, request);
     const IndexEntry end =
         offsets.fetch_or(clamp_to_int(int64_t{begin} + each.value(), 0, tokens), true, request + 1);
-    const bool is_sound = (0 <= offsets.value(first)) & (offsets.value(first) <= offsets.value(end)) &
-                          (offsets.value(end) <= tokens);
+    const int64_t low = offsets.value(first);
+    const int64_t high = offsets.value(end);
+    const bool is_sound = (0 <= low) & (low <= high) & (high <= tokens);
     return is_sound ? Range{first.low, end.low} : Range{0, -1};
   }
 

@@ -161,9 +161,12 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return kMasking != Masking::kNone && !is_sparse;
   }
 
+  /// Only kernels for bounds have room for an indirect table. To the others a row that the cache lacks is a
+  /// page that doesn't exist.
+  template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Request dense_request(int index) const {
     Request request = batch.request(index);
-    if (batch.has_cache_rows) [[unlikely]] {
+    if (includes(kMasking, Masking::kBounds) && batch.has_cache_rows) [[unlikely]] {
       if (static_cast<uint64_t>(cache_rows()(request.index)) >= static_cast<uint64_t>(batch.cache_row_count))
         request.keys = 0;
     }
@@ -171,8 +174,9 @@ struct AttentionProblem : Queries, KeySource, Outputs {
   }
 
   /// For a request without keys it may be no row.
+  template <Masking kMasking = Masking::kAll>
   FOVEAL_HD int table_row(const Request& request) const {
-    if (batch.has_indirect_table) [[unlikely]]
+    if (includes(kMasking, Masking::kBounds) && batch.has_indirect_table) [[unlikely]]
       return cache_rows().fetch(request.index).low;
     return request.index;
   }
@@ -183,7 +187,7 @@ struct AttentionProblem : Queries, KeySource, Outputs {
 
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Request request(int index) const {
-    if (is_dense<kMasking>()) return dense_request(index);
+    if (is_dense<kMasking>()) return dense_request<kMasking>(index);
     const int outer = q.batch_tokens.quotient(index);
     const int inner = q.batch_tokens.remainder(index);
     const int extra_keys = extra_lists.length(outer, inner);

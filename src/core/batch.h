@@ -36,7 +36,7 @@ struct Batch {
   /// table.
   bool has_cache_rows = false;
   bool has_indirect_table = false;  ///< The latter.
-  int cache_row_count = 0;
+  int cache_row_count = 0;          ///< Of the table, or else of padded keys with such an array; otherwise 0.
   int64_t q_offset = 0;
 
   FOVEAL_HD bool is_ragged() const { return cu_seqlens_q.present(); }
@@ -87,9 +87,10 @@ struct Batch {
     if (cu_seqlens_k.present() && is_real) {
       const IndexEntry first_key = cu_seqlens_k.fetch(index);
       const IndexEntry end_key = cu_seqlens_k.fetch(index + 1);
-      const int limit = page_table.present() ? kMaxInt : max_keys;  // Of pages they give only the lengths.
+      // Of pages they give only the lengths. The count tells that in fewer instructions than the table does.
+      const int limit = cache_row_count > 0 ? kMaxInt : max_keys;
       const int first = cu_seqlens_k.clamped(first_key, 0, limit);
-      request.first_key = page_table.present() ? 0 : first;
+      request.first_key = cache_row_count > 0 ? 0 : first;
       request.keys = lesser(request.keys, cu_seqlens_k.clamped(end_key, first, limit) - first);
     }
     if (seqlens_q.present() && is_real) [[unlikely]] {

@@ -106,11 +106,11 @@ constexpr Features formats_between(int least_width, int most_width) {
 // What a kernel gets by using a shared part.
 inline constexpr Features kLatentFormats = formats_between(512, 576);
 inline constexpr Features kAllFormats = formats_between(1, kMaxInt);
-inline constexpr Features kPlannedFeatures = Feature::kPageTable | Feature::kIndirectTable |
-                                             Feature::kWindow | Feature::kSink | Feature::kBatchInvariant;
+inline constexpr Features kPlannedFeatures =
+    Feature::kPageTable | Feature::kWindow | Feature::kSink | Feature::kBatchInvariant;
 inline constexpr Features kListFeatures = Feature::kIndices | Feature::kExtraCache;
-inline constexpr Features kBoundFeatures =
-    Feature::kChunks | Feature::kKeyStarts | Feature::kCausalFlags | Feature::kShard;
+inline constexpr Features kBoundFeatures = Feature::kChunks | Feature::kKeyStarts | Feature::kCausalFlags |
+                                           Feature::kShard | Feature::kIndirectTable;
 inline constexpr Features kRowBitFeatures = kBoundFeatures | Feature::kKeyRanges | Feature::kMaskMatrix;
 inline constexpr Features kMaskFeatures = kRowBitFeatures | Feature::kMaskBiases;
 inline constexpr Features kScoreFeatures =

@@ -13,11 +13,11 @@ namespace foveal::core {
 
 /// An item, checked against today's lengths; it has no rows if it no longer holds. A tile's
 /// outer pieces stretch to what it sees now, so new key lengths cost only balance.
-template <Masking kMasking = Masking::kAll, bool kIsPlain = false>
+template <Masking kMasking = Masking::kAll, bool kIsPlain = false, Masking kOfRequest = kMasking>
 FOVEAL_HD void resolve(const AttentionProblem& problem, const PlanView& plan, const WorkItem& item,
                        Tile& run) {
   run.request =
-      kIsPlain ? problem.batch.plain_request(item.request) : problem.request<kMasking>(item.request);
+      kIsPlain ? problem.batch.plain_request(item.request) : problem.request<kOfRequest>(item.request);
   run.kv_head = item.kv_head;
   run.partial_row = run.result_row = item.partial_row;
   run.leg = {};

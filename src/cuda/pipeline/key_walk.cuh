@@ -71,7 +71,8 @@ struct ListedTile : core::Tile {
       listed.entries[0] = problem.lists.indices.address(outer, inner);
       listed.entries[1] = problem.extra_lists.indices.address(outer, inner, -request.extra_begin);
     } else if (problem.batch.page_table.present()) {
-      listed.entries[0] = listed.entries[1] = problem.batch.page_table.address(problem.table_row(request));
+      listed.entries[0] = listed.entries[1] =
+          problem.batch.page_table.address(problem.table_row<kMasking>(request));
     }
     return listed;
   }

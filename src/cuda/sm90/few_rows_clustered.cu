@@ -94,7 +94,6 @@ __global__ __launch_bounds__(S::kThreads, S::kResidents) void clustered_kernel(
   if (threadIdx.x == kWarpgroupSize) shared<S>().init();
   ptx::wait_for_previous_kernel();
 
-  __builtin_assume(!problem.batch.has_indirect_table);
   const PieceFinder<S> finder(problem, gathers, deal);
   if (S::kIsLatent && threadIdx.x < kWarpgroupSize && deal.has_only_full_lists)
     gathers.early_reads.prefetch();
@@ -211,7 +210,7 @@ const core::AttentionKernel kFewRowsClustered{
              "to 256",
              DeviceKind::kCuda, 90, 90},
     .features = few_rows::kFeatures.without(core::Feature::kBatchInvariant | core::Feature::kDropout |
-                                            core::Feature::kIndirectTable | core::kBoundFeatures),
+                                            core::kBoundFeatures),
     .refusal = few_rows::refusal,
     .tiling = few_rows::tiling,
     .scratch_bytes = few_rows::scratch_bytes,

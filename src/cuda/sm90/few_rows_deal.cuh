@@ -104,10 +104,8 @@ class PieceFinder {
       tile.request = deal_.full_lists;
       tile.request.index = tile.request.first_token = index;
     } else if (reads_all ? index < problem_.batch.requests_with_padding() : trims | is_last_warp) {
-      // A row beyond the cache is a page that doesn't exist here, and needs no look.
-      tile.request = S::kIsLatent && problem_.is_sparse
-                         ? problem_.template request<core::Masking::kNone>(index)
-                         : problem_.batch.request(index);
+      tile.request =
+          S::kIsLatent ? problem_.template request<S::kMasking>(index) : problem_.batch.request(index);
     }
     const int rows = tile.request.queries * problem_.group.value();
 

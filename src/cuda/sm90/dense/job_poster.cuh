@@ -83,8 +83,8 @@ class JobPoster {
     ItemOrder& items = shared_.tiles.items();
     tile.rows = {};
     while (tile.rows.empty() && !items.empty())
-      core::resolve<core::Masking::kWindow, kIsUsual>(problem_, arguments_.plan, items.next(arguments_.plan),
-                                                      tile);
+      core::resolve<core::Masking::kWindow, kIsUsual, core::Masking::kAll>(problem_, arguments_.plan,
+                                                                           items.next(arguments_.plan), tile);
   }
 
   /// By the whole warp: one thread would take longer over the ranges than the consumers over a short tile.
