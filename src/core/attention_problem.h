@@ -161,15 +161,23 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return kMasking != Masking::kNone && !is_sparse;
   }
 
-  /// Only kernels for bounds have room for an indirect table. To the others a row that the cache lacks is a
-  /// page that doesn't exist.
+  /// Only kernels for bounds have room to look rows up. To the others a row that the cache lacks is a page
+  /// that doesn't exist, and they keep its length: an invariant plan, which marks lengths, can't serve them.
+  bool needs_row_lookup() const {
+    return batch.has_indirect_table || (batch.has_cache_rows && batch_invariant);
+  }
+
+  FOVEAL_HD bool lacks_row(const Request& request) const {
+    if (batch.has_cache_rows) [[unlikely]]
+      return static_cast<uint64_t>(cache_rows()(request.index)) >=
+             static_cast<uint64_t>(batch.cache_row_count);
+    return false;
+  }
+
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD Request dense_request(int index) const {
     Request request = batch.request(index);
-    if (includes(kMasking, Masking::kBounds) && batch.has_cache_rows) [[unlikely]] {
-      if (static_cast<uint64_t>(cache_rows()(request.index)) >= static_cast<uint64_t>(batch.cache_row_count))
-        request.keys = 0;
-    }
+    if (includes(kMasking, Masking::kBounds) && lacks_row(request)) request.keys = 0;
     return request;
   }
 

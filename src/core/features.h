@@ -25,7 +25,7 @@ namespace foveal::core {
   FEATURE(kExtraCache, "extra_kv", p.has_extra_cache())                                \
   FEATURE(kSharedLists, "lists that tokens share", p.has_shared_lists)                 \
   FEATURE(kPageTable, "page_table", p.batch.page_table.present())                      \
-  FEATURE(kIndirectTable, "cache_batch_idx", p.batch.has_indirect_table)               \
+  FEATURE(kRowLookup, "cache_batch_idx", p.needs_row_lookup())                         \
   FEATURE(kWindow, "window", !p.mask.window.is_unbounded())                            \
   FEATURE(kChunks, "chunk", p.mask.bounds.has_chunks)                                  \
   FEATURE(kKeyStarts, "key_starts", p.mask.bounds.starts.present())                    \
@@ -109,8 +109,8 @@ inline constexpr Features kAllFormats = formats_between(1, kMaxInt);
 inline constexpr Features kPlannedFeatures =
     Feature::kPageTable | Feature::kWindow | Feature::kSink | Feature::kBatchInvariant;
 inline constexpr Features kListFeatures = Feature::kIndices | Feature::kExtraCache;
-inline constexpr Features kBoundFeatures = Feature::kChunks | Feature::kKeyStarts | Feature::kCausalFlags |
-                                           Feature::kShard | Feature::kIndirectTable;
+inline constexpr Features kBoundFeatures =
+    Feature::kChunks | Feature::kKeyStarts | Feature::kCausalFlags | Feature::kShard | Feature::kRowLookup;
 inline constexpr Features kRowBitFeatures = kBoundFeatures | Feature::kKeyRanges | Feature::kMaskMatrix;
 inline constexpr Features kMaskFeatures = kRowBitFeatures | Feature::kMaskBiases;
 inline constexpr Features kScoreFeatures =

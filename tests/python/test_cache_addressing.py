@@ -108,6 +108,18 @@ def test_a_plan_serves_other_rows(device):
     check(device, case | {"plan": plan})
 
 
+@on_each_route
+@pytest.mark.parametrize("planned_rows", [[1, 0, 2], [1, -1, 2]])
+@pytest.mark.parametrize("length", [70, 700])
+def test_an_invariant_plan_serves_a_missing_row(device, name, planned_rows, length):
+    case = case_of(name, keys=(length,) * 3, layout="padded", splits=None, batch_invariant=True)
+    case = in_other_rows(case, [1, 0, 2])
+    plan = foveal.plan(**put(case | {"cache_batch_idx": ints(planned_rows)}, device))
+    out, lse = check(device, case | {"cache_batch_idx": ints([1, -1, 2]), "plan": plan})
+    assert not out[1].any()
+    assert (lse[1] == -np.inf).all()
+
+
 @pytest.mark.parametrize(
     ("layout", "change", "message"),
     [

@@ -68,7 +68,8 @@ class Fp64Row {
   /// Of up to 128 columns.
   FOVEAL_DEVICE void repair(core::Range columns) const {
     if (!has_spoilt(problem_.out, columns)) return;
-    const core::Range keys = problem_.mask.keys_of(request_, own_.query);
+    const core::Range keys =
+        problem_.lacks_row(request_) ? core::Range{} : problem_.mask.keys_of(request_, own_.query);
 
     core::Fp64Softmax softmax;
     double sums[kLaneColumns] = {};

@@ -91,7 +91,7 @@ const core::AttentionKernel kDenseFp8{
      "Prefill and mixed batches in FP8: e4m3 queries and caches, head sizes to 256 in steps of 16",
      DeviceKind::kCuda, 90, 90},
     core::Feature::kE4m3Queries | core::Feature::kE4m3Cache | core::Feature::kSeparateValues |
-        core::Feature::kSoftcap | core::Feature::kIndirectTable | core::kPlannedFeatures,
+        core::Feature::kSoftcap | core::Feature::kRowLookup | core::kPlannedFeatures,
     dense_fp8::refusal,
     dense_fp8::tiling,
     nullptr,
