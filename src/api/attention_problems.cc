@@ -310,7 +310,6 @@ core::AttentionProblem dense_problem(Call& call, const Tensor& q, const Tensor& 
   batch.note_if_plain();
   problem.mask.window = make_window(options);
   read_bounds(call, options, batch.requests, problem.mask);
-  problem.mask.bounds.is_present |= problem.needs_row_lookup();
   if (options.key_ranges) read_key_ranges(call, q, *options.key_ranges, problem.mask);
   if (options.mask) read_matrix(call, q, *options.mask, problem.mask);
 

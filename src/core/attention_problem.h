@@ -141,10 +141,18 @@ struct AttentionProblem : Queries, KeySource, Outputs {
     return scores.is_plain() && !dropout.enabled() && mask.is_only_window();
   }
 
+  /// Only kernels for bounds have room to look rows up. To the others a row that the cache lacks is a page
+  /// that doesn't exist, and they keep its length: an invariant plan, which marks lengths, can't serve them.
+  bool needs_row_lookup() const {
+    return batch.has_indirect_table || (batch.has_cache_rows && batch_invariant);
+  }
+
+  bool needs_bounds() const { return mask.has_bounds() || needs_row_lookup(); }
+
   /// The least that serves this call.
   Masking masking() const {
     if (is_sparse) return Masking::kNone;
-    const Masking least = mask.has_bounds() ? Masking::kBounds : Masking::kWindow;
+    const Masking least = needs_bounds() ? Masking::kBounds : Masking::kWindow;
     if (mask.has_matrix()) return least | (mask.has_biases() ? Masking::kBiases : Masking::kBooleans);
     return mask.has_ranges() ? least | Masking::kRanges : least;
   }
@@ -159,12 +167,6 @@ struct AttentionProblem : Queries, KeySource, Outputs {
   template <Masking kMasking = Masking::kAll>
   FOVEAL_HD bool is_dense() const {
     return kMasking != Masking::kNone && !is_sparse;
-  }
-
-  /// Only kernels for bounds have room to look rows up. To the others a row that the cache lacks is a page
-  /// that doesn't exist, and they keep its length: an invariant plan, which marks lengths, can't serve them.
-  bool needs_row_lookup() const {
-    return batch.has_indirect_table || (batch.has_cache_rows && batch_invariant);
   }
 
   FOVEAL_HD bool lacks_row(const Request& request) const {

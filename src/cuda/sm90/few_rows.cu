@@ -96,7 +96,7 @@ const char* refusal(const core::AttentionProblem& problem, const core::Target& t
   const bool is_only_choice =
       problem.is_latent &&
       (!problem.scores.is_plain() || problem.dropout.enabled() || problem.mask.has_biases() ||
-       (problem.mask.has_bounds() && kLatent.refusal(problem, target) != nullptr));
+       (problem.needs_bounds() && kLatent.refusal(problem, target) != nullptr));
   if (problem.usual_rows > kWideRows && !is_only_choice) return "takes up to 32 query rows a KV head";
   return loading_refusal(problem, target);
 }

@@ -204,7 +204,7 @@ const char* refusal(const core::AttentionProblem& problem, const core::Target& t
   if ((problem.key_dim != 576 && problem.key_dim != 512) || problem.value_dim > kValueDim) {
     return "takes latent rows of 576 or 512, with values up to 512";
   }
-  if (problem.mask.has_bounds() && variant_for(problem, {problem, {}}, false) == std::size(kVariants))
+  if (problem.needs_bounds() && variant_for(problem, {problem, {}}, false) == std::size(kVariants))
     return "takes bounds, or cache_batch_idx with a page table or batch_invariant, only on 16-bit rows of "
            "576, without key_ranges or a mask";
   if (!tile::has_aligned_output(problem)) return tile::kUnalignedOutput;
